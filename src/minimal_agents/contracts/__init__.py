@@ -1,0 +1,1 @@
+"""Frozen data and protocols that every other package shares. No I/O."""

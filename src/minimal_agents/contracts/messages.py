@@ -1,0 +1,144 @@
+"""What a model reads and writes, in no vendor's format."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from msgspec import Struct
+
+from .errors import ConfigError
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True):
+    """A model's wish to run a tool. `id` is the vendor's, so it may repeat."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    fault: str = ""  # why it must not run (broken JSON, cut off), worded for the model
+    raw: str = ""  # the argument text, kept only when it could not be read
+    opaque: Any = None  # vendor data, sent back only to where it came from
+
+    def to_dict(self) -> dict[str, Any]:
+        arguments = json.dumps(self.arguments, ensure_ascii=False)
+        function = {"name": self.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+    @classmethod
+    def read(cls, id: str, name: str, arguments: Any) -> Self:
+        """Take arguments as an object or as JSON text. Broken text is never repaired."""
+        value, problem = arguments, "they are not an object"
+        try:
+            for _ in range(2):  # some servers encode the text twice
+                if isinstance(value, str):
+                    value = json.loads(value, strict=False) if value.strip() else None
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        if _nests_past(value, MAX_NESTING):
+            return cls(id, name, fault=f"The arguments nest more than {MAX_NESTING} levels deep.")
+        if value is None or isinstance(value, Mapping):
+            return cls(id, name, dict(value or {}))
+        fault = f"The arguments are not one valid JSON object: {problem}."
+        return cls(id, name, fault=fault, raw=str(arguments))
+
+    @classmethod
+    def from_dict(cls, call: Mapping[str, Any]) -> Self:
+        """Read the Chat Completions form, or a flat `{"id", "name", "arguments"}`."""
+        function = call.get("function", call)
+        return cls.read(call.get("id") or "", function.get("name") or "", function.get("arguments"))
+
+
+MAX_NESTING = 64
+
+
+def _nests_past(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_nests_past(child, depth - 1) for child in children)
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """One entry of a conversation. The role is system, user, assistant or tool."""
+
+    role: str
+    content: str
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    origin: str = ""  # the endpoint and model that wrote it
+    opaque: Any = None  # vendor data, sent back only to `origin`
+
+    def to_dict(self) -> dict[str, Any]:
+        """The Chat Completions form."""
+        message: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.name:
+            message["name"] = self.name
+        if self.tool_call_id:
+            message["tool_call_id"] = self.tool_call_id
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+        return message
+
+    @classmethod
+    def from_dict(cls, message: Mapping[str, Any]) -> Self:
+        if not isinstance(message, Mapping) or "role" not in message:
+            raise ConfigError(
+                f'A message is a dict with "role" and "content", not {message!r:.80}.'
+            )
+        content = message.get("content") or ""
+        if isinstance(content, list):
+            content = "\n".join(part.get("text", "") for part in content)
+        calls = tuple(
+            call if isinstance(call, ToolCall) else ToolCall.from_dict(call)
+            for call in message.get("tool_calls") or ()
+        )
+        name, call_id = message.get("name"), message.get("tool_call_id")
+        return cls(message["role"], str(content), name, call_id, calls)
+
+
+class Usage(Struct, frozen=True):
+    """Tokens spent. Cached tokens are part of the input, and reasoning tokens of the output."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+        )
+
+
+class LLMResponse(Struct, frozen=True, omit_defaults=True):
+    """One whole reply of a model."""
+
+    content: str = ""
+    tool_calls: list[ToolCall] = []
+    reasoning: str = ""
+    usage: Usage = Usage()
+    stop: str = ""  # the server's own word, except that a reply cut at the output cap is "length"
+    fault: str = ""  # why this is no answer (a half-written call, say), worded for the model
+    model: str = ""  # the exact version that answered
+    calling: str = "native"  # how the tools were offered
+    origin: str = ""
+    opaque: Any = None
+
+    def to_message(self) -> Message:
+        return Message(
+            "assistant",
+            self.content,
+            tool_calls=tuple(self.tool_calls),
+            reasoning=self.reasoning,
+            origin=self.origin,
+            opaque=self.opaque,
+        )

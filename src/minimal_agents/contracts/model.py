@@ -1,0 +1,51 @@
+"""The boundary to a model: a request goes in; deltas, then one whole reply, come out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from .messages import LLMResponse, Message
+from .tools import ToolSpec
+
+
+class Request(Struct, frozen=True):
+    """What the model sees in one call. A system prompt is the first message."""
+
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    options: dict[str, Any] = {}  # temperature and the like: only what the user set
+    schema: dict[str, Any] | None = None  # the answer's JSON Schema; the prompt also states it
+    # Shared by the requests of one transcript, whose messages are the same objects each time,
+    # so that a provider can keep what it has encoded and encode only the new tail.
+    memo: dict[Any, Any] = {}
+
+
+class TextDelta(Struct, frozen=True, tag="text_delta"):
+    text: str
+    step: str = ""
+
+
+class ReasoningDelta(Struct, frozen=True, tag="reasoning_delta"):
+    text: str
+    step: str = ""
+
+
+class Retrying(Struct, frozen=True, tag="retrying"):
+    """The attempt failed and its deltas are void. Another starts after `delay` seconds."""
+
+    reason: str
+    delay: float = 0.0
+    step: str = ""
+
+
+Delta = TextDelta | ReasoningDelta | Retrying
+Emit = Callable[[Delta], None]
+
+
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    async def respond(self, request: Request, emit: Emit) -> LLMResponse:
+        """Emit deltas as they arrive and return the whole reply, or raise `ModelError`."""

@@ -1,0 +1,132 @@
+"""Crossings between blocking code and the event loop."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from .contracts.errors import ConfigError
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 30
+_CLEANUP_SECONDS = 10
+
+_lock = threading.Lock()
+_background: asyncio.AbstractEventLoop | None = None
+_idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+
+
+def _forget_threads() -> None:
+    global _background, _lock
+    _background, _lock = None, threading.Lock()
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The one long-lived loop that serves every blocking call."""
+    global _background
+    with _lock:
+        if _background is None:
+            _background = asyncio.new_event_loop()
+            threading.Thread(
+                target=_background.run_forever, name="minimal-agents", daemon=True
+            ).start()
+        return _background
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """Run a coroutine on another thread's loop and wait. Ctrl-C cancels it and lets it clean up."""
+    loop = loop or background_loop()
+    if loop is running_loop():
+        work.close()
+        raise ConfigError(
+            "A blocking call was made from async code inside a run, which would wait for itself. "
+            "Make the calling function a plain `def`, or wrap the call in `asyncio.to_thread`."
+        )
+    outcome: Future[T] = Future()
+
+    async def report() -> None:
+        try:
+            outcome.set_result(await work)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    task = asyncio.run_coroutine_threadsafe(report(), loop)
+    try:
+        while not _settles(outcome, 0.5):  # a wait without a timeout ignores Ctrl-C on Windows
+            pass
+    except KeyboardInterrupt:
+        task.cancel()
+        _settles(outcome, _CLEANUP_SECONDS)
+        raise
+    return outcome.result()
+
+
+def _settles(outcome: Future[Any], seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        outcome.exception(seconds)
+    return outcome.done()
+
+
+async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Like `asyncio.to_thread`, but a call that hangs holds up neither other calls nor the exit."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+    def job() -> None:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = context.run(function, *args, **kwargs), None
+        except BaseException as error:
+            outcome = None, error
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            loop.call_soon_threadsafe(lambda: done.done() or done.set_result(outcome))
+
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(inbox,), daemon=True).start()
+    inbox.put(job)
+    value: T
+    value, error = await done
+    if error is not None:
+        raise error
+    return value
+
+
+def _work(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_SECONDS)()
+            _idle.append(inbox)
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # just taken off the list: a job is on its way
+                _idle.remove(inbox)
+                return
+
+
+async def call_either(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function: an async one on this loop, a blocking one on a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    value = await in_thread(function, *args, **kwargs)
+    return await value if inspect.isawaitable(value) else value
