@@ -91,6 +91,10 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
+    def deliver(outcome: tuple[Any, BaseException | None]) -> None:
+        if not done.cancelled():
+            done.set_result(outcome)
+
     def job() -> None:
         outcome: tuple[Any, BaseException | None]
         try:
@@ -98,7 +102,7 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
         except BaseException as error:
             outcome = None, error
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            loop.call_soon_threadsafe(lambda: done.done() or done.set_result(outcome))
+            loop.call_soon_threadsafe(deliver, outcome)
 
     try:
         inbox = _idle.pop()

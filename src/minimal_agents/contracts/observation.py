@@ -57,7 +57,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
         safe: bool = True,
         data: dict[str, Any] | None = None,
     ) -> Self:
-        """A failure. With `safe=False` the log gets its message and data, and the model does not."""
+        """A failure. With `safe=False` only the log, not the model, gets message and data."""
         info = {
             "code": code,
             "message": message,
