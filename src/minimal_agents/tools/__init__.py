@@ -1,0 +1,18 @@
+"""Tools: what an agent can do, made from plain functions or by subclassing `Tool`."""
+
+from ..contracts.observation import ToolError
+from ..contracts.tools import ToolContext, ToolExample
+from .base import Tool, ToolParameter
+from .function import FunctionTool, tool
+from .registry import ToolRegistry
+
+__all__ = [
+    "FunctionTool",
+    "Tool",
+    "ToolContext",
+    "ToolError",
+    "ToolExample",
+    "ToolParameter",
+    "ToolRegistry",
+    "tool",
+]

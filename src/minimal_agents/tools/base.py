@@ -1,0 +1,215 @@
+"""The class behind every tool."""
+
+import inspect
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from ..contracts.errors import ConfigError
+from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
+from ..contracts.tools import Risk, ToolContext, ToolExample, ToolSpec
+from ..threads import call_either
+from .results import to_failure, to_plain, to_response
+from .schema import Checker, Schema, brief
+from .signature import wants_context, wants_whole_dict
+
+_TYPE_NAMES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+_OPENERS = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
+
+
+class ToolParameter(Struct):
+    """One parameter of a `Tool` subclass. `type` is a JSON type, such as "string"."""
+
+    name: str
+    type: str = "string"
+    description: str = ""
+    required: bool = True
+    default: Any = None
+
+    def to_schema(self) -> Schema:
+        kind = _TYPE_NAMES.get(self.type.lower(), self.type.lower())
+        schema: Schema = {} if kind == "any" else {"type": kind}
+        if kind == "array":
+            schema["items"] = {}  # some servers refuse an array without it
+        if self.description:
+            schema["description"] = self.description
+        if self.default is not None:
+            schema["default"] = to_plain(self.default)
+        return schema
+
+
+class Tool:
+    """Subclass this with `get_parameters` and `run`, or make one from a function with `@tool`."""
+
+    risk: Risk | None = None  # undeclared: runs unasked, one at a time, and is unsafe to repeat
+    confirm: bool = False  # ask a person in every mode
+    idempotent: bool = False  # safe to run again after a crash
+    polling: bool = False  # the same result again and again is expected, not a stuck model
+    timeout: float | None = 120.0  # seconds
+    max_output: int = 12_000  # characters of a result that the model sees
+    examples: Sequence[ToolExample] = ()
+    reconcile: Callable[..., Any] | None = None
+
+    _description: str | Callable[[], str] = ""
+    _spec: ToolSpec | None = None
+    _spec_source: tuple[Any, ...] = ()
+    _checker: tuple[Schema, Checker] | None = None
+
+    def __init__(self, name: str, description: str | Callable[[], str] = "") -> None:
+        self.name = name
+        self._description = description
+
+    @property
+    def description(self) -> str:
+        """Read again every turn, so a subclass may compute it."""
+        return self._description() if callable(self._description) else self._description
+
+    @description.setter
+    def description(self, description: str) -> None:
+        self._description = description
+
+    def get_parameters(self) -> list[ToolParameter]:
+        return []
+
+    def get_schema(self) -> Schema:
+        """The parameters as a JSON Schema. Override it where a flat list is not enough."""
+        parameters = self.get_parameters()
+        return {
+            "type": "object",
+            "properties": {p.name: p.to_schema() for p in parameters},
+            "required": [p.name for p in parameters if p.required],
+        }
+
+    def run(self, parameters: dict[str, Any]) -> Any:
+        """Do the work, and return a `ToolResponse` or any value. It may be async."""
+        raise NotImplementedError(f"{type(self).__name__} must define run(self, parameters).")
+
+    def to_spec(self) -> ToolSpec:
+        """This turn's menu entry: the same object for as long as nothing has changed."""
+        source = (self.name, self._describe(), self.get_schema(), tuple(self.examples))
+        if self._spec is None or source != self._spec_source:
+            name, description, schema, given = self._spec_source = source
+            examples = tuple(as_example(example) for example in given)
+            self._spec = ToolSpec(name, description, _with_examples(schema, examples), examples)
+        return self._spec
+
+    def to_openai_schema(self) -> dict[str, Any]:
+        entry: dict[str, Any] = to_plain(self.to_spec().to_dict())  # a copy that is safe to edit
+        return entry
+
+    def check_arguments(self, arguments: dict[str, Any]) -> None:
+        """Raise a `ToolError` that says exactly what to fix. Has no effect."""
+        self._prepare(arguments)
+
+    def read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as the tool will understand them, as plain JSON, not yet checked."""
+        read: dict[str, Any] = self._compiled().read(self._rename(to_plain(arguments)))
+        return read
+
+    async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
+        """Check, convert and run. A failure comes back as an error response."""
+        try:
+            return to_response(await self._invoke(self._prepare(arguments), context))
+        except (Exception, SystemExit) as error:
+            return to_failure(error)
+
+    async def reconcile_call(
+        self, arguments: dict[str, Any], context: ToolContext
+    ) -> ToolResponse | None:
+        """The result of an interrupted call whose effect happened, or None if it did not."""
+        if self.reconcile is None:
+            raise ConfigError(f"The tool {self.name} has no reconcile function.")
+        values = self._with_defaults(self._prepare(arguments))
+        accepted: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.reconcile).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                accepted = values | accepted
+            elif name in values:
+                accepted[name] = values[name]
+            elif wants_context(parameter):
+                accepted[name] = context
+            elif wants_whole_dict(parameter):
+                accepted[name] = values
+        found = await call_either(self.reconcile, **accepted)
+        return None if found is None or found is False else to_response(found)
+
+    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> Any:
+        return await call_either(self.run, self._with_defaults(values))
+
+    def _rename(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments
+
+    def _convert(self, plain: dict[str, Any]) -> dict[str, Any]:
+        # JSON Schema counts 2.0 as an integer, and `range` does not.
+        fields = self._compiled().schema.get("properties", {})
+        whole = {k for k, v in fields.items() if isinstance(v, dict) and v.get("type") == "integer"}
+        return {k: int(v) if k in whole else v for k, v in plain.items()}
+
+    def _with_defaults(self, values: dict[str, Any]) -> dict[str, Any]:
+        return {p.name: p.default for p in self.get_parameters() if p.default is not None} | values
+
+    def _prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            checker = self._compiled()
+        except ConfigError as error:
+            raise ToolError(ToolErrorCode.EXECUTION_ERROR, f"{self.name}: {error}") from None
+        plain = self.read_arguments(arguments) if isinstance(arguments, dict) else arguments
+        if not (faults := checker.faults(plain)):
+            try:
+                return self._convert(plain)
+            except Exception as error:  # a user's validator may raise anything
+                faults = [str(error)]
+        examples = self.examples
+        example = as_example(examples[0]).arguments if examples else checker.sample(checker.schema)
+        raise ToolError(
+            ToolErrorCode.INVALID_PARAM,
+            f"Invalid arguments for {self.name}. {'; '.join(faults)}.",
+            suggestion=f"Call again with arguments shaped like {brief(example, 400)}",
+        )
+
+    def _compiled(self) -> Checker:
+        schema = self.get_schema()
+        if self._checker is None or self._checker[0] != schema:
+            # A misspelt name must not be dropped in silence. The menu omits the rule to stay short.
+            closed = self._lists_every_name(schema) and not schema.keys() & _OPENERS
+            rules = schema | {"additionalProperties": False} if closed else schema
+            self._checker = schema, Checker(rules)
+        return self._checker[1]
+
+    def _lists_every_name(self, schema: Schema) -> bool:
+        return bool(schema.get("properties"))
+
+    def _describe(self) -> str:
+        try:
+            return str(self.description or "")
+        except Exception:
+            logging.getLogger(__name__).info("%s has no description now", self.name, exc_info=True)
+            if self._spec is not None:
+                return self._spec.description
+            return self._description if isinstance(self._description, str) else ""
+
+
+def as_example(example: ToolExample | dict[str, Any]) -> ToolExample:
+    return example if isinstance(example, ToolExample) else ToolExample(to_plain(example))
+
+
+def _with_examples(schema: Schema, examples: Sequence[ToolExample]) -> Schema:
+    if not examples:
+        return schema
+    fields = dict(schema.get("properties", {}))
+    for name, field in fields.items():
+        values = {
+            repr(e.arguments[name]): e.arguments[name] for e in examples if name in e.arguments
+        }
+        if values and isinstance(field, dict):
+            fields[name] = field | {"examples": to_plain(list(values.values()))}
+    return schema | {"properties": fields}

@@ -1,0 +1,86 @@
+"""A named collection of tools."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ..contracts.errors import ConfigError
+from ..contracts.observation import ToolErrorCode, ToolResponse
+from .base import Tool
+from .direct import run_directly
+from .function import FunctionTool, as_tool
+
+
+class ToolRegistry:
+    """Tools in registration order. Registering a name again replaces that tool, in its place."""
+
+    def __init__(self, tools: Iterable[Tool | Callable[..., Any]] = ()) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._notes: dict[str, Any] = {}
+        for source in tools:
+            made = as_tool(source)
+            if self._tools.setdefault(made.name, made) is not made:
+                raise ConfigError(
+                    f'Two tools are named {made.name}. Rename one: tool(function, name="...").'
+                )
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(tuple(self._tools.values()))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tools
+
+    def __len__(self) -> int:
+        return len(self._tools)
+
+    def __bool__(self) -> bool:
+        return True  # `registry or ToolRegistry()` must keep an empty one that is filled later
+
+    def register_tool(self, tool: Tool | Callable[..., Any]) -> Tool:
+        made = as_tool(tool)
+        self._tools[made.name] = made
+        return made
+
+    def register_function(
+        self,
+        func_or_name: Callable[..., Any] | str | None = None,
+        description: str | None = None,
+        func: Callable[..., Any] | None = None,
+        *,
+        name: str | None = None,
+    ) -> Tool:
+        """Register `(function)` or `(name, description, function)`."""
+        return self.register_tool(FunctionTool(func_or_name, description, func, name=name))
+
+    def unregister(self, name: str) -> None:
+        self._tools.pop(name, None)
+
+    def get_tool(self, name: str) -> Tool | None:
+        return self._tools.get(name)
+
+    def list_tools(self) -> list[str]:
+        return sorted(self._tools)
+
+    def to_openai_tools(self) -> list[dict[str, Any]]:
+        return [tool.to_openai_schema() for tool in self]
+
+    def execute_tool(
+        self, name: str, parameters: dict[str, Any] | str | None = None
+    ) -> ToolResponse:
+        """Check the arguments, run the tool and wait. No policy applies and nothing is logged."""
+        if (tool := self._tools.get(name)) is None:
+            known = ", ".join(self.list_tools()) or "none"
+            message = f"There is no tool named {name!r}. The tools are: {known}."
+            return ToolResponse.error(ToolErrorCode.NOT_FOUND, message)
+        if isinstance(parameters, str):
+            parameters = _from_text(tool, parameters)
+        return run_directly(tool, {} if parameters is None else parameters, self._notes)
+
+
+def _from_text(tool: Tool, text: str) -> dict[str, Any]:
+    """A JSON object is the arguments. Other text is the value of the first parameter."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text or "{}"), dict):
+            return arguments
+    return {next(iter(tool.get_schema().get("properties", ())), "input"): text}

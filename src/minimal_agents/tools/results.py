@@ -1,0 +1,123 @@
+"""Whatever a tool returns or raises becomes a response that can be logged as JSON."""
+
+import dataclasses
+import math
+import traceback
+from collections.abc import Collection, Mapping
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+from msgspec import Struct, structs
+
+from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse, as_text
+
+_MAX_DEPTH = 64
+_MAX_INT_BITS = 14_000  # Python's JSON refuses an integer of more than 4,300 digits
+_CODES = {
+    FileNotFoundError: ToolErrorCode.NOT_FOUND,
+    PermissionError: ToolErrorCode.PERMISSION_DENIED,
+    TimeoutError: ToolErrorCode.TIMEOUT,
+}
+
+
+def to_plain(value: Any) -> Any:
+    """A copy made only of JSON values. What JSON cannot hold becomes text."""
+    return _plain(value, ())
+
+
+def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Enum):
+        return _plain(value.value, parents)
+    if isinstance(value, str):
+        return _encodable(value)
+    if isinstance(value, int):
+        return int(value) if value.bit_length() < _MAX_INT_BITS else str(Decimal(value))
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else as_text(value)
+    if id(value) in parents:
+        return "<circular reference>"
+    if len(parents) >= _MAX_DEPTH:
+        return "<nested too deeply>"
+    parents = (*parents, id(value))
+    try:
+        if isinstance(value, Mapping):
+            return {as_text(_plain(k, parents)): _plain(v, parents) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [_plain(item, parents) for item in value]
+        return _plain(_simpler(value), parents)
+    except Exception:  # the object's own methods failed, and the effect has already happened
+        return f"<{type(value).__name__}>"
+
+
+def _simpler(value: Any) -> Any:
+    """An object one step nearer to JSON."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        try:
+            return bytes(value).decode()
+        except UnicodeDecodeError:
+            return f"<{len(value)} bytes of binary data>"
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if hasattr(value, "model_dump"):
+        try:
+            return value.model_dump(mode="json", by_alias=True)
+        except ValueError:
+            return dict(value)
+    if isinstance(value, Struct):
+        return structs.asdict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, set | frozenset):  # sorted, so that the same result reads the same
+        return sorted(value, key=lambda item: (0, item) if type(item) is int else (1, str(item)))
+    if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a data frame iterates its header
+        return value.to_dict()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Collection):
+        return dict(value) if hasattr(value, "keys") else list(value)  # type: ignore[arg-type]
+    return str(value)
+
+
+def _encodable(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:  # a lone surrogate would fail every later request
+            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return str.__str__(text)
+
+
+def to_response(value: Any) -> ToolResponse:
+    """A dict is the data, and its "text" the text. Any other value is `data["output"]`."""
+    if isinstance(value, ToolResponse):
+        data = to_plain(value.data)
+        return structs.replace(
+            value,
+            text=as_text(to_plain(value.text)),
+            data=data if isinstance(data, dict) else {"output": data},
+            error_info=to_plain(value.error_info),
+        )
+    plain = to_plain(value)
+    if isinstance(value, Mapping) and isinstance(plain, dict):
+        return ToolResponse.success(as_text(plain.get("text", plain)), plain)
+    return ToolResponse.success(as_text(plain), {"output": plain})
+
+
+def to_failure(error: BaseException) -> ToolResponse:
+    """An exception as an error response, with the line that raised it kept for the log."""
+    if isinstance(error, ToolError):
+        response = error.response
+    else:
+        codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+        code = next(codes, ToolErrorCode.EXECUTION_ERROR)
+        message = f"{type(error).__name__}: {to_plain(error)}".removesuffix(": ")
+        retryable = isinstance(error, TimeoutError | ConnectionError)
+        response = ToolResponse.error(code, message, retryable=retryable)
+    info = dict(response.error_info or {})
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        info["where"] = f"{frame.f_code.co_filename}:{line}"
+    return to_response(structs.replace(response, error_info=info))

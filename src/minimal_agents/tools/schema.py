@@ -1,0 +1,201 @@
+"""JSON Schema: a compact form for the menu, lenient reading, and faults worded for a model."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from ..contracts.errors import ConfigError
+from .results import to_plain
+
+Schema = dict[str, Any]
+
+_MAX_FAULTS = 20
+_MAX_OPTIONS = 30
+_MAX_BRANCHING = 8
+_SUBSCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not"}
+
+
+def compact(schema: Schema) -> Schema:
+    """Pydantic's schema without titles, and with every definition inline unless it is recursive."""
+    definitions, recursive = schema.get("$defs", {}), list[str]()
+
+    def visit(node: Any, inside: tuple[str, ...]) -> Any:
+        if isinstance(node, list):
+            return [visit(item, inside) for item in node]
+        if not isinstance(node, dict):
+            return node
+        node = {k: v for k, v in node.items() if k not in ("title", "$defs", "discriminator")}
+        for key in node.keys() & _SUBSCHEMAS:
+            node[key] = visit(node[key], inside)
+        for key in node.keys() & {"properties", "patternProperties"}:
+            node[key] = {name: visit(child, inside) for name, child in node[key].items()}
+        name = node.get("$ref", "").removeprefix("#/$defs/")
+        if name in inside:
+            recursive.extend({name}.difference(recursive))
+        elif name in definitions:
+            del node["$ref"]
+            node = visit(definitions[name], (*inside, name)) | node
+        return node
+
+    result: Schema = visit(schema, ())
+    for name in recursive:  # grows as it is read
+        result.setdefault("$defs", {})[name] = visit(definitions[name], (name,))
+    return result
+
+
+def brief(value: Any, limit: int = 80) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def fault(path: Sequence[str | int], problem: str) -> str:
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return f"{place.removeprefix('.')}: {problem}" if place else problem
+
+
+def _refuse_fetch(uri: str) -> NoReturn:
+    raise ValueError("references to other documents are never fetched")
+
+
+class Checker:
+    """Reads and checks values against one schema."""
+
+    def __init__(self, schema: Schema) -> None:
+        import jsonschema_rs
+
+        self.schema = schema
+        try:
+            self._validator = jsonschema_rs.validator_for(schema, retriever=_refuse_fetch)
+        except Exception as error:
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(f"The JSON Schema cannot be used: {cause}") from None
+
+    def read(self, value: Any) -> Any:
+        """Undo what models do to a plain value: JSON inside a string, and null for "not given"."""
+        return self._read(value, self._forms(self.schema))
+
+    def faults(self, value: Any) -> list[str]:
+        if self._validator.is_valid(value):
+            return []
+        errors = self._validator.iter_errors(value)
+        found = list(dict.fromkeys(line for error in errors for line in self._explain(error)))
+        if len(found) > _MAX_FAULTS:
+            found[_MAX_FAULTS:] = [f"and {len(found) - _MAX_FAULTS} more"]
+        return found
+
+    def sample(self, node: Any, depth: int = 0) -> Any:
+        """A value that shows the shape that a schema wants."""
+        form = self._forms(node)[0]
+        for key in ("examples", "enum"):
+            if form.get(key) and isinstance(form[key], list):
+                return form[key][0]
+        kind = next(iter(_types(form)), "string")
+        if kind == "object" and depth < 4:
+            fields = form.get("properties", {})
+            return {k: self.sample(fields.get(k), depth + 1) for k in form.get("required", ())}
+        if kind == "array" and depth < 4:
+            return [self.sample(form.get("items"), depth + 1)]
+        number = form.get("minimum", form.get("maximum", 1))
+        by_kind = {"integer": number, "number": number, "boolean": True, "null": None}
+        return form.get("const", by_kind.get(kind, "..."))
+
+    def _forms(self, node: Any, depth: int = 0) -> list[Schema]:
+        """The alternatives that a schema allows, with references followed. `{}` is anything."""
+        if not isinstance(node, dict) or depth > _MAX_BRANCHING:
+            return [{}]
+        if isinstance(reference := node.get("$ref"), str):
+            target: Any = self.schema
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            return self._forms(target, depth + 1)
+        branches = node.get("anyOf") or node.get("oneOf") or node.get("allOf")
+        if branches and "type" not in node:
+            return [form for branch in branches for form in self._forms(branch, depth + 1)]
+        return [node]
+
+    def _read(self, value: Any, forms: list[Schema]) -> Any:
+        if isinstance(value, str) and not _allows(forms, "string"):
+            word = value.strip().lower().replace("none", "null")
+            with contextlib.suppress(ValueError, RecursionError):
+                decoded = json.loads(word if word in ("true", "false", "null") else value)
+                value = to_plain(decoded)
+        if isinstance(value, list):
+            arrays = [form for form in forms if _allows([form], "array")]
+            items = [form for array in arrays for form in self._forms(array.get("items"))]
+            return [self._read(item, items or [{}]) for item in value]
+        if not isinstance(value, dict):
+            return value
+        objects, result = [form for form in forms if _allows([form], "object")], {}
+        for key, item in value.items():
+            owners = [form for form in objects if key in form.get("properties", ())]
+            nodes = [form["properties"][key] for form in owners]
+            nodes = nodes or [form.get("additionalProperties") for form in objects]
+            inner = [form for node in nodes for form in self._forms(node)] or [{}]
+            item = self._read(item, inner)
+            optional = owners and not any(key in form.get("required", ()) for form in owners)
+            if item is not None or not optional or _allows(inner, "null"):
+                result[key] = item
+        return result
+
+    def _explain(self, error: Any) -> Iterator[str]:
+        path, keyword, detail = error.instance_path, error.kind.name, error.kind.as_dict()
+        if keyword == "required":
+            path = [*path, detail["property"]]
+            yield fault(path, f"missing, expected {_wanted(self._at(path))}")
+        elif keyword == "additionalProperties":
+            valid = ", ".join(k for form in self._at(path) for k in form.get("properties", ()))
+            for name in detail["unexpected"]:
+                yield fault([*path, name[:80]], f"unknown name (valid: {valid or 'none'})")
+        elif near := [b for b in detail.get("context", ()) if b and not _wrong_kind(b, path)]:
+            for inner in min(near, key=len):  # the alternative that the value came closest to
+                yield from self._explain(inner)
+        elif keyword in ("type", "enum", "const", "anyOf", "oneOf") and any(self._at(path)):
+            yield fault(path, f"expected {_wanted(self._at(path))}, got {brief(error.instance)}")
+        else:
+            message = error.message
+            yield fault(
+                path, message if len(message) < 200 else f"{message[:60]}...{message[-99:]}"
+            )
+
+    def _at(self, path: Sequence[str | int]) -> list[Schema]:
+        forms = self._forms(self.schema)
+        for step in path:
+            nodes = [
+                form.get("items")
+                if isinstance(step, int)
+                else form.get("properties", {}).get(step, form.get("additionalProperties"))
+                for form in forms
+            ]
+            forms = [form for node in nodes if node for form in self._forms(node)]
+        return forms
+
+
+def _wrong_kind(errors: list[Any], path: list[str | int]) -> bool:
+    return any(e.instance_path == path and e.kind.name in ("type", "enum", "const") for e in errors)
+
+
+def _options(form: Schema) -> list[Any]:
+    return [form["const"]] if "const" in form else form.get("enum", [])
+
+
+def _types(form: Schema) -> list[str]:
+    kind = form.get("type", [])
+    if not kind and (options := _options(form)):
+        return ["string" if isinstance(o, str) else "null" if o is None else "" for o in options]
+    return [kind] if isinstance(kind, str) else kind
+
+
+def _allows(forms: list[Schema], kind: str) -> bool:
+    return any(not (kinds := _types(form)) or kind in kinds for form in forms)
+
+
+def _wanted(forms: list[Schema]) -> str:
+    names = []
+    for form in forms:
+        if options := _options(form):
+            more = ", ..." if len(options) > _MAX_OPTIONS else ""
+            names.append(f"one of {', '.join(map(brief, options[:_MAX_OPTIONS]))}{more}")
+        else:
+            names += _types(form)
+    return " or ".join(dict.fromkeys(names)) or "a value"
