@@ -1,0 +1,104 @@
+"""Any object with `complete(messages, tools=None, tool_choice="auto", **options)` as a model."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..contracts.errors import AgentError, ConfigError, ModelError
+from ..contracts.messages import LLMResponse, ToolCall, Usage
+from ..contracts.model import Emit, ReasoningDelta, Request, TextDelta
+from ..contracts.redaction import redact
+from ..threads import call_either
+from .call_assembly import with_ids
+from .chat_reply import read_usage
+
+
+class BackendModel:
+    def __init__(self, backend: Any, name: str) -> None:
+        if not callable(getattr(backend, "complete", None)):
+            raise ConfigError(
+                f"{type(backend).__name__} is not a backend; give it a method "
+                'complete(messages, tools=None, tool_choice="auto", **options).'
+            )
+        self.name = name
+        self._backend = backend
+
+    async def respond(self, request: Request, emit: Emit) -> LLMResponse:
+        # Fresh dicts for each call, because a backend may keep or change them.
+        messages = [message.to_dict() for message in request.messages]
+        tools = [tool.to_dict() for tool in request.tools] or None
+        complete = self._backend.complete
+        try:
+            args, kwargs = _fitted(complete, messages, tools, request.options)
+            reply = read_reply(await call_either(complete, *args, **kwargs))
+        except AgentError:
+            raise
+        except Exception as error:
+            backend, cause = type(self._backend).__name__, f"{type(error).__name__}: {error}"
+            problem = f"The backend {backend} failed ({cause}); check its complete() method."
+            raise ModelError(redact(problem)) from error
+        if reply.reasoning:
+            emit(ReasoningDelta(reply.reasoning))
+        if reply.content:
+            emit(TextDelta(reply.content))
+        return reply
+
+
+def _fitted(
+    complete: Any, messages: Any, tools: Any, options: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """As many of the arguments as this backend takes."""
+    offered = {"tools": tools, "tool_choice": "auto", **options}
+    parameters = list(inspect.signature(complete).parameters.values())
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    named = {p.name for p in parameters if p.kind is not p.POSITIONAL_ONLY}
+    args = [messages]
+    if not positional and "messages" in named:
+        args, offered["messages"] = [], messages
+    elif positional[1:] and "tools" not in named:
+        second = positional[1]
+        if second.name == "tools" or (
+            second.default is second.empty and second.name not in offered
+        ):
+            args.append(offered.pop("tools"))
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        return args, offered
+    return args, {name: value for name, value in offered.items() if name in named}
+
+
+def read_reply(reply: Any) -> LLMResponse:
+    """Read an `LLMResponse`, a string, or a dict or object with `content` and `tool_calls`."""
+    if isinstance(reply, str):
+        return LLMResponse(reply)
+    content, calls = _part(reply, "content"), _part(reply, "tool_calls")
+    known = ("content", "tool_calls", "reasoning")
+    if reply != {} and not any(_part(reply, name, ...) is not ... for name in known):
+        raise ModelError(
+            f"The backend returned {reply!r:.80}; return a string, or an LLMResponse or dict with "
+            '"content" and "tool_calls".',
+            "unusable",
+        )
+    usage = _part(reply, "usage") or {}
+    if not isinstance(usage, Usage):
+        usage = read_usage(usage if isinstance(usage, dict) else getattr(usage, "__dict__", {}))
+    return replace(
+        reply if isinstance(reply, LLMResponse) else LLMResponse(),
+        content="" if content is None else str(content),
+        tool_calls=with_ids(map(_read_call, calls or ())),
+        reasoning=str(_part(reply, "reasoning") or _part(reply, "reasoning_content") or ""),
+        usage=usage,
+    )
+
+
+def _read_call(call: Any) -> ToolCall:
+    if isinstance(call, ToolCall) and isinstance(call.arguments, dict):
+        return call
+    function = _part(call, "function") or call
+    name, arguments = _part(function, "name") or "", _part(function, "arguments")
+    return ToolCall.read(str(_part(call, "id") or ""), str(name), arguments)
+
+
+def _part(value: Any, name: str, default: Any = None) -> Any:
+    return value.get(name, default) if isinstance(value, Mapping) else getattr(value, name, default)

@@ -1,0 +1,73 @@
+"""From a model spec to a model. Nothing is contacted until its first call."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from ..contracts.errors import ConfigError
+from ..contracts.model import Model
+from .chat_completions import ChatCompletions
+from .endpoint import Endpoint, is_loopback
+from .profiles import PROFILES, Profile, site, vendor_at
+from .retries import Patience
+
+_OPENAI_NAME = re.compile(r"gpt-\d|chatgpt-|o\d(-|$)")
+
+
+def connect(
+    spec: str,
+    *,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    calling: str = "auto",
+    patience: Patience | None = None,
+) -> Model:
+    """`spec` is `provider:model`, `local:SOURCE`, or a model's name at the base URL."""
+    spec = spec.strip()
+    if spec.startswith("local:") or (spec == "local" and not base_url):
+        from .embedded import EmbeddedModel
+
+        return EmbeddedModel(spec.partition(":")[2], calling=calling)
+    name, endpoint, profile = locate(spec, base_url, api_key, os.environ)
+    model = ChatCompletions(
+        name, endpoint.base_url, endpoint.key, profile=profile, patience=patience
+    )
+    if calling in ("auto", "native"):
+        return model
+    from .calling import with_calling
+
+    return with_calling(model, calling)
+
+
+def locate(
+    spec: str, base_url: str | None, api_key: str | None, environment: Mapping[str, str]
+) -> tuple[str, Endpoint, Profile]:
+    """Decide the model's name, where it is served, and which key may go there."""
+    prefix, colon, name = spec.partition(":")
+    named = PROFILES.get(prefix.lower()) if colon else None
+    name = name.strip() if named else spec
+    if not name:
+        raise ConfigError(
+            f"The model spec {spec!r} names no model; write one such as deepseek:deepseek-chat."
+        )
+    general_url = environment.get("LLM_BASE_URL", "").strip()
+    if not (named or base_url or general_url) and _OPENAI_NAME.match(name):
+        named = PROFILES["openai"]
+    if named is PROFILES["openai"] and not (base_url or general_url):
+        # Whoever sets this keeps that server's key in OPENAI_API_KEY.
+        base_url = environment.get("OPENAI_BASE_URL")
+    url = (base_url or general_url).strip()
+    if named and not base_url and (not url or vendor_at(url) not in (None, named)):
+        url = named.base_url
+
+    vendor = vendor_at(url)
+    owner = vendor or (named if base_url or is_loopback(url) else None)
+    vendor_key = environment.get(owner.key_variable) if owner else None
+    general_key = environment.get("LLM_API_KEY")
+    if not general_url:
+        key = vendor_key or general_key
+    elif site(general_url) == site(url):
+        key = general_key or vendor_key
+    else:  # LLM_API_KEY belongs to the server at LLM_BASE_URL
+        key = vendor_key
+    return name, Endpoint(url, api_key or key), vendor or named or Profile()

@@ -1,0 +1,93 @@
+"""A model server's address and key."""
+
+import ipaddress
+from functools import cached_property
+from urllib.parse import urlsplit
+
+from ..contracts.errors import ModelError
+from ..contracts.redaction import keep_secret
+from .profiles import site, vendor_at
+
+
+class Endpoint:
+    def __init__(self, base_url: str, key: str | None = None) -> None:
+        self.base_url = base_url.strip()
+        self.key = (key or "").strip()
+        keep_secret(self.key)
+
+    def url(self, path: str) -> str:
+        """People paste the whole URL as often as the base, and some gateways need a query."""
+        base, mark, query = self.base_url.partition("?")
+        return base.rstrip("/").removesuffix(path) + path + mark + query
+
+    @cached_property
+    def shown(self) -> str:
+        """The base URL without a password or a query, fit for messages and the log."""
+        scheme, slashes, rest = self.base_url.partition("?")[0].rpartition("://")
+        return scheme + slashes + rest.rpartition("@")[2].rstrip("/")
+
+    @cached_property
+    def key_remedy(self) -> str:
+        vendor = vendor_at(self.base_url)
+        return f"set {vendor.key_variable if vendor else 'LLM_API_KEY'} or pass api_key"
+
+    @cached_property
+    def proxy(self) -> str | None:
+        # aiohttp's own lookup would visit a thread on every request, and proxy loopback too.
+        if is_loopback(self.base_url):
+            return None
+        from urllib.request import getproxies, proxy_bypass
+
+        proxies = getproxies()
+        proxy = proxies.get(urlsplit(self.base_url).scheme) or proxies.get("all")
+        if not proxy or proxy_bypass(site(self.base_url)):
+            return None
+        if proxy.lower().startswith("socks"):
+            raise ModelError(
+                "The environment names a SOCKS proxy, which is not supported; set HTTPS_PROXY to "
+                f"an http:// proxy, or add {site(self.base_url)} to NO_PROXY.",
+                "unreachable",
+            )
+        return proxy if "://" in proxy else f"http://{proxy}"
+
+    def check(self, model: str) -> None:
+        """Refuse, without contacting anyone, a call that cannot succeed."""
+        if not self.base_url:
+            raise ModelError(
+                f"No server is set for the model {model!r}; set LLM_BASE_URL, or name a provider "
+                "as in deepseek:deepseek-chat.",
+                "unreachable",
+            )
+        if not _is_web_address(self.base_url):
+            raise ModelError(
+                f"The base URL {self.shown!r} is not an http(s) address; write one such as "
+                "http://localhost:11434/v1.",
+                "unreachable",
+            )
+        if not self.key and vendor_at(self.base_url):
+            raise ModelError(f"{self.shown} needs an API key; {self.key_remedy}.", "auth")
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise ModelError(
+                "The API key holds a line break or a character outside ASCII; copy it again, then "
+                f"{self.key_remedy}.",
+                "auth",
+            )
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        if host == "localhost" or host.endswith(".localhost"):
+            return True
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return address.is_loopback or address.is_unspecified  # servers announce 0.0.0.0

@@ -1,0 +1,178 @@
+"""What a failed attempt means, whether another can help, and how to tell the user."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..contracts.errors import ModelError, ModelFault
+from ..contracts.redaction import redact
+from .endpoint import Endpoint
+from .wire_json import decode
+
+_LONGEST_DETAIL = 300
+_READ_AT_MOST = 4000
+
+
+class Failure(Exception):
+    """One failed attempt. `detail` is the server's own message where there is one."""
+
+    def __init__(
+        self,
+        fault: ModelFault,
+        detail: str,
+        *,
+        status: int = 0,
+        retries: int | None = None,
+        wait: float | None = None,
+    ) -> None:
+        super().__init__(detail)
+        self.fault, self.detail, self.status, self.wait = fault, detail, status, wait
+        passing = fault in ("server", "cut", "rate_limit")
+        self.retries = retries if passing or retries is not None else 0  # None: as many as allowed
+
+
+# The first match wins, so the narrow wordings come before those that they resemble.
+_WORDINGS: list[tuple[ModelFault, str]] = [
+    ("rate_limit", r"error-code#token-limit"),
+    ("quota", r"limit: 0\b|perday|per[ -]day"),
+    ("rate_limit", r"perminute|rate_limit_reached|rate limit reached"),
+    (
+        "quota",
+        r"insufficient[_ ](quota|balance|credits)|exceeded_current_quota|arrearage"
+        r"|credit balance is too low|code=1113\b|余额不足",
+    ),
+    (
+        "moderation",
+        r"content exists risk|considered high risk|content_filter|content_policy"
+        r"|data_?inspection_?failed|inappropriate content|was flagged|code=1301\b",
+    ),
+    (
+        "overflow",
+        r"context_length_exceeded|maximum context length|prompt (is )?too long|request_too_large"
+        r"|exceed\w*[ _](the )?(available |model.s )?context|range of input length|code=1261\b"
+        r"|exceeded model token limit|exceeds max length|input token count.{0,30}exceeds"
+        r"|only supports up to \d|context length of only|context size has been exceeded"
+        r"|greater than the context length|context[ _]window[ _]exceed|no user query found"
+        r"|maximum allowed input length|longer than the (maximum model|model.s context) length",
+    ),
+    ("auth", r"invalid[_ -](x-)?api[_ -]?key|incorrect api key|api key not valid|authentication_"),
+    (
+        "unknown_model",
+        r"model_not_found|(unknown|invalid|no such|not a valid) model\b|模型不存在|not found the model"
+        r"|\bmodels?\b[ :/]+(\S+ )?(is |was |does )?not (found|exist)",
+    ),
+]
+_STATUSES: dict[int, ModelFault] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    404: "unreachable",
+    405: "unreachable",
+    407: "unreachable",
+    408: "server",
+    409: "server",
+    413: "overflow",
+    429: "rate_limit",
+}
+
+
+def classify(
+    status: int,
+    body: Any,
+    headers: Mapping[str, str] | None = None,
+    otherwise: ModelFault = "server",
+) -> Failure:
+    """Judge an error by status and body together. Under status 200 the body's code stands in."""
+    headers = headers or {}
+    fields = list(_fields(body))
+    text = " ".join(f"{name}={value[:_READ_AT_MOST]}" for name, value in fields).lower()
+    if status == 200:
+        codes = (value for name, value in fields if name in ("code", "status", "status_code"))
+        status = next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), 0)
+    page = isinstance(body, str) and body.lstrip().startswith("<")
+    fault = None if page else next((f for f, words in _WORDINGS if re.search(words, text)), None)
+    fault = fault or _STATUSES.get(status)
+    if fault is None:
+        refused = 400 <= status < 500 or (not status and "invalid_request" in text)
+        fault = "bad_request" if refused else otherwise
+    messages = [v for name, v in fields if name in ("message", "msg", "detail", "error", "raw", "")]
+    detail = "a web page" if page else ": ".join(dict.fromkeys(messages)) or text
+    if isinstance(body, dict) and not isinstance(body.get("error"), dict):
+        # A validation error names the refused field apart from its message.
+        detail += "".join(f" [{value}]" for name, value in fields if name == "loc")
+    retries = 0 if headers.get("x-should-retry") == "false" else None
+    return Failure(fault, detail, status=status, retries=retries, wait=_wait(headers, text))
+
+
+def _fields(value: Any, name: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
+    """Every leaf of an error body. Gateways wrap the real error as JSON inside a string."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        value = decode(value) or value
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else ((name, item) for item in value)
+        for key, item in items if depth else ():
+            if key != "input":  # an echo of the request, whose words are the user's
+                yield from _fields(item, key, depth - 1)
+    elif value is not None and value != "":
+        yield name, str(value)
+
+
+def _wait(headers: Mapping[str, str], text: str) -> float | None:
+    after = headers.get("retry-after", "")
+    for value, unit in ((headers.get("retry-after-ms", ""), 0.001), (after, 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", value):
+            return float(value) * unit
+    if after:
+        from email.utils import mktime_tz, parsedate_tz
+
+        if date := parsedate_tz(after):
+            return max(0.0, mktime_tz(date) - time.time())
+    found = re.search(r"retrydelay=(\d+(?:\.\d+)?)s", text)
+    return float(found[1]) if found else None
+
+
+_SENTENCES: dict[ModelFault, str] = {
+    "auth": "{server} refused {key} ({detail}); {key_remedy}.",
+    "unreachable": "No model server answers at {server} ({detail}); check that it is running and "
+    "that the base URL is right, which usually ends in /v1.",
+    "unknown_model": "{server} has no model {model!r} ({detail}); check the name against the "
+    "server's list of models.",
+    "overflow": "The conversation is too long for {model!r} ({detail}); shorten it or use a model "
+    "with a larger context window.",
+    "quota": "The account at {server} has no credit or quota left ({detail}); top it up or use "
+    "another model.",
+    "rate_limit": "{server} is limiting the rate of requests ({detail}); try again later.",
+    "moderation": "The content filter at {server} refused the conversation ({detail}); reword or "
+    "remove the text that it objects to.",
+    "bad_request": "{server} refused the request ({detail}); change the option or tool that it "
+    "names.",
+    "server": "{server} failed ({detail}); try again later, or read its log if you run it.",
+    "cut": "The reply from {server} was not completed ({detail}); check the server and any proxy "
+    "on the way, then try again.",
+    "unusable": "{server} did not answer as a model server does ({detail}); check the base URL, "
+    "which usually ends in /v1.",
+}
+
+
+def explain(failure: Failure, endpoint: Endpoint, model: str) -> ModelError:
+    """One sentence with the cause and the remedy, and never the key."""
+    sentence = _SENTENCES[failure.fault].format(
+        server=endpoint.shown,
+        model=model,
+        detail=summarise(failure, endpoint),
+        key="the API key" if endpoint.key else "a request without an API key",
+        key_remedy=endpoint.key_remedy,
+    )
+    return ModelError(redact(sentence), failure.fault)
+
+
+def summarise(failure: Failure, endpoint: Endpoint) -> str:
+    detail = redact(failure.detail)
+    if endpoint.key and failure.fault == "auth":  # even one too short to be kept secret elsewhere
+        detail = re.sub(rf"(?<!\w){re.escape(endpoint.key)}(?!\w)", "[redacted]", detail)
+    detail = " ".join(detail.split()).rstrip(".")
+    detail = "".join(filter(str.isprintable, detail[:_LONGEST_DETAIL])) + (
+        "…" if len(detail) > _LONGEST_DETAIL else ""
+    )
+    return ": ".join(filter(None, (failure.status and f"HTTP {failure.status}", detail)))

@@ -1,0 +1,160 @@
+"""One HTTP attempt, for any wire format: post a body and feed the answer to a reader."""
+
+import asyncio
+import io
+import os
+from typing import Any, Protocol
+
+import aiohttp
+
+from ..contracts.messages import LLMResponse
+from .connections import session
+from .endpoint import Endpoint
+from .failures import Failure, classify
+from .retries import Patience
+from .sse import EventStream
+from .wire_json import decode
+
+MAX_REPLY_BYTES = 128 * 2**20
+_MAX_ERROR_BYTES = 2**18
+_LARGE_BODY = 2**20  # aiohttp warns about more than this in one piece
+_USAGE_SECONDS = 5  # usage follows the finish reason
+_HANG_UP_SECONDS = 0.25  # reading to the end lets the connection be used again
+
+
+class Reader(Protocol):
+    progress: int  # grows with content, and not with keep-alives
+    finished: bool  # the reply is whole
+    closed: bool  # and not even usage will follow
+
+    def event(self, data: bytes) -> None: ...
+
+    def whole(self, body: dict[str, Any]) -> None: ...
+
+    def result(self) -> LLMResponse: ...
+
+
+async def post(
+    endpoint: Endpoint,
+    path: str,
+    headers: dict[str, str],
+    body: bytes,
+    reader: Reader,
+    patience: Patience,
+) -> LLMResponse:
+    """Return the reader's result, or raise `Failure`."""
+    client = await session()
+    try:
+        async with (
+            asyncio.timeout(patience.first_token) as deadline,
+            await _send(client, endpoint, path, headers, body, patience) as response,
+        ):
+            if response.status >= 300:
+                raise await _refusal(response)
+            await _read(response, reader, deadline, patience)
+    except TimeoutError:
+        if not reader.finished:
+            awaited = "the rest" if reader.progress else "the first token"
+            raise Failure("cut", f"timed out waiting for {awaited}", retries=1) from None
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError):
+        if not reader.finished:
+            raise Failure("cut", "the connection was lost") from None
+    return reader.result()
+
+
+async def _send(
+    client: aiohttp.ClientSession,
+    endpoint: Endpoint,
+    path: str,
+    headers: dict[str, str],
+    body: bytes,
+    patience: Patience,
+) -> aiohttp.ClientResponse:
+    proxy = endpoint.proxy
+    route = f" through the proxy {Endpoint(proxy).shown}" if proxy else ""
+    try:
+        return await client.post(
+            endpoint.url(path),
+            data=io.BytesIO(body) if len(body) > _LARGE_BODY else body,
+            headers={"Content-Type": "application/json", **headers},
+            proxy=proxy,
+            allow_redirects=False,  # the conversation goes only where the user said
+            timeout=aiohttp.ClientTimeout(connect=patience.connect),
+        )
+    except aiohttp.ClientSSLError as error:
+        raise Failure("unreachable", f"TLS failed{route}: {error.os_error}") from None
+    except aiohttp.ClientConnectorDNSError:
+        raise Failure("unreachable", f"the host was not found{route}", retries=1) from None
+    except aiohttp.ClientConnectorError as error:
+        cause = os.strerror(error.errno) if error.errno else "no connection"
+        raise Failure("unreachable", cause + route, retries=2) from None
+    except aiohttp.ConnectionTimeoutError:
+        raise Failure("unreachable", f"connecting timed out{route}", retries=1) from None
+    except aiohttp.ClientHttpProxyError as error:
+        raise Failure("unreachable", f"no way{route}", status=error.status, retries=1) from None
+    except aiohttp.ClientResponseError:
+        raise Failure("unreachable", f"the answer{route} is not HTTP") from None
+    except ValueError:
+        problem = "the URL is malformed, or has a password beside the API key"
+        raise Failure("unreachable", problem + route) from None
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> Failure:
+    if response.status < 400:
+        target = Endpoint(response.headers.get("location", "")).shown
+        return Failure("unreachable", f"it redirects to {target}", status=response.status)
+    body = b""
+    try:
+        async with asyncio.timeout(_USAGE_SECONDS):
+            while len(body) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+                body += chunk
+    except (TimeoutError, aiohttp.ClientError):
+        pass  # the status says enough
+    text = body.decode(errors="replace").strip().removeprefix("data:")
+    return classify(response.status, decode(text) or text, response.headers)
+
+
+async def _read(
+    response: aiohttp.ClientResponse, reader: Reader, deadline: asyncio.Timeout, patience: Patience
+) -> None:
+    """Go by the body's first character, since servers mislabel their content type."""
+    clock, events = asyncio.get_running_loop().time, EventStream()
+    held = bytearray()
+    streamed, size, progress, content_due, ending = False, 0, 0, 0.0, float("inf")
+    while chunk := await response.content.readany():
+        size += len(chunk)
+        if size > MAX_REPLY_BYTES:
+            raise Failure("cut", f"it passed {MAX_REPLY_BYTES >> 20} MiB", retries=0)
+        if not streamed:
+            held += chunk
+            start = _opening(held)[:1]
+            if start == b"<":
+                raise Failure("unusable", "it sent a web page")
+            if start in (b"", b"{", b"["):
+                continue
+            streamed, chunk = True, _opening(held, len(held))
+        for data in events.feed(chunk):
+            reader.event(data)
+        now = clock()
+        if reader.progress != progress:
+            progress, content_due, ending = reader.progress, now + patience.stall, float("inf")
+        if response.content.at_eof():
+            break
+        if reader.finished:
+            ending = min(ending, now + (_HANG_UP_SECONDS if reader.closed else _USAGE_SECONDS))
+            deadline.reschedule(ending)
+        elif progress:
+            deadline.reschedule(min(content_due, now + patience.silence))
+    if not streamed and (text := _opening(held, len(held))):
+        if not isinstance(body := decode(text), dict | list):
+            raise Failure("cut", "the JSON was not whole")
+        reader.whole(body if isinstance(body, dict) else {"error": body})
+    for data in events.end():
+        reader.event(data)
+    if not (reader.finished or reader.progress or "event-stream" in response.content_type) and held:
+        raise classify(200, held[:1000].decode(errors="replace"), otherwise="unusable")
+
+
+def _opening(held: bytearray, length: int = 4096) -> bytes:
+    """The body's start, without a byte order mark or white space sent as a keep-alive."""
+    return bytes(held[:length]).lstrip(b"\xef\xbb\xbf \t\r\n")
