@@ -28,7 +28,11 @@ def install(folder: Path, purpose: str) -> None:
     print(f"Installing into {folder}. This takes a minute or two, once.", file=sys.stderr)
     venv.create(folder, clear=True, symlinks=True, with_pip=own_pip)
     python = str(folder / "bin" / "python")
-    pip = [python, "-I", "-m", "pip"] if own_pip else [sys.executable, "-m", "pip", "--python", python]
+    pip = (
+        [python, "-I", "-m", "pip"]
+        if own_pip
+        else [sys.executable, "-m", "pip", "--python", python]
+    )
     options = ["--quiet", "--disable-pip-version-check", "--constraint", "constraints.txt"]
     command = [*pip, "install", *options, *requirements(purpose)]
     subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr, check=True)
@@ -37,7 +41,10 @@ def install(folder: Path, purpose: str) -> None:
 def prepare(purpose: str) -> Path:
     folder = ROOT / ".cache" / purpose
     # An environment holds absolute paths, so a checkout that has moved needs a new one.
-    inputs = [bytes(ROOT), *((ROOT / f).read_bytes() for f in ("pyproject.toml", "constraints.txt"))]
+    inputs = [
+        bytes(ROOT),
+        *((ROOT / f).read_bytes() for f in ("pyproject.toml", "constraints.txt")),
+    ]
     wanted = hashlib.sha256(b"\0".join(inputs)).hexdigest()
     stamp = folder / "installed"  # written last: without it, an interrupted setup starts again
     folder.parent.mkdir(exist_ok=True)

@@ -1,0 +1,99 @@
+"""Tool calls as JSON actions that the server's grammar forces to be well formed."""
+
+import json
+import re
+import secrets
+
+from msgspec.structs import replace
+
+from ...contracts.messages import LLMResponse, Message, ToolCall
+from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
+from ...contracts.observation import as_text
+from .grammar import action_schema
+from .prompt import as_conversation
+
+_RULES = (
+    'To use a tool, reply {"tool": NAME, "arguments": {...}} and wait for the result. '
+    'When you know the answer, reply {"answer": TEXT}.'
+)
+_RULES_WITHOUT_TOOLS = 'Reply {"answer": TEXT}.'
+
+_ANSWER_OPENS = re.compile(r'\s*\{\s*"answer"\s*:\s*"')
+# Whole characters of a JSON string: an escape or a surrogate pair may be split between deltas.
+_CHARACTERS = re.compile(
+    r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
+    r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})*"
+)
+
+
+class Constrained:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    @property
+    def name(self) -> str:
+        return self._model.name
+
+    async def respond(self, request: Request, emit: Emit) -> LLMResponse:
+        sent = rewrite(request)
+        if sent is request:
+            return await self._model.respond(request, emit)
+        reply = await self._model.respond(sent, _AnswerStream(emit))
+        return replace(_read(reply, typed=request.schema is not None), calling="constrained")
+
+
+def rewrite(request: Request) -> Request:
+    if not request.tools and not any(message.tool_calls for message in request.messages):
+        return request
+    messages = as_conversation(request, _RULES if request.tools else _RULES_WITHOUT_TOOLS, _write)
+    return Request(messages, (), request.options, action_schema(request.tools, request.schema))
+
+
+def _write(turn: Message) -> str:
+    actions = [{"tool": call.name, "arguments": call.arguments} for call in turn.tool_calls]
+    return "\n".join(map(as_text, actions)) or as_text({"answer": turn.content})
+
+
+def _read(reply: LLMResponse, typed: bool) -> LLMResponse:
+    try:
+        action = json.loads(reply.content, strict=False)
+    except (ValueError, RecursionError):
+        action = None
+    match action:
+        case {"tool": str(name)}:
+            call = ToolCall.read(f"call_{secrets.token_hex(4)}", name, action.get("arguments"))
+            return replace(reply, content="", tool_calls=[call])
+        case {"answer": answer}:
+            text = json.dumps(answer, ensure_ascii=False) if typed else as_text(answer)
+            return replace(reply, content=text)
+    if reply.stop != "length":
+        return replace(reply, fault=f"That reply was not one JSON action. {_RULES}")
+    if opening := _ANSWER_OPENS.match(reply.content):
+        return replace(reply, content=_decode(reply.content, opening.end())[0])
+    return replace(reply, content="", fault="The action was cut off. Write a shorter one.")
+
+
+def _decode(text: str, start: int) -> tuple[str, int]:
+    """As much of a JSON string as has arrived, and where that ends."""
+    whole = _CHARACTERS.match(text, start)
+    assert whole  # it matches the empty string
+    return json.loads(f'"{whole[0]}"', strict=False), whole.end()
+
+
+class _AnswerStream:
+    """Passes on the text of an answer as it arrives, and nothing of a tool call."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit, self._text, self._done = emit, "", 0
+
+    def __call__(self, delta: Delta) -> None:
+        if not isinstance(delta, TextDelta):
+            if isinstance(delta, Retrying):
+                self._text, self._done = "", 0
+            self._emit(delta)
+            return
+        self._text += delta.text
+        if opening := _ANSWER_OPENS.match(self._text):
+            fresh, self._done = _decode(self._text, self._done or opening.end())
+            if fresh:
+                self._emit(TextDelta(fresh, delta.step))

@@ -1,0 +1,115 @@
+"""Tools as plain conversation, for a model that knows only system, user and assistant turns."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, islice, takewhile, zip_longest
+from typing import Any
+
+from ...contracts.messages import Message, ToolCall
+from ...contracts.model import Request
+from ...contracts.observation import as_text
+from ...contracts.tools import ToolSpec
+
+MAX_EXAMPLES = 5
+
+# Without a turn that needs no tool, a small model calls one for everything.
+_NO_TOOL = (
+    Message("user", "What is the opposite of cold?"),
+    Message("assistant", "The opposite of cold is hot."),
+)
+
+
+def as_conversation(request: Request, rules: str, write: Callable[[Message], str]) -> list[Message]:
+    """The rules and menu, worked examples, then the history. `write` words an assistant's turn."""
+    opening = list(takewhile(lambda message: message.role == "system", request.messages))
+    system = [message.content for message in opening] + [_menu(request.tools), rules]
+    turns = [Message("system", "\n\n".join(filter(None, system)))]
+    for message in (*_worked_examples(request.tools), *request.messages[len(opening) :]):
+        if message.role == "assistant":
+            turns.append(Message("assistant", write(message)))
+        elif message.role == "tool":
+            turns.append(Message("user", plain_result(message.content)))
+        else:
+            turns.append(Message("user", message.content))
+    # Many chat templates insist that the roles alternate.
+    return [
+        Message(role, "\n\n".join(turn.content for turn in run))
+        for role, run in groupby(turns, lambda turn: turn.role)
+    ]
+
+
+def plain_result(content: str) -> str:
+    """A result without its JSON wrapper, which a small model would copy into its answer."""
+    try:
+        result = json.loads(content)
+    except (ValueError, RecursionError):
+        result = None
+    if not (
+        isinstance(result, dict)
+        and result.get("status") in ("success", "error")
+        and result.keys() <= {"status", "text", "data", "error", "warning"}
+    ):
+        return f"Result: {content}"
+    error = result.get("error")
+    advice = error.get("suggestion") if isinstance(error, dict) else error
+    parts = (result.get("text"), result.get("data"), advice, result.get("warning"))
+    label = "Result" if result["status"] == "success" else "Error"
+    return f"{label}: " + ("\n".join(as_text(part) for part in parts if part) or "(empty)")
+
+
+def _menu(tools: Sequence[ToolSpec]) -> str:
+    return "\n".join(["Tools:", *map(_entry, tools)]) if tools else ""
+
+
+def _entry(tool: ToolSpec) -> str:
+    lines = [f"- {tool.name}({_fields(tool.parameters, tool.parameters)}): {tool.description}"]
+    if not any(example.task for example in tool.examples):  # a worked example teaches it better
+        for name, schema in tool.parameters.get("properties", {}).items():
+            if isinstance(schema, dict) and schema.get("description"):
+                lines.append(f"  {name}: {schema['description']}")
+        lines += [f"  Example: {as_text(example.arguments)}" for example in tool.examples[:1]]
+    return "\n".join(lines)
+
+
+def _fields(schema: dict[str, Any], root: dict[str, Any], depth: int = 0) -> str:
+    fields = []
+    for name, field in schema.get("properties", {}).items():
+        mark = "" if name in schema.get("required", ()) else "?"
+        shape = _shape(field, root, depth + 1)
+        fields.append(name + mark + ("" if shape in ("", "string") else f": {shape}"))
+    return ", ".join(fields)
+
+
+def _shape(schema: Any, root: dict[str, Any], depth: int) -> str:
+    """A type in a few tokens. The depth is capped because a schema may contain itself."""
+    if not isinstance(schema, dict) or depth > 6:
+        return ""
+    if "$ref" in schema:
+        definitions = root.get("$defs") or root.get("definitions") or {}
+        return _shape(definitions.get(schema["$ref"].rpartition("/")[2]), root, depth + 1)
+    if "enum" in schema:
+        return "|".join(json.dumps(value, ensure_ascii=False) for value in schema["enum"])
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        shapes = (_shape(choice, root, depth + 1) for choice in choices)
+        return "|".join(shape for shape in shapes if shape not in ("", "null"))
+    if schema.get("properties"):
+        return "{" + _fields(schema, root, depth) + "}"
+    if "items" in schema:
+        return f"[{_shape(schema['items'], root, depth + 1)}]"
+    kind = schema.get("type", "")
+    return kind if isinstance(kind, str) else "|".join(kind)
+
+
+def _worked_examples(tools: Sequence[ToolSpec]) -> Iterator[Message]:
+    """Every tool's first example comes before any tool's second."""
+    each = [[(tool, e) for e in tool.examples if e.task and e.answer] for tool in tools]
+    chosen = list(
+        islice(filter(None, (p for row in zip_longest(*each) for p in row)), MAX_EXAMPLES)
+    )
+    if chosen:
+        yield from _NO_TOOL
+    for tool, example in chosen:
+        yield Message("user", example.task)
+        yield Message("assistant", "", tool_calls=(ToolCall("", tool.name, example.arguments),))
+        yield Message("tool", example.result)
+        yield Message("assistant", example.answer)

@@ -1,0 +1,164 @@
+import json
+
+import jsonschema_rs
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.contracts.messages import LLMResponse, Message, ToolCall
+from minimal_agents.contracts.model import Request, Retrying, TextDelta
+from minimal_agents.contracts.observation import ToolResponse
+from minimal_agents.contracts.tools import ToolExample, ToolSpec
+from minimal_agents.providers.calling import as_sent, with_calling
+from minimal_agents.threads import block_on
+
+WEATHER = ToolSpec(
+    "weather",
+    "Weather in a city.",
+    {
+        "type": "object",
+        "properties": {"city": {"type": "string"}, "unit": {"enum": ["C", "F"]}},
+        "required": ["city"],
+    },
+    (ToolExample({"city": "Lima"}, "Is Lima dry?", "no rain", "Yes, Lima is dry."),),
+)
+OPENING = [Message("system", "Be brief."), Message("user", "奥斯陆下雨吗？")]
+ASKED = Request(OPENING, [WEATHER])
+
+
+class Says:
+    name = "scripted"
+
+    def __init__(self, *pieces, stop="stop"):
+        self.pieces, self.stop, self.seen = pieces, stop, None
+
+    async def respond(self, request, emit):
+        self.seen, text = request, ""
+        for piece in self.pieces:
+            text = text + piece if isinstance(piece, str) else ""
+            emit(TextDelta(piece) if isinstance(piece, str) else piece)
+        return LLMResponse(text, stop=self.stop)
+
+
+def ask(model, request=ASKED):
+    deltas = []
+    return block_on(with_calling(model, "constrained").respond(request, deltas.append)), deltas
+
+
+def after(result):
+    call = Message("assistant", "", tool_calls=(ToolCall("1", "weather", {"city": "Oslo"}),))
+    return [*OPENING, call, Message("tool", result, tool_call_id="1")]
+
+
+def test_native_calling_changes_nothing():
+    model = Says()
+    assert with_calling(model, "native") is model
+    assert as_sent(ASKED, "native") is ASKED
+
+
+def test_an_unknown_way_is_refused_with_the_choices():
+    with pytest.raises(ConfigError, match="native, constrained"):
+        with_calling(Says(), "telepathy")
+
+
+def test_an_action_becomes_a_tool_call_and_is_not_streamed():
+    model = Says('{"tool": "weather", ', '"arguments": {"city": "Oslo"}}')
+    reply, deltas = ask(model)
+    assert [(c.name, c.arguments) for c in reply.tool_calls] == [("weather", {"city": "Oslo"})]
+    assert (reply.content, reply.calling, deltas) == ("", "constrained", [])
+    assert model.seen == as_sent(ASKED, "constrained")
+
+
+def test_the_prompt_has_the_menu_and_worked_examples_in_alternating_turns():
+    sent = as_sent(ASKED, "constrained")
+    system, *turns = sent.messages
+    assert not sent.tools
+    assert system.content.startswith("Be brief.")
+    assert 'weather(city, unit?: "C"|"F"): Weather in a city.' in system.content
+    assert [turn.role for turn in turns] == ["user", "assistant"] * (len(turns) // 2) + ["user"]
+    assert '{"tool": "weather", "arguments": {"city": "Lima"}}' in [turn.content for turn in turns]
+    assert turns[-1] == OPENING[-1]
+
+
+def test_each_request_extends_the_one_before():
+    first = as_sent(ASKED, "constrained").messages
+    second = as_sent(Request(after("rain"), [WEATHER]), "constrained").messages
+    assert second[: len(first)] == first
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        (ToolResponse.success('下雨\n"a lot"').to_message(), 'Result: 下雨\n"a lot"'),
+        (ToolResponse.success('{"mm": 3}', {"mm": 3}).to_message(), 'Result: {"mm": 3}'),
+        (ToolResponse.success("").to_message(), "Result: (empty)"),
+        (ToolResponse.error("x", "No.", suggestion="Retry.").to_message(), "Error: No.\nRetry."),
+        ('{"status": "success", "mm": 3}', 'Result: {"status": "success", "mm": 3}'),
+        ("rain", "Result: rain"),
+    ],
+)
+def test_results_are_shown_plainly(result, shown):
+    sent = as_sent(Request(after(result), [WEATHER]), "constrained")
+    assert sent.messages[-1].content.startswith(shown)
+
+
+def test_with_tool_history_and_no_tools_only_an_answer_is_allowed():
+    model = Says('{"answer": "Rain."}')
+    reply, _ = ask(model, Request([*after("rain"), Message("user", "Sum up.")]))
+    assert reply.content == "Rain."
+    assert [m.role for m in model.seen.messages] == ["system", "user", "assistant", "user"]
+    assert not jsonschema_rs.is_valid(model.seen.schema, {"tool": "weather", "arguments": {}})
+
+
+def test_a_conversation_that_never_had_tools_is_left_alone():
+    model, request = Says("Hello."), Request(OPENING)
+    assert ask(model, request)[0].content == "Hello."
+    assert model.seen is request
+
+
+def test_tools_keep_their_own_definitions_and_lose_their_patterns():
+    def tool(name, definition):
+        fields = {"pattern": {"$ref": "#/$defs/Item"}}
+        return ToolSpec(name, "", {"properties": fields, "$defs": {"Item": definition}})
+
+    tools = [tool("a", {"type": "integer"}), tool("b", {"type": "string", "pattern": "(?=x)"})]
+    allows = jsonschema_rs.validator_for(as_sent(Request(OPENING, tools), "constrained").schema)
+    assert allows.is_valid({"tool": "a", "arguments": {"pattern": 1}})
+    assert allows.is_valid({"tool": "b", "arguments": {"pattern": "y"}})
+    assert not allows.is_valid({"tool": "a", "arguments": {"pattern": "y"}})
+    assert not allows.is_valid({"tool": "c", "arguments": {}})
+
+
+def test_a_typed_answer_comes_back_as_json():
+    model = Says('{"answer": {"wet": true}}')
+    reply, _ = ask(model, Request(OPENING, [WEATHER], schema={"type": "object"}))
+    assert json.loads(reply.content) == {"wet": True}
+    assert not jsonschema_rs.is_valid(model.seen.schema, {"answer": "wet"})
+
+
+def test_a_cut_action_runs_nothing():
+    reply, _ = ask(Says('{"tool": "weather", "arguments": {"city": "Os', stop="length"))
+    assert reply.fault and not reply.tool_calls
+
+
+def test_a_cut_answer_keeps_its_text():
+    reply, _ = ask(Says('{"answer": "It rains in', stop="length"))
+    assert (reply.content, reply.stop) == ("It rains in", "length")
+
+
+def test_prose_from_a_server_that_ignores_the_schema_is_a_fault():
+    assert "JSON action" in ask(Says("I would call weather."))[0].fault
+
+
+def test_a_retry_starts_the_answer_again():
+    _, deltas = ask(Says('{"answer": "Su', Retrying("cut"), '{"answer": "Rain."}'))
+    assert deltas == [TextDelta("Su"), Retrying("cut"), TextDelta("Rain.")]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.text(), st.booleans(), st.integers(1, 9))
+def test_an_answer_streams_exactly_however_it_is_split(answer, escaped, size):
+    text = json.dumps({"answer": answer}, ensure_ascii=escaped)
+    reply, deltas = ask(Says(*(text[i : i + size] for i in range(0, len(text), size))))
+    assert "".join(delta.text for delta in deltas) == reply.content == answer
