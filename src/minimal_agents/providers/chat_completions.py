@@ -5,10 +5,10 @@ from typing import Any
 
 from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse, Message
-from ..contracts.model import Emit, Request
+from ..contracts.model import Emit, Request, Retrying
 from .chat_reply import ChatReply
 from .endpoint import Endpoint
-from .failures import Failure
+from .failures import Failure, summarise
 from .history import EncodedHistory
 from .profiles import Profile
 from .retries import Patience, with_retries
@@ -71,6 +71,7 @@ class ChatCompletions:
                     del fields["response_format"]
                 else:
                     raise
+                emit(Retrying(summarise(failure, self._endpoint)))
         if schema_refused and request.schema:
             self._refused_schemas = [request.schema, *self._refused_schemas][:_REMEMBERED_SCHEMAS]
         return reply

@@ -85,7 +85,7 @@ class ChatReply:
             numbered = entry if choice.get("delta") else {**entry, "index": position}
             self.progress += self._calls.add(numbered)
         self._usage = dict(choice.get("usage") or self._usage)  # where Moonshot puts it
-        if stop := choice.get("finish_reason"):
+        if (stop := choice.get("finish_reason")) and stop != "null":
             self._stop, self.finished = str(stop), True
 
     def _show(self, deltas: Iterable[TextDelta | ReasoningDelta]) -> None:

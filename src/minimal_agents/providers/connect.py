@@ -53,9 +53,11 @@ def locate(
     general_url = environment.get("LLM_BASE_URL", "").strip()
     if not (named or base_url or general_url) and _OPENAI_NAME.match(name):
         named = PROFILES["openai"]
-    if named is PROFILES["openai"] and not (base_url or general_url):
+    moved = environment.get("OPENAI_BASE_URL")
+    if moved and named is PROFILES["openai"] and not (base_url or general_url):
         # Whoever sets this keeps that server's key in OPENAI_API_KEY.
-        base_url = environment.get("OPENAI_BASE_URL")
+        key = api_key or environment.get("OPENAI_API_KEY") or environment.get("LLM_API_KEY")
+        return name, Endpoint(moved, key), vendor_at(moved) or Profile()
     url = (base_url or general_url).strip()
     if named and not base_url and (not url or vendor_at(url) not in (None, named)):
         url = named.base_url

@@ -59,7 +59,8 @@ _WORDINGS: list[tuple[ModelFault, str]] = [
     ("auth", r"invalid[_ -](x-)?api[_ -]?key|incorrect api key|api key not valid|authentication_"),
     (
         "unknown_model",
-        r"model_not_found|(unknown|invalid|no such|not a valid) model\b|模型不存在|not found the model"
+        r"model_not_found|(unknown|invalid|no such|not a valid) model\b|模型不存在"
+        r"|not found the model"
         r"|\bmodels?\b[ :/]+(\S+ )?(is |was |does )?not (found|exist)",
     ),
 ]
@@ -172,7 +173,7 @@ def summarise(failure: Failure, endpoint: Endpoint) -> str:
     if endpoint.key and failure.fault == "auth":  # even one too short to be kept secret elsewhere
         detail = re.sub(rf"(?<!\w){re.escape(endpoint.key)}(?!\w)", "[redacted]", detail)
     detail = " ".join(detail.split()).rstrip(".")
-    detail = "".join(filter(str.isprintable, detail[:_LONGEST_DETAIL])) + (
-        "…" if len(detail) > _LONGEST_DETAIL else ""
-    )
-    return ": ".join(filter(None, (failure.status and f"HTTP {failure.status}", detail)))
+    if len(detail) > _LONGEST_DETAIL:
+        detail = detail[:_LONGEST_DETAIL] + "…"
+    status = f"HTTP {failure.status}" if failure.status else ""
+    return ": ".join(filter(None, (status, "".join(filter(str.isprintable, detail)))))

@@ -18,6 +18,7 @@ from .wire_json import decode
 MAX_REPLY_BYTES = 128 * 2**20
 _MAX_ERROR_BYTES = 2**18
 _LARGE_BODY = 2**20  # aiohttp warns about more than this in one piece
+_PADDING = b"\xef\xbb\xbf \t\r\n"  # a byte order mark, or white space sent as a keep-alive
 _USAGE_SECONDS = 5  # usage follows the finish reason
 _HANG_UP_SECONDS = 0.25  # reading to the end lets the connection be used again
 
@@ -126,13 +127,12 @@ async def _read(
         if size > MAX_REPLY_BYTES:
             raise Failure("cut", f"it passed {MAX_REPLY_BYTES >> 20} MiB", retries=0)
         if not streamed:
-            held += chunk
-            start = _opening(held)[:1]
-            if start == b"<":
+            held += chunk if held else chunk.lstrip(_PADDING)
+            if held[:1] == b"<":
                 raise Failure("unusable", "it sent a web page")
-            if start in (b"", b"{", b"["):
+            if not held or held.startswith((b"{", b"[")):
                 continue
-            streamed, chunk = True, _opening(held, len(held))
+            streamed, chunk = True, bytes(held)
         for data in events.feed(chunk):
             reader.event(data)
         now = clock()
@@ -145,16 +145,11 @@ async def _read(
             deadline.reschedule(ending)
         elif progress:
             deadline.reschedule(min(content_due, now + patience.silence))
-    if not streamed and (text := _opening(held, len(held))):
-        if not isinstance(body := decode(text), dict | list):
+    if held and not streamed:
+        if not isinstance(body := decode(bytes(held)), dict | list):
             raise Failure("cut", "the JSON was not whole")
         reader.whole(body if isinstance(body, dict) else {"error": body})
     for data in events.end():
         reader.event(data)
     if not (reader.finished or reader.progress or "event-stream" in response.content_type) and held:
         raise classify(200, held[:1000].decode(errors="replace"), otherwise="unusable")
-
-
-def _opening(held: bytearray, length: int = 4096) -> bytes:
-    """The body's start, without a byte order mark or white space sent as a keep-alive."""
-    return bytes(held[:length]).lstrip(b"\xef\xbb\xbf \t\r\n")
