@@ -78,7 +78,7 @@ def _simpler(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Collection):
-        return dict(value) if hasattr(value, "keys") else list(value)  # type: ignore[arg-type]
+        return dict(value) if hasattr(value, "keys") else list(value)
     return str(value)
 
 

@@ -91,7 +91,8 @@ class Signature:
         for name, parameter in self.parameters.items():
             hint = self._hint(parameter)
             if get_origin(hint) is Annotated:
-                notes |= {name: note for note in get_args(hint)[1:] if isinstance(note, str)}
+                texts = (note for note in get_args(hint)[1:] if isinstance(note, str))
+                notes[name] = next(texts, notes.get(name, ""))
             if isinstance(hint, type) and hint in _SIMPLE:
                 fields[name], self._casts[name] = {"type": _SIMPLE[hint]}, hint
             else:

@@ -1,0 +1,169 @@
+"""Reading, listing and searching a workspace."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
+from ...contracts.tools import ToolExample
+from ..base import Tool
+from ..function import tool
+from .workspace import MAX_FILE_BYTES, Patterns, Workspace
+
+_PAGE = 8_000
+_MAX_ENTRIES = 200
+_MAX_MATCHES = 50
+_MAX_LINE = 200
+_MAX_PATTERN = 1_000
+_MAX_REPEATS = 100_000
+_SEARCH_SECONDS = 20.0
+_SECONDS_PER_FILE = 2.0
+
+_READ = ToolExample(
+    {"path": "ferry.txt"},
+    task="When does the ferry leave, according to ferry.txt?",
+    result="The ferry leaves at 9:40.",
+    answer="At 9:40.",
+)
+_LIST = ToolExample(
+    {}, task="Which files are here?", result="ferry.txt\nkites.md", answer="ferry.txt and kites.md."
+)
+_SEARCH = ToolExample(
+    {"pattern": "kite"},
+    task="Who flies the kite?",
+    result="kites.md:3: Oda flies the kite.",
+    answer="Oda.",
+)
+
+
+def file_tools(workspace: str | Path, *, hidden: Sequence[str | Path] = ()) -> list[Tool]:
+    """`read_file`, `list_files` and `search`. `hidden` adds paths or .gitignore patterns."""
+    files = _Files(Workspace(workspace, hidden))
+    return [files.read_file, files.list_files, files.search]
+
+
+class _Files:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    @tool(risk="read", examples=[_READ])
+    def read_file(self, path: str, start_line: int = 1, end_line: int = -1) -> ToolResponse:
+        """Read a text file."""
+        text, _ = self._workspace.read(self._workspace.find(path), path)
+        if not text:
+            return ToolResponse.success("[The file is empty]")
+        lines = text.removesuffix("\n").split("\n")
+        first = start_line or 1
+        first = first if first > 0 else max(1, len(lines) + first + 1)
+        last = min(end_line, len(lines)) if end_line > 0 else len(lines)
+        if first > last:
+            message = f"{path} has lines 1 to {len(lines)}, and that range holds none of them."
+            raise ToolError(ToolErrorCode.INVALID_PARAM, message)
+        end, size = first, len(lines[first - 1])
+        while end < last and (size := size + len(lines[end]) + 2) <= _PAGE:
+            end += 1
+        page = "\n".join(lines[first - 1 : end])
+        if (first, end) != (1, len(lines)):
+            onward = f". Next: start_line={end + 1}" if end < len(lines) else ""
+            page += f"\n[Lines {first}-{end} of {len(lines)}{onward}]"
+        return ToolResponse.success(page)
+
+    @tool(risk="read", examples=[_LIST])
+    def list_files(self, path: str = "") -> ToolResponse:
+        """List files. path: a folder or glob."""
+        found = list(islice(self._select(path), _MAX_ENTRIES + 1))
+        shown = found[:_MAX_ENTRIES]
+        implied = {entry.rstrip("/").rpartition("/")[0] + "/" for entry in shown}
+        lines = sorted(set(shown) - implied)
+        if len(found) > _MAX_ENTRIES:
+            lines.append("[There are more. Give a folder or glob as path]")
+        return ToolResponse.success("\n".join(lines) or "No files.")
+
+    @tool(risk="read", examples=[_SEARCH])
+    def search(self, pattern: str, path: str = "") -> ToolResponse:
+        """Find lines in files by text or regex."""
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        matchers, lines, notes, skipped = _compile(pattern), list[str](), [], []
+        for entry in self._select(path):
+            if time.monotonic() > deadline:
+                notes.append(f"[Out of time at {entry}. Give a folder or glob as path]")
+                break
+            if entry.endswith("/"):
+                continue
+            real = os.path.join(self._workspace.root, entry)
+            try:
+                real = str(self._workspace.resolve(entry)) if os.path.islink(real) else real
+                if os.path.getsize(real) > MAX_FILE_BYTES:
+                    skipped.append(entry)
+                text, _ = self._workspace.read(real, entry)
+            except ToolError:
+                continue
+            except OSError:
+                skipped.append(entry)
+                continue
+            lines += _matches(matchers, text, entry)
+            if len(lines) > _MAX_MATCHES:
+                notes.append("[There are more. Narrow the pattern or path]")
+                break
+        if skipped:
+            names = ", ".join(skipped[:5])
+            notes.append(f"[{len(skipped)} too large or unreadable, so not searched: {names}]")
+        return ToolResponse.success("\n".join((lines[:_MAX_MATCHES] or ["No matches."]) + notes))
+
+    def _select(self, path: str) -> Iterator[str]:
+        """The entries that a file, a folder or a glob stands for."""
+        workspace = self._workspace
+        if re.search(r"[*?\[]", path) and not os.path.exists(glob := workspace.resolve(path)):
+            wanted = Patterns([workspace.relative(glob)])
+            return filter(wanted.verdict, workspace.walk(workspace.root))
+        real = workspace.find(path)
+        return workspace.walk(real) if real.is_dir() else iter([workspace.relative(real)])
+
+
+def _compile(pattern: str) -> list[Any]:
+    """The pattern as a regular expression and as plain text, since models send either."""
+    import regex
+
+    # Compiling has no time limit, and unrolls counted repeats.
+    repeats = (int(count) or 1 for count in re.findall(r"\{(\d+)", pattern[:_MAX_PATTERN]))
+    if not 0 < len(pattern) <= _MAX_PATTERN or math.prod(repeats) > _MAX_REPEATS:
+        message = f"pattern must have 1 to {_MAX_PATTERN} characters, and no huge {{n}} counts."
+        raise ToolError(ToolErrorCode.INVALID_PARAM, message)
+    flags = regex.MULTILINE | regex.IGNORECASE
+    literal = regex.escape(pattern, literal_spaces=True)
+    try:
+        return [regex.compile(form, flags) for form in dict.fromkeys((pattern, literal))]
+    except (regex.error, RecursionError):
+        return [regex.compile(literal, flags)]
+
+
+def _matches(matchers: list[Any], text: str, entry: str) -> list[str]:
+    found: dict[int, str] = {}
+    deadline = time.monotonic() + _SECONDS_PER_FILE + len(text) / 4e6
+    for matcher in matchers:
+        position, number, count = 0, 1, 0
+        while position < len(text) and count <= _MAX_MATCHES:
+            try:
+                match = matcher.search(
+                    text, position, timeout=max(deadline - time.monotonic(), 1e-3)
+                )
+            except (TimeoutError, MemoryError):
+                message = f"The pattern takes too long on {entry}."
+                advice = "Use plain text, or a pattern without nested repeats."
+                raise ToolError(ToolErrorCode.TIMEOUT, message, suggestion=advice) from None
+            if match is None or (start := text.rfind("\n", 0, match.start()) + 1) == len(text):
+                break
+            end = text.find("\n", match.start())
+            end = len(text) if end < 0 else end
+            number += text.count("\n", position, start)
+            left = start if end - start <= _MAX_LINE else max(start, match.start() - _MAX_LINE // 4)
+            right = min(end, left + _MAX_LINE)
+            excerpt = "..." * (left > start) + text[left:right].strip() + "..." * (right < end)
+            found[number] = f"{entry}:{number}: {excerpt}"
+            position, number, count = end + 1, number + 1, count + 1
+    return [found[number] for number in sorted(found)]
