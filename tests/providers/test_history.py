@@ -20,7 +20,7 @@ def encode(message):
 
 
 def sent(history, messages):
-    return json.loads(history.between(b"[", messages, b"]"))
+    return json.loads(b"[%b]" % b"".join(history.blocks(messages)))
 
 
 def test_a_call_without_a_result_gets_one_and_a_stray_result_becomes_text():
@@ -36,7 +36,7 @@ def test_each_message_is_encoded_once():
     history = EncodedHistory(lambda message: seen.append(message) or encode(message))
     messages = [Message("user", "go")]
     for turn in range(20):
-        messages = [*messages, asks(f"c{turn}"), result(f"c{turn}")]
+        messages = [*messages, asks(f"c{turn}"), result(f"c{turn}", "x" * 20_000)]
         assert len(sent(history, messages)) == len(messages)
     assert seen == messages
 

@@ -89,7 +89,7 @@ class ChatCompletions:
         except TypeError as error:
             problem = f"A model option is not JSON ({error}); pass only plain values."
             raise ModelError(problem, "bad_request") from None
-        body = history.between(head + menu + b',"messages":[', request.messages, b"]}")
+        body = [head + menu + b',"messages":[', *history.blocks(request.messages), b"]}"]
         cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
         reply = ChatReply(
             emit,

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ..contracts.messages import Message
 
+_BLOCK_BYTES = 2**16
 _NO_RESULT = "No result was recorded for this call."
 
 
@@ -54,23 +55,28 @@ class EncodedHistory:
 
     def __init__(self, encode: Callable[[Message], bytes]) -> None:
         self._encode = encode
-        self._settled: list[Message] = []
-        self._encoded = bytearray()
+        self._seen: list[Message] = []
+        self._done = 0
+        self._blocks: list[bytes] = []
 
-    def between(self, before: bytes, transcript: Sequence[Message], after: bytes) -> bytes:
-        """The whole body, in one copy."""
-        done = len(self._settled)
-        if list(transcript[:done]) != self._settled:
-            self._settled, self._encoded, done = [], bytearray(), 0
-        settled = max(done, _first_unsettled(transcript))
-        self._encoded += self._items(transcript[done:settled], done)
-        self._settled += transcript[done:settled]
-        tail = self._items(transcript[settled:], settled)
-        items = self._encoded + tail if tail else self._encoded
-        return b"".join((before, memoryview(items)[1:], after))  # without the first comma
+    def blocks(self, transcript: Sequence[Message]) -> list[bytes]:
+        """Pieces to send in turn. Joining them would copy the whole history at every step."""
+        messages = transcript if isinstance(transcript, list) else list(transcript)
+        self._seen += messages[len(self._seen) :]
+        if self._seen != messages:  # identical objects compare by address alone
+            self._seen, self._done, self._blocks = list(messages), 0, []
+        settled = max(self._done, _first_unsettled(messages))
+        self._append(self._blocks, messages, self._done, settled)
+        self._done, blocks = settled, list(self._blocks)
+        self._append(blocks, messages, settled, len(messages))
+        return blocks
 
-    def _items(self, messages: Sequence[Message], offset: int) -> bytes:
-        return b"".join(b"," + self._encode(message) for message in repaired(messages, offset))
+    def _append(self, blocks: list[bytes], messages: list[Message], start: int, end: int) -> None:
+        items = b",".join(map(self._encode, repaired(messages[start:end], start)))
+        if items and blocks and len(blocks[-1]) < _BLOCK_BYTES:
+            blocks[-1] += b"," + items
+        elif items:
+            blocks.append(b"," + items if blocks else items)
 
 
 def _first_unsettled(transcript: Sequence[Message]) -> int:

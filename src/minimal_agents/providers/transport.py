@@ -1,11 +1,11 @@
 """One HTTP attempt, for any wire format: post a body and feed the answer to a reader."""
 
 import asyncio
-import io
 import os
 from typing import Any, Protocol
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 
 from ..contracts.messages import LLMResponse
 from .connections import session
@@ -17,7 +17,7 @@ from .wire_json import decode
 
 MAX_REPLY_BYTES = 128 * 2**20
 _MAX_ERROR_BYTES = 2**18
-_LARGE_BODY = 2**20  # aiohttp warns about more than this in one piece
+_ONE_WRITE_BYTES = 2**16
 _PADDING = b"\xef\xbb\xbf \t\r\n"  # a byte order mark, or white space sent as a keep-alive
 _USAGE_SECONDS = 5  # usage follows the finish reason
 _HANG_UP_SECONDS = 0.25  # reading to the end lets the connection be used again
@@ -35,11 +35,26 @@ class Reader(Protocol):
     def result(self) -> LLMResponse: ...
 
 
+class _Blocks(aiohttp.Payload):
+    """A body of known length that is written without being joined."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._value))
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        for block in self._value:
+            await writer.write(block)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)
+
+
 async def post(
     endpoint: Endpoint,
     path: str,
     headers: dict[str, str],
-    body: bytes,
+    body: list[bytes],
     reader: Reader,
     patience: Patience,
 ) -> LLMResponse:
@@ -68,7 +83,7 @@ async def _send(
     endpoint: Endpoint,
     path: str,
     headers: dict[str, str],
-    body: bytes,
+    body: list[bytes],
     patience: Patience,
 ) -> aiohttp.ClientResponse:
     proxy = endpoint.proxy
@@ -76,7 +91,7 @@ async def _send(
     try:
         return await client.post(
             endpoint.url(path),
-            data=io.BytesIO(body) if len(body) > _LARGE_BODY else body,
+            data=_Blocks(body) if sum(map(len, body)) > _ONE_WRITE_BYTES else b"".join(body),
             headers={"Content-Type": "application/json", **headers},
             proxy=proxy,
             allow_redirects=False,  # the conversation goes only where the user said
@@ -93,6 +108,9 @@ async def _send(
         raise Failure("unreachable", f"connecting timed out{route}", retries=1) from None
     except aiohttp.ClientHttpProxyError as error:
         raise Failure("unreachable", f"no way{route}", status=error.status, retries=1) from None
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+        # An idle connection that the server had closed, or plain HTTP sent to a TLS port.
+        raise Failure("unreachable", f"it hung up without answering{route}", retries=3) from None
     except aiohttp.ClientResponseError:
         raise Failure("unreachable", f"the answer{route} is not HTTP") from None
     except ValueError:
