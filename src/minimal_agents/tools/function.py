@@ -111,7 +111,6 @@ class FunctionTool(Tool, Generic[P, R]):
                 field.get("default"),
             )
             for name, field in schema["properties"].items()
-            if field is not False
         ]
 
     def run(self, parameters: dict[str, Any]) -> ToolResponse:

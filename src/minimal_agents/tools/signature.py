@@ -52,7 +52,7 @@ class Signature:
             every = list(inspect.signature(function).parameters.values())[takes_self(function) :]
         except ValueError:
             raise ConfigError(f"{name} has no signature. Wrap it in your own function.") from None
-        bound = function.keywords if isinstance(function, functools.partial) else {}
+        self._bound = bound = function.keywords if isinstance(function, functools.partial) else {}
         named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._positional = [p.name for p in named if p.kind is p.POSITIONAL_ONLY]
         self.contexts = [p.name for p in named if wants_context(p)]
@@ -61,13 +61,12 @@ class Signature:
         self._casts: dict[str, Callable[[Any], Any]] = {}
         self.schema = self._build_schema(notes)
         if any(p.kind is p.VAR_KEYWORD for p in every):
-            if bound:  # an open schema would let the model overrule them
-                self.schema["properties"] |= dict.fromkeys(bound, False)
             self.schema["additionalProperties"] = True
 
     def convert(self, plain: dict[str, Any]) -> dict[str, Any]:
         """Arguments that fit the schema, as the annotated types."""
-        values, faults = dict(plain), []
+        values = dict(plain)
+        faults = [f"{name}: cannot be set" for name in plain if name in self._bound]
         for name, cast in self._casts.items():
             try:
                 if name in plain:

@@ -23,8 +23,9 @@ _EXACT_IN_FLOAT = 2**53
 _NUMBER = r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _UNITS = {"百": 2, "千": 3, "万": 4, "亿": 8}
 _SPELLINGS = {
-    r"^(请|帮我)*(计算|算一下|算)?:?\s*=?|(等于|是)?(多少|几)?[\s=?。]*$|[$¥€£元`]|\b(math|np)\.": "",
-    r"乘以?|[×✕·⋅]|\\times|\\cdot|(?<=[\d)])\s*x\s*(?=[\d(])": "*",
+    r"^(请|帮我)*(计算|算一下|算)?:?\s*=?|(等于|是)?(多少|几)?[\s=?。]*$": "",
+    r"[$¥€£元`]|\b(math|np)\.": "",
+    r"乘以?|[×✕·⋅]|\\times|\\cdot|(?<=[\d)%])(?<!\b0)\s*x\s*(?=[\d(])": "*",
     r"除以|[÷⁄]|\\div": "/",
     r"加上?": "+",
     r"减去?|[−–—负]": "-",
@@ -42,7 +43,7 @@ _SPELLINGS = {
     "√|根号": "sqrt",
     r"(?<![\w.])0+(?=\d)": "",
     rf"({_NUMBER})(?:%(?!\s*[\w(.])|\s+%(?=\s*(?:$|[*/)])))": r"(\1/100)",
-    rf"({_NUMBER})\s*[°度]": r"radians(\1)",
+    r"(sin|cos|tan) ?\((-?[\d.]+) ?[°度]": r"\1(radians(\2)",
     rf"({_NUMBER})!": r"factorial(\1)",
     rf"({_NUMBER})\s*(?=\(|pi\b|sqrt)": r"\1*",
     r"\)\s*(?=\()": ")*",
@@ -68,7 +69,7 @@ def _sqrt(value: Number) -> Number:
 def _round(value: Number, places: Number = 0) -> Number:
     """Halves go away from zero, as they do at school and in a spreadsheet."""
     scale = _power(Fraction(10), places)
-    rounded = math.floor(abs(value) * scale + Fraction(1, 2)) / scale
+    rounded = math.floor(max(value, -value) * scale + Fraction(1, 2)) / scale
     return rounded if value >= 0 else -rounded
 
 

@@ -119,7 +119,7 @@ def _fetch(cursor: sqlite3.Cursor) -> dict[str, Any]:
     columns = [column[0] for column in cursor.description]
     for name in columns:
         if name.startswith('"') and name.endswith('"') and name.count('"') == 2:
-            # SQLite takes a misspelt name in double quotes for a string, and returns it in each row.
+            # SQLite takes a misspelt name in double quotes for a string, in silence.
             raise sqlite3.OperationalError(f"no such column: {name}")
     rows: list[Any] = []
     size, more = 0, {}

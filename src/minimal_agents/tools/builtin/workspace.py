@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ...contracts.errors import ConfigError
 from ...contracts.observation import ToolError, ToolErrorCode
@@ -31,7 +32,8 @@ class Patterns:
     def __init__(self, lines: Iterable[str]) -> None:
         from pathspec import GitIgnoreSpec
 
-        rules, endings = [], ["(?!)"]
+        rules: list[Any] = []
+        endings = ["(?!)"]
         for line in lines:
             try:
                 parsed = GitIgnoreSpec.from_lines([line]).patterns

@@ -1,0 +1,85 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.tools.builtin import database, database_tool
+
+ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) "
+
+
+def change(path, script):
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript(script)
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "商店 #1?.db"
+    change(path, "CREATE TABLE orders(id, region); INSERT INTO orders VALUES (1, '华东')")
+    return path
+
+
+def query(path, sql):
+    return database_tool(path).run({"sql": sql})
+
+
+def test_a_query_returns_columns_rows_and_count_once(path):
+    response = query(path, "WITH o AS (SELECT * FROM orders) SELECT region FROM o;")
+    assert response.data == {"columns": ["region"], "rows": [["华东"]], "row_count": 1}
+    assert response.to_message().count("华东") == 1
+
+
+def test_schema_and_full_text_queries_work(path):
+    change(path, "CREATE VIRTUAL TABLE notes USING fts5(body); INSERT INTO notes VALUES ('kite')")
+    assert query(path, "SELECT name FROM pragma_table_info('orders')").data["row_count"] == 2
+    assert query(path, "SELECT * FROM notes WHERE notes MATCH 'kite'").data["rows"] == [["kite"]]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM orders",
+        "WITH x AS (SELECT 1) UPDATE orders SET id = 2",
+        "CREATE TEMP TABLE t(a)",
+        "PRAGMA user_version = 3",
+        "ATTACH '{folder}/new.db' AS other",
+        "VACUUM INTO '{folder}/new.db'",
+    ],
+)
+def test_nothing_can_be_written(path, sql):
+    before = path.read_bytes()
+    assert query(path, sql.format(folder=path.parent)).error_info["code"] == "permission_denied"
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_rows_and_time_are_limited(path, monkeypatch):
+    data = query(path, ENDLESS + "SELECT i FROM n").data
+    assert (data["row_count"], "more rows" in data["note"]) == (100, True)
+    monkeypatch.setattr(database, "_SECONDS", 0.05)
+    assert query(path, ENDLESS + "SELECT max(i) FROM n").error_info["code"] == "timeout"
+
+
+@pytest.mark.parametrize("column", ["area", '"area"'])
+def test_a_wrong_name_lists_the_right_ones(path, column):
+    advice = query(path, f"SELECT {column} FROM orders").error_info["suggestion"]
+    assert "orders(id, region)" in advice
+    assert "orders" in query(path, "SELECT * FROM sales").error_info["suggestion"]
+
+
+def test_the_description_is_live_and_within_budget(path):
+    made = database_tool(path)
+    assert made.to_spec().description.endswith("orders(id, region)")
+    tables = "".join(f"CREATE TABLE table_{n}(a, b);" for n in range(400))
+    change(path, f"BEGIN; {tables} COMMIT")
+    assert "401 in all" in made.to_spec().description
+    assert len(made.to_spec().description) < 1_700
+
+
+def test_a_missing_or_foreign_file_is_refused_at_once(tmp_path):
+    with pytest.raises(ConfigError, match="no database file"):
+        database_tool(tmp_path / "a.db")
+    (tmp_path / "a.db").write_text("just some words")
+    with pytest.raises(ConfigError, match="SQLite"):
+        database_tool(tmp_path / "a.db")

@@ -1,0 +1,113 @@
+import os
+
+import pytest
+
+from minimal_agents.tools import ToolRegistry
+from minimal_agents.tools.builtin import file_tools, files
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+@pytest.fixture
+def call(root):
+    registry = ToolRegistry(file_tools(root, hidden=["private/", root / "state"]))
+    return lambda name, **arguments: registry.execute_tool(name, arguments)
+
+
+def write(root, contents):
+    for name, text in contents.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        *[("订单 total", e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030")],
+        ("a,是", "gbk"),
+        ("Müller", "cp1252"),
+        ("informação", "cp1252"),
+        ("“café” – 5 €", "cp1252"),
+    ],
+)
+def test_text_reads_alike_however_it_was_saved(root, call, line, encoding):
+    write(root, {"a.txt": f"first\r\n{line}\r\n".encode(encoding)})
+    assert call("read_file", path="a.txt").text == f"first\n{line}"
+    assert call("search", pattern=line + "$").text == f"a.txt:2: {line}"
+
+
+def test_a_long_file_is_read_in_pages(root, call):
+    write(root, {"a.txt": "".join(f"line {n}\n" for n in range(1, 5001))})
+    *lines, note = call("read_file", path="a.txt").text.split("\n")
+    assert note == f"[Lines 1-{len(lines)} of 5000. Next: start_line={len(lines) + 1}]"
+    assert call("read_file", path="a.txt", start_line=7, end_line=8).text.startswith(
+        "line 7\nline 8\n["
+    )
+    assert call("read_file", path="a.txt", start_line=-1).text.startswith("line 5000\n")
+    assert "1 to 5000" in call("read_file", path="a.txt", start_line=5001).text
+
+
+def test_what_is_not_text_is_named(root, call):
+    write(root, {"a.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1", "big": "", "d/x": ""})
+    os.truncate(root / "big", 2**26)
+    os.mkfifo(root / "pipe")
+    for path, words in {"a.png": "binary", "big": "limit", "pipe": "pipe", "d": "folder"}.items():
+        assert words in call("read_file", path=path).text
+    assert call("search", pattern="PNG").text.startswith("No matches.\n[1 too large")
+
+
+def test_a_missing_file_lists_near_matches(root, call):
+    write(root, {"docs/report.md": "", "other.py": ""})
+    info = call("read_file", path="reprot.md").error_info
+    assert (info["code"], info["suggestion"]) == ("not_found", "Near matches: docs/report.md")
+
+
+def test_nothing_outside_or_secret_is_reached(root, call):
+    key = "-----BEGIN PRIVATE KEY-----\n" + "A" * 64 + "\nsecret"
+    secrets = ["../out/a", ".env", "app/.ENV.local", "id_rsa", "x/private/a", "state/log.db"]
+    write(root, dict.fromkeys(secrets, "secret") | {"key.txt": key, ".env.example": "A="})
+    links = {"out": "../out", "leak": "../out/a", "alias": ".env", "loop": "loop"}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    outside = str(root.parent / "out/a")
+    for path in [*secrets, outside, "out/a", "leak", "alias", "key.txt", "loop/../leak"]:
+        assert call("read_file", path=path).error_info["code"] == "permission_denied", path
+    for path in ("..", "out", "state", "../*"):
+        assert call("list_files", path=path).error_info["code"] == "permission_denied", path
+    assert call("search", pattern="secret").text.startswith("No matches.")
+    assert call("list_files").text.split() == [".env.example", "app/", "key.txt", "loop", "x/"]
+
+
+def test_gitignore_is_honoured_at_every_level(root, call):
+    names = ["a.log", "a.pyc", "build/x", "top", "src/top", "src/keep.log", "src/b.log", ".git/x"]
+    write(root, dict.fromkeys(names, "hit"))
+    write(root, {".gitignore": "\ufeff*.log\r\n*.py[co]\r\nbuild/\r\n/top\r\n!\r\n"})
+    write(root, {"src/.gitignore": "!keep.log"})
+    assert call("search", pattern="hit").text == "src/keep.log:1: hit\nsrc/top:1: hit"
+    assert call("list_files", path="src").text == "src/.gitignore\nsrc/keep.log\nsrc/top"
+    assert call("list_files", path="*.log").text == "src/keep.log"
+    assert call("read_file", path="a.log").text == "hit"
+
+
+def test_search_takes_a_regex_or_plain_text(root, call):
+    write(root, {"a.py": "x = 1\nTotal(a[0])\n" + "y" * 900 + "needle"})
+    for pattern in (r"^total\(", "total(", "a[0]"):
+        assert call("search", pattern=pattern).text == "a.py:2: Total(a[0])"
+    assert call("search", pattern="needle").text == "a.py:3: ..." + "y" * 50 + "needle"
+
+
+def test_long_listings_say_that_there_is_more(root, call):
+    write(root, {f"f{n}": "hit" for n in range(201)})
+    assert "There are more" in call("list_files").text
+    assert call("search", pattern="hit").text.count("\n") == 50
+
+
+def test_a_catastrophic_pattern_is_stopped(root, call, monkeypatch):
+    monkeypatch.setattr(files, "_SECONDS_PER_FILE", 0.05)
+    write(root, {"a": "a" * 80 + "!"})
+    assert call("search", pattern="(a|aa)+$").error_info["code"] == "timeout"
+    assert call("search", pattern="(a{9999}){9999}").error_info["code"] == "invalid_input"
