@@ -37,6 +37,7 @@ def test_the_message_has_its_published_form():
         ("round(2.675, 2)", 2.68),
         ("sum([1, 2, 3.5e1])", 38),
         ("-2**2", -4),
+        ("sqrt(2)", 2**0.5),
     ],
 )
 def test_it_reads_arithmetic_as_people_write_it(expression, result):

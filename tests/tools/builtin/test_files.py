@@ -40,6 +40,11 @@ def test_text_reads_alike_however_it_was_saved(root, call, line, encoding):
     assert call("search", pattern=line + "$").text == f"a.txt:2: {line}"
 
 
+def test_a_stray_zero_byte_or_no_break_space_does_not_hide_text(root, call):
+    write(root, {"a.txt": "Ferry notes\nopens\xa0at nine\0\n"})
+    assert call("search", pattern="opens at").text == "a.txt:2: opens at nine"
+
+
 def test_a_long_file_is_read_in_pages(root, call):
     write(root, {"a.txt": "".join(f"line {n}\n" for n in range(1, 5001))})
     *lines, note = call("read_file", path="a.txt").text.split("\n")

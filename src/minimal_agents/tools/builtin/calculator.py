@@ -165,7 +165,8 @@ def calculate(expression: str) -> int | float:
         source = _normalise(expression)
         value = _evaluate(ast.parse(source, mode="eval").body, source.encode())
         if isinstance(value, float):
-            return float(f"{value:.15g}")  # the last digit is noise: sin(30°) should be 0.5
+            short = float(f"{value:.10g}")  # so that sin(30°) is 0.5, not 0.49999999999999994
+            return short if math.isclose(short, value, rel_tol=4e-16) else value
         if value.denominator == 1 and abs(value) > _EXACT_IN_FLOAT:
             return value.numerator
         return float(value)

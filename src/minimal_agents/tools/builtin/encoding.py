@@ -27,21 +27,30 @@ def decode(raw: bytes) -> tuple[str, str] | None:
         if raw.startswith(mark):
             return raw[len(mark) :].decode(encoding, "replace"), encoding
     sample = raw[:_SAMPLE]
-    if b"\0" in sample.rstrip(b"\0"):
-        even, odd = sample[::2].count(0), sample[1::2].count(0)
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        with contextlib.suppress(UnicodeError):
-            if max(even, odd) > 4 * min(even, odd) and not _CONTROL.search(raw.decode(encoding)):
-                return raw.decode(encoding), encoding
-        return None
+    if b"\0" in sample:
+        return _with_zero_bytes(raw, sample)
     with contextlib.suppress(UnicodeError):
-        return (raw.decode().rstrip("\0"), "utf-8") if sample[:1] != b"\0" else None
+        return raw.decode(), "utf-8"
     if raw.startswith(b"%PDF-") or len(_CONTROL.findall(sample.decode("latin-1"))) * 50 > len(
         sample
     ):
         return None
     encoding = _guess(raw)
     return raw.decode(encoding, "replace"), encoding
+
+
+def _with_zero_bytes(raw: bytes, sample: bytes) -> tuple[str, str] | None:
+    """Zero bytes are padding from an export, UTF-16 without its mark, or a sign of binary data."""
+    even, odd = sample[::2].count(0), sample[1::2].count(0)
+    encodings = ["utf-8"] if (even + odd) * 4 < len(sample) else []
+    if max(even, odd) > 4 * min(even, odd) + 1:
+        encodings.append("utf-16-le" if odd > even else "utf-16-be")
+    for encoding in encodings:
+        with contextlib.suppress(UnicodeError):
+            text = raw.decode(encoding).replace("\0", "")
+            if not _CONTROL.search(text):
+                return text, encoding
+    return None
 
 
 def _guess(raw: bytes) -> str:

@@ -88,7 +88,12 @@ class _Files:
     def search(self, pattern: str, path: str = "") -> ToolResponse:
         """Find lines in files by text or regex."""
         deadline = time.monotonic() + _SEARCH_SECONDS
-        matchers, lines, notes, skipped = _compile(pattern), list[str](), [], []
+        matchers, lines, notes, skipped = (
+            _compile(pattern.replace("\xa0", " ")),
+            list[str](),
+            [],
+            [],
+        )
         for entry in self._select(path):
             if time.monotonic() > deadline:
                 notes.append(f"[Out of time at {entry}. Give a folder or glob as path]")
@@ -144,6 +149,7 @@ def _compile(pattern: str) -> list[Any]:
 
 def _matches(matchers: list[Any], text: str, entry: str) -> list[str]:
     found: dict[int, str] = {}
+    text = text.replace("\xa0", " ")  # nobody can see the difference, or type it
     deadline = time.monotonic() + _SECONDS_PER_FILE + len(text) / 4e6
     for matcher in matchers:
         position, number, count = 0, 1, 0
