@@ -21,17 +21,25 @@ class Request(Struct, frozen=True):
     memo: dict[Any, Any] = {}
 
 
-class TextDelta(Struct, frozen=True, tag="text_delta"):
+class _Delta(Struct, frozen=True):
+    """Told to watchers as it happens, and never stored."""
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class TextDelta(_Delta, frozen=True, tag="text_delta"):
     text: str
     step: str = ""
 
 
-class ReasoningDelta(Struct, frozen=True, tag="reasoning_delta"):
+class ReasoningDelta(_Delta, frozen=True, tag="reasoning_delta"):
     text: str
     step: str = ""
 
 
-class Retrying(Struct, frozen=True, tag="retrying"):
+class Retrying(_Delta, frozen=True, tag="retrying"):
     """The attempt failed and its deltas are void. Another starts after `delay` seconds."""
 
     reason: str

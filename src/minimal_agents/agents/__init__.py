@@ -1,0 +1,5 @@
+"""Ways of working, one to a file."""
+
+from .minimal import MinimalAgent
+
+__all__ = ["MinimalAgent"]

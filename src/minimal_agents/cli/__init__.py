@@ -1,0 +1,33 @@
+"""The `minimal-agents` command. It submits input and reads events, and has no loop of its own."""
+
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from ..contracts.errors import AgentError, ConfigError
+from .arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    module, _, function = arguments.command.partition(":")
+    try:
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+        code: int = command(arguments)
+        sys.stdout.flush()
+        return code
+    except AgentError as error:
+        from .output import report_error
+
+        report_error(error, arguments)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

@@ -1,0 +1,64 @@
+"""The commands and their flags. Nothing heavy is imported here, so that `--help` is quick."""
+
+import argparse
+
+_EXIT_CODES = (
+    "Exit codes: 0 done, 1 failed, 2 bad usage or configuration, 3 waiting for a person, "
+    "4 stopped at a limit, 130 interrupted."
+)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="minimal-agents",
+        description="Run an agent whose every step is logged, gated and resumable.",
+        epilog=_EXIT_CODES,
+        allow_abbrev=False,  # or each new flag could break a script that shortens an old one
+    )
+    commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, function: str, summary: str, id: bool = True) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(command=function)
+        if id:
+            sub.add_argument("session", metavar="ID", help="a session, as listed by `sessions`")
+        sub.add_argument("--store", metavar="PATH", help="where sessions are kept")
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    run = command("run", "running:run", "Work on a task.", id=False)
+    run.add_argument("task", metavar="TASK")
+    run.add_argument("--session", metavar="ID", help="continue or name a session")
+    run.add_argument("--workspace", metavar="DIR", help="the folder that tools may see (default .)")
+    run.add_argument("--db", metavar="FILE", help="a SQLite database to query, read-only")
+    _overrides(run)
+
+    _overrides(command("resume", "running:resume", "Go on with a run that was cut short."))
+    approve = command("approve", "running:approve", "Say yes to a pending question, and go on.")
+    approve.add_argument("--answer", default="", metavar="TEXT", help="if it asks for words")
+    deny = command("deny", "running:deny", "Say no to a pending question, and go on.")
+    deny.add_argument("--reason", default="", metavar="TEXT", help="passed on to the model")
+    for sub in (approve, deny):
+        sub.add_argument("--step", help="which question (default: the first)")
+
+    command("sessions", "reading:sessions", "List sessions, the latest first.", id=False)
+    show = command("show", "reading:show", "Print a session's log.")
+    show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")
+    _overrides(command("replay", "running:replay", "Check today's agent against a session's log."))
+    fork = command("fork", "reading:fork", "Branch a session, and print the new id.")
+    fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
+    command("delete", "reading:delete", "Remove a session and its artifacts for good.")
+    return top
+
+
+def _overrides(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--model", metavar="SPEC", help="provider:model, local:REPO, or a name")
+    sub.add_argument("--base-url", metavar="URL", help="a Chat Completions server")
+    sub.add_argument("--mode", choices=["read-only", "ask", "auto"], help="default: ask")
+    sub.add_argument("--max-turns", type=_count, metavar="N", help="default: 50")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)

@@ -1,0 +1,115 @@
+"""Commands that advance a session."""
+
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError
+from ..contracts.result import Result
+from ..core import Session
+from ..threads import block_on
+from .output import print_json, print_text, say
+from .settings import agent_for, log_of, settings_for, store_for
+from .timeline import call_line, show_progress
+
+_EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130}
+
+
+def run(arguments: Namespace) -> int:
+    if not arguments.task.strip():
+        raise ConfigError("The task is empty; say what you want done.")
+    return _advance(arguments, _open(arguments, new=True), lambda s: s.send(arguments.task))
+
+
+def resume(arguments: Namespace) -> int:
+    return _advance(arguments, _open(arguments), Session.resume)
+
+
+def approve(arguments: Namespace) -> int:
+    step, answer = arguments.step, arguments.answer
+    return _advance(arguments, _open(arguments), lambda s: s.approve(step, answer=answer))
+
+
+def deny(arguments: Namespace) -> int:
+    step, reason = arguments.step, arguments.reason
+    return _advance(arguments, _open(arguments), lambda s: s.deny(reason, step=step))
+
+
+def replay(arguments: Namespace) -> int:
+    session = _open(arguments)
+    block_on(session.replay())
+    result = Result("done", "Every step matches the log.", session.id)
+    return _report(arguments, result)
+
+
+def _open(arguments: Namespace, new: bool = False) -> Session:
+    store = store_for(arguments)
+    if new:
+        events = store.read(arguments.session) if arguments.session else []
+    else:
+        events = log_of(store, arguments.session)
+        if not any(isinstance(event, ev.RunStarted) and event.settings for event in events):
+            raise ConfigError(
+                f"Session {arguments.session!r} was started by a program, whose tools this command "
+                "does not have. Continue it there, through agent.session(id)."
+            )
+    settings = settings_for(arguments, events)
+    session = agent_for(settings, store).session(arguments.session)
+    session._settings = settings
+    return session
+
+
+def _advance(
+    arguments: Namespace, session: Session, begin: Callable[[Session], Coroutine[Any, Any, Result]]
+) -> int:
+    try:
+        with session.watch(show_progress):
+            result = block_on(begin(session))
+            while result.pending and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+                answer = _ask(session, result.pending[0])
+                if answer is None:
+                    break
+                result = block_on(answer)
+    except KeyboardInterrupt:
+        _report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
+        raise
+    return _report(arguments, result)
+
+
+def _question(asked: ev.HumanAsked) -> str:
+    return asked.question + (f"\n  {call_line(asked.tool, asked.arguments)}" if asked.tool else "")
+
+
+def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] | None:
+    say(f"{_question(asked)}\nType y, or n and a reason if you like. Enter decides later.")
+    word, _, rest = sys.stdin.readline().strip().partition(" ")
+    if word.lower() in ("y", "yes", "是", "好"):
+        return session.approve(asked.step, answer=rest)
+    if word.lower() in ("n", "no", "否", "不"):
+        return session.deny(rest, step=asked.step)
+    return _ask(session, asked) if word else None
+
+
+def _report(arguments: Namespace, result: Result) -> int:
+    where = shlex.join([result.session, *(["--store", arguments.store] if arguments.store else [])])
+    if arguments.json:
+        print_json(result.to_dict())
+    elif result.status in ("done", "limit"):
+        print_text(result.text)
+    match result.status:
+        case "waiting":
+            for asked in result.pending:
+                say(f"Waiting at step {asked.step}: {_question(asked)}")
+            say(f"Answer with: minimal-agents approve {where}  (or deny)")
+        case "failed":
+            say(f"Error: {result.text}\nTry again with: minimal-agents resume {where}")
+        case "cancelled":
+            say(f"Interrupted. Go on with: minimal-agents resume {where}")
+        case "limit":
+            say(f"Stopped at a limit, so this is partial. Session {result.session}.")
+        case "done":
+            say(f"Session {result.session}, {result.usage.total_tokens:,} tokens.")
+    return _EXIT_CODES[result.status]

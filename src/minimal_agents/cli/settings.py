@@ -1,0 +1,96 @@
+"""From flags, what a session remembers and the environment, to an agent."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import platformdirs
+
+from ..agents import MinimalAgent
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError
+from ..contracts.store import Store
+from ..core import AgentBase, AgentConfig, HelloAgentsLLM
+from ..session.stores import open_store
+from ..tools import Tool
+from ..tools.builtin import CalculatorTool, database_tool, file_tools
+from .output import say
+
+_REMEMBERED = ("workspace", "db", "model", "base_url", "mode", "max_turns")
+_PATHS = ("workspace", "db")
+_TURNS = 50
+
+
+def home() -> Path:
+    chosen = os.environ.get("MINIMAL_AGENTS_HOME")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("minimal-agents")
+
+
+def store_for(arguments: Namespace) -> Store:
+    return open_store(arguments.store or home() / "sessions.db")
+
+
+def log_of(store: Store, session: str) -> list[ev.Event]:
+    if events := store.read(session):
+        return events
+    raise ConfigError(f"There is no session {session!r}; `minimal-agents sessions` lists them.")
+
+
+def settings_for(arguments: Namespace, events: list[ev.Event]) -> dict[str, Any]:
+    """A flag, then what the session last used, then the environment."""
+    remembered = (
+        e.settings for e in reversed(events) if isinstance(e, ev.RunStarted | ev.RunResumed)
+    )
+    settings = dict(next(filter(None, remembered), {}))
+    given = {k: v for k in _REMEMBERED if (v := getattr(arguments, k, None)) is not None}
+    if "model" in given and "base_url" not in given and _names_its_server(given["model"]):
+        settings.pop("base_url", None)
+    if "base_url" in given and settings.get("model", "").startswith("local:"):
+        del settings["model"]
+    settings = {"workspace": "."} | settings | given
+    for key in settings.keys() & _PATHS:
+        settings[key] = str(Path(settings[key]).expanduser().resolve())
+    if "@" in urlsplit(settings.get("base_url", "").replace("[", "").replace("]", "")).netloc:
+        raise ConfigError("The base URL holds a password, which would be logged; use LLM_API_KEY.")
+    if not settings.get("model"):
+        settings["model"] = os.environ.get("LLM_MODEL_ID") or _default_model(settings)
+    return settings
+
+
+def _names_its_server(spec: str) -> bool:
+    from ..providers.profiles import PROFILES
+
+    return spec.partition(":")[0] in {"local", *PROFILES}
+
+
+def _default_model(settings: dict[str, Any]) -> str:
+    if settings.get("base_url") or os.environ.get("LLM_BASE_URL"):
+        raise ConfigError("A base URL is set, but no model; name one with --model or LLM_MODEL_ID.")
+    say("No model is configured, so the embedded one is used. Choose another with --model.")
+    return "local:"
+
+
+def agent_for(settings: dict[str, Any], store: Store) -> AgentBase:
+    workspace = Path(settings["workspace"])
+    if not workspace.is_dir():
+        raise ConfigError(f"The workspace {workspace} is not a folder; check --workspace.")
+    tools: list[Tool] = [CalculatorTool(), *file_tools(workspace, hidden=_our_own(store))]
+    if "db" in settings:
+        tools.append(database_tool(settings["db"]))
+    turns = settings.get("max_turns", _TURNS)
+    return MinimalAgent(
+        "assistant",
+        HelloAgentsLLM(model=settings["model"], base_url=settings.get("base_url")),
+        tools=tools,
+        config=AgentConfig(max_tool_iterations=turns, mode=settings.get("mode")),
+        store=store,
+    )
+
+
+def _our_own(store: Store) -> list[Path]:
+    """State that no tool may see, even when it lies inside the workspace."""
+    path = getattr(store, "path", None)
+    files = [Path(f"{path}{end}") for end in ("", "-wal", "-shm", "-writers")] if path else []
+    return [home().resolve(), *files]

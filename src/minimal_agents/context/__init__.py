@@ -1,0 +1,1 @@
+"""What the model sees this turn, projected from state."""

@@ -1,0 +1,181 @@
+"""The log's vocabulary. These shapes are stored, so they only ever gain fields with defaults.
+
+`step` is a path. "2" is a session's second run, "2.3" that run's third step, and "2.3.1" the
+first step inside it.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .errors import ModelFault
+from .messages import LLMResponse, Message
+from .observation import ToolResponse
+from .tools import ToolSpec
+
+Status = Literal["done", "waiting", "limit", "failed", "cancelled"]
+Action = Literal["allow", "ask", "deny"]
+QuestionKind = Literal["approval", "unknown_outcome", "question"]
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    seq: int = 0  # from 1, with no gaps
+    time: float = 0.0
+    step: str = ""
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class RunStarted(Event, frozen=True, tag="run_started"):
+    agent: str
+    input: str
+    options: dict[str, Any] = {}  # the keyword arguments of `run` or `send`
+    guidance: str = ""  # the text of the skill that it was given, fixed for the run
+    output_schema: dict[str, Any] | None = None
+    history: list[Message] | None = None  # replaces the conversation so far
+    settings: dict[str, Any] = {}  # what the command needs to build this agent again
+
+
+class RunResumed(Event, frozen=True, tag="run_resumed"):
+    settings: dict[str, Any] = {}
+
+
+class RunEnded(Event, frozen=True, tag="run_ended"):
+    status: Status
+    text: str = ""
+    turn: list[Message] | None = None  # what joins the history, if not the input and the text
+    keep: int | None = None  # how much of the earlier history stands, if not all
+
+
+class ScopeOpened(Event, frozen=True, tag="scope_opened"):
+    name: str
+    inherits: bool = False  # its transcript opens with the agent's history
+    history: list[Message] | None = None  # set where another agent takes over
+
+
+class MenuDefined(Event, frozen=True, tag="menu_defined"):
+    """A list of tools, logged once. Requests name it by its number, counted from 1."""
+
+    tools: tuple[ToolSpec, ...]
+
+
+class ModelAsked(Event, frozen=True, tag="model_asked"):
+    """A request, as its difference from the transcript."""
+
+    model: str
+    added: list[Message] = []
+    system: str | None = None  # None: unchanged
+    keep: int | None = None  # set when the agent keeps its own messages: how many still stand
+    menu: int = 0
+    options: dict[str, Any] = {}
+    schema: dict[str, Any] | None = None
+
+
+class ModelAnswered(Event, frozen=True, tag="model_answered"):
+    response: LLMResponse
+
+
+class ModelFailed(Event, frozen=True, tag="model_failed"):
+    message: str
+    fault: ModelFault
+
+
+class Decided(Event, frozen=True, tag="decided"):
+    decision: str
+
+
+class ToolProposed(Event, frozen=True, tag="tool_proposed"):
+    tool: str
+    arguments: dict[str, Any] = {}
+    slot: int | None = None  # its place among the calls of the model's last reply
+    by: Literal["model", "code"] = "model"
+
+
+class ToolJudged(Event, frozen=True, tag="tool_judged"):
+    action: Action
+    rule: str
+
+
+class ToolStarted(Event, frozen=True, tag="tool_started"):
+    idempotency_key: str
+    repeatable: bool = False
+    reads_only: bool = False
+
+
+class ToolFinished(Event, frozen=True, tag="tool_finished"):
+    response: ToolResponse
+    artifact: str = ""  # where the whole result is, if this one was cut
+    unknown: bool = False  # it may or may not have taken effect
+    polling: bool = False
+
+
+class HumanAsked(Event, frozen=True, tag="human_asked"):
+    kind: QuestionKind
+    question: str
+    tool: str = ""
+    arguments: dict[str, Any] = {}
+
+
+class HumanAnswered(Event, frozen=True, tag="human_answered"):
+    approved: bool
+    text: str = ""
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
+class Recorded(Event, frozen=True, tag="recorded"):
+    name: str
+    value: Any = None
+
+
+class Noted(Event, frozen=True, tag="noted"):
+    key: str
+    value: Any = None
+
+
+class LimitReached(Event, frozen=True, tag="limit_reached"):
+    """Stands in the place of the step that the budget refused."""
+
+    reason: str
+    owner: str  # the scope of the agent whose limit it is
+
+
+class Forked(Event, frozen=True, tag="forked"):
+    """Everything before this event was copied from another session."""
+
+    parent: str
+
+
+AnyEvent = (
+    RunStarted
+    | RunResumed
+    | RunEnded
+    | ScopeOpened
+    | MenuDefined
+    | ModelAsked
+    | ModelAnswered
+    | ModelFailed
+    | Decided
+    | ToolProposed
+    | ToolJudged
+    | ToolStarted
+    | ToolFinished
+    | HumanAsked
+    | HumanAnswered
+    | Recorded
+    | Noted
+    | LimitReached
+    | Forked
+)
+
+
+def parent_of(step: str) -> str:
+    return step.rpartition(".")[0]
+
+
+def lineage(step: str) -> list[str]:
+    """A step, then each scope around it, out to its run."""
+    return [step, *lineage(parent_of(step))] if step else []

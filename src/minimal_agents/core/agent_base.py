@@ -1,0 +1,170 @@
+"""What every agent has: a model, tools, limits, a history and sessions."""
+
+import re
+import uuid
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from ..contracts.errors import ConfigError
+from ..contracts.messages import Message
+from ..contracts.result import RunCancelled, RunFailed, RunWaiting
+from ..permission.policy import Policy
+from ..runtime.own_loop import relay_call, wait_for
+from ..runtime.run import Run, ToolLike
+from ..runtime.scope import Kit, Limits, Scope, enclosing_scope
+from ..session.stores import StoreSpec, open_store
+from ..threads import block_on
+from ..tools.base import Tool
+from ..tools.registry import ToolRegistry
+from . import working
+from .config import AgentConfig
+from .llm import HelloAgentsLLM, as_llm
+from .session import Session
+from .sub_agent import SubAgent
+
+DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant. Answer in the user's language."
+
+_SESSION_ID = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
+_ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled}
+
+
+class SkillRenderer(Protocol):
+    def render(self, name: str, args: str = "", /) -> str | None: ...
+
+
+class AgentBase:
+    """Subclass this with an async `solve`, or with a blocking `run`."""
+
+    def __init__(
+        self,
+        name: str,
+        llm: HelloAgentsLLM | str | Any,
+        *,
+        system_prompt: str | None = None,
+        tool_registry: ToolRegistry | None = None,
+        config: AgentConfig | None = None,
+        skill_resolver: SkillRenderer | None = None,
+        tools: Iterable["ToolLike | AgentBase"] = (),
+        store: StoreSpec = None,
+        output_type: Any = None,
+    ) -> None:
+        self.name = name
+        self.llm = as_llm(llm)
+        self.system_prompt = system_prompt
+        self.config = config or AgentConfig()
+        self.skill_resolver = skill_resolver
+        self.output_type = output_type
+        self.tool_registry = ToolRegistry() if tool_registry is None else tool_registry
+        for tool in ToolRegistry(t.as_tool() if isinstance(t, AgentBase) else t for t in tools):
+            self.tool_registry.register_tool(tool)
+        self._store = open_store(store)
+        self._sessions: weakref.WeakValueDictionary[str, Session] = weakref.WeakValueDictionary()
+        self._own_session: Session | None = None
+        self._history: list[Message] = []
+        self._blocked_in: list[Scope] = []
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        working.put_on_the_runtime(cls, AgentBase.run)
+
+    async def solve(self, run: Run, task: str) -> Any:
+        """The agent's way of working: take steps through `run`, and return the answer."""
+        raise ConfigError(f"{type(self).__name__} must define `async def solve` or `def run`.")
+
+    def run(
+        self,
+        input_text: str,
+        *,
+        skill: str | None = None,
+        skill_args: str = "",
+        **model_options: Any,
+    ) -> Any:
+        """Work on a task, continuing `history`. Returns text, or a value of the `output_type`."""
+        chosen = {"skill": skill, "skill_args": skill_args} if skill else {}
+        return self._submit(input_text, chosen | model_options)
+
+    def session(self, id: str | None = None) -> Session:
+        """The conversation with this id in the agent's store, or a new one."""
+        id = uuid.uuid4().hex[:12] if id is None else id
+        if not (isinstance(id, str) and _SESSION_ID.fullmatch(id)):
+            raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r:.80}.")
+        return self._sessions.get(id) or self._sessions.setdefault(id, Session(self, id))
+
+    def as_tool(self, description: str | None = None, *, name: str | None = None) -> Tool:
+        """This agent as another's tool. Each call starts with an empty context."""
+        return SubAgent(self, name, description)
+
+    @property
+    def history(self) -> list[Message]:
+        """Each turn's input and answer. Edit it, and the next `run` starts from what you left."""
+        return working.history_of(self)
+
+    @history.setter
+    def history(self, messages: list[Message]) -> None:
+        self.history[:] = messages
+
+    # For subclasses in the blocking style.
+
+    def _build_messages(
+        self, user_input: str, extra_system_prompt: str | None = None
+    ) -> list[dict[str, Any]]:
+        system = "\n\n".join(filter(None, (self._system(), extra_system_prompt)))
+        opening = [Message("system", system)] if system else []
+        return [m.to_dict() for m in (*opening, *self._turns(), Message("user", user_input))]
+
+    def _resolve_skill_context(self, skill: str | None, skill_args: str | None = "") -> str | None:
+        if not skill:
+            return None
+        if self.skill_resolver is None:
+            raise ConfigError(f"{self.name} has no skills, so it cannot use {skill!r}.")
+        return self.skill_resolver.render(skill, skill_args or "")
+
+    def _execute_tool_call(self, tool_name: str, arguments: dict[str, Any]) -> str:
+        scope = working.scope_of(self)
+        if scope is None:
+            return self.tool_registry.execute_tool(tool_name, arguments).to_message()
+        return wait_for(scope, relay_call(scope, tool_name, arguments))
+
+    def _save_turn(self, user_input: str, assistant_output: str) -> None:
+        self.history.append(Message("user", user_input))
+        self.history.append(Message("assistant", assistant_output))
+
+    # How the runtime sees this agent.
+
+    def _system(self) -> str:
+        return DEFAULT_SYSTEM_PROMPT if self.system_prompt is None else self.system_prompt
+
+    def _turns(self) -> list[Message]:
+        return [m if isinstance(m, Message) else Message.from_dict(m) for m in self.history]
+
+    def _turn_limit(self) -> int:
+        return self.config.max_tool_iterations
+
+    def _kit(self, job: working.Assignment, nested: bool) -> Kit:
+        config, llm = self.config, as_llm(self.llm)
+        limits = Limits(
+            self._turn_limit(), config.max_total_tokens, config.max_tool_calls, config.max_seconds
+        )
+        return Kit(
+            llm._for_agent(),
+            self._system(),
+            lambda notes: self.tool_registry or (),
+            Policy(config.mode or ("auto" if nested else "ask")),
+            limits,
+            llm._with_defaults(job.model_options),
+            job.output,
+            job.guidance,
+        )
+
+    def _submit(self, task: str, options: dict[str, Any]) -> Any:
+        if scope := enclosing_scope():
+            return wait_for(scope, working.nested_turn(self, scope, task, options))
+        session = self._own_session = self._own_session or self.session()
+        result, outcome = block_on(session._continue_history(task, options))
+        if result.status == "limit":
+            warnings.warn(f"{self.name} stopped at a limit; its answer is partial.", stacklevel=3)
+        elif result.status != "done":
+            raise _ERRORS[result.status](result) from outcome.error
+        return outcome.value

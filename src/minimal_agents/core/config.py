@@ -1,0 +1,28 @@
+"""An agent's limits and permissions."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from ..contracts.errors import ConfigError
+from ..permission.policy import Mode
+
+
+@dataclass(kw_only=True)
+class AgentConfig:
+    max_tool_iterations: int = 20  # model turns in one loop
+    max_react_steps: int = 30  # the same for ReAct, which spends turns on thoughts
+    plan_max_steps: int = 8  # steps of a plan, or items of a checklist
+    max_total_tokens: int | None = None  # this and the next two: for a run and its sub-agents
+    max_tool_calls: int | None = None
+    max_seconds: float | None = None  # waiting for a person does not count
+    mode: Mode | None = None  # unset: "ask", or for a sub-agent whatever its parent allows
+
+    def __post_init__(self) -> None:
+        if self.mode not in (None, *get_args(Mode)):
+            raise ConfigError(f"mode is {self.mode!r}; use one of {', '.join(get_args(Mode))}.")
+        for name, value in vars(self).items():
+            optional = getattr(AgentConfig, name) is None
+            if "max_" not in name or (optional and value is None):
+                continue
+            if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+                raise ConfigError(f"{name} must be a number from 0 up, not {value!r}.")

@@ -1,0 +1,93 @@
+"""The model, as users hold it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..contracts.messages import LLMResponse, Message, ToolCall
+from ..contracts.model import Model, Request
+from ..contracts.tools import ToolSpec
+from ..providers.backend import BackendModel
+from ..providers.connect import connect
+from ..providers.scripted import ScriptedLLMBackend
+from ..runtime.inference import Prompt
+from ..runtime.own_loop import complete, wait_for
+from ..runtime.scope import enclosing_scope
+from ..threads import block_on
+
+__all__ = ["HelloAgentsLLM", "LLMResponse", "ScriptedLLMBackend", "ToolCall"]
+
+
+class HelloAgentsLLM:
+    """A model behind an endpoint, or a `backend`: any object with a `complete` like this one's.
+
+    Further keyword arguments, such as `max_tokens`, go with every request.
+    """
+
+    def __init__(
+        self,
+        backend: Any = None,
+        model: str | None = None,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        temperature: float | None = None,
+        *,
+        calling: str = "auto",
+        **options: Any,
+    ) -> None:
+        if isinstance(backend, str):
+            backend, model = None, backend
+        self.backend = backend
+        self.model = model or os.environ.get("LLM_MODEL_ID") or "gpt-4o-mini"
+        self.api_key, self.base_url, self.temperature = api_key, base_url, temperature
+        self._calling, self._options = calling, options
+        self._connected: Model | None = None
+
+    def complete(
+        self,
+        messages: Sequence[Mapping[str, Any] | Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: Any = "auto",
+        **options: Any,
+    ) -> LLMResponse:
+        """One blocking model call. Inside a run it is a step, so logged and budgeted."""
+        said = [m if isinstance(m, Message) else Message.from_dict(m) for m in messages]
+        menu = tuple(ToolSpec.from_dict(tool) for tool in tools or ())
+        options = self._with_defaults(options)
+        if tool_choice not in ("auto", None):
+            options["tool_choice"] = tool_choice
+        if scope := enclosing_scope():
+            prompt = Prompt(said, "", menu, options, own=True, model=self._model())
+            return wait_for(scope, complete(scope, prompt))
+        return block_on(self._model().respond(Request(said, menu, options), lambda delta: None))
+
+    def _for_agent(self) -> Model:
+        """A `complete` that was overridden or patched must be what the agent calls."""
+        if getattr(self.complete, "__func__", None) is not _COMPLETE:
+            return BackendModel(self, self.model)
+        return self._model()
+
+    def _model(self) -> Model:
+        if self.backend is not None:
+            return BackendModel(self.backend, self.model)
+        if self._connected is None:
+            self._connected = connect(
+                self.model, base_url=self.base_url, api_key=self.api_key, calling=self._calling
+            )
+        return self._connected
+
+    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        merged = {"temperature": self.temperature, **self._options, **options}
+        return {name: value for name, value in merged.items() if value is not None}
+
+
+_COMPLETE = HelloAgentsLLM.complete
+
+
+def as_llm(llm: Any) -> HelloAgentsLLM:
+    """From a model spec or a backend."""
+    if isinstance(llm, HelloAgentsLLM):
+        return llm
+    made = HelloAgentsLLM(llm)
+    made._model()  # so that a bad spec or backend is reported where it was given
+    return made

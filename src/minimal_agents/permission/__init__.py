@@ -1,0 +1,1 @@
+"""The two gates: what the model sees, and what may run."""

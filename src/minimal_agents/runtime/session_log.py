@@ -1,0 +1,151 @@
+"""One session's log: its lease, its state, and the events that open and close its runs."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..context.projection import shared_prefix
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError, StoreError
+from ..contracts.result import Result
+from ..contracts.store import Store
+from ..session.state import State
+from .driver import Outcome
+from .journal import Halted, Journal, Watcher
+
+
+class SessionLog:
+    def __init__(self, store: Store, session: str) -> None:
+        self.store, self.session = store, session
+        self.watchers: list[Watcher] = []
+        self._state = State()
+        self._writing = False
+        self._lock = threading.Lock()
+
+    def state(self) -> State:
+        """The state, brought up to date with whatever other processes have written."""
+        with self._lock:
+            if not self._writing:
+                self._catch_up()
+            return self._state
+
+    def _catch_up(self) -> None:
+        known = self._state
+        events = self.store.read(self.session, max(known.seq - 1, 0))
+        if known.seq and not (events and events.pop(0).time == known.time):
+            self._state, events = State(), self.store.read(self.session)  # it was deleted
+        fold(self._state, events, self.session)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Journal]:
+        """Hold the lease. What is added but not committed when the block fails is forgotten."""
+        self.store.acquire(self.session)
+        try:
+            with self._lock:
+                self._catch_up()
+                self._writing = True
+            journal = Journal(self.store, self.session, self._state, self.watchers)
+            try:
+                with halts_explained(journal):
+                    yield journal
+                    journal.commit()
+            except BaseException:
+                self._state = State()
+                raise
+        finally:
+            self._writing = False
+            self.store.release(self.session)
+
+    def fork(self, at: int | None, session: str) -> None:
+        events = self.store.read(self.session)
+        if not events:
+            raise ConfigError(f"Session {self.session!r} is empty, so there is nothing to fork.")
+        if at is not None and not 1 <= at <= len(events):
+            raise ConfigError(
+                f"Session {self.session!r} has events 1 to {len(events)}; cannot fork at {at}."
+            )
+        events = events[:at]
+        with SessionLog(self.store, session).writing() as journal:
+            if journal.state.seq:
+                raise ConfigError(f"Session {session!r} already exists; choose another name.")
+            for event in events:
+                if isinstance(event, ev.ToolFinished) and event.artifact:
+                    text = self.store.get_artifact(self.session, event.artifact)
+                    self.store.put_artifact(session, event.artifact, text or "")
+                journal.copy(event)
+            journal.add(ev.Forked(self.session))
+
+
+def fold(state: State, events: Sequence[ev.Event], session: str) -> State:
+    for event in events:
+        try:
+            state.apply(event)
+        except (AssertionError, LookupError) as error:
+            raise StoreError(
+                f"The log of session {session!r} is damaged: event {event.seq} does not follow "
+                "from those before it. Restore the store from a backup, or start a new session."
+            ) from error
+    return state
+
+
+@contextlib.contextmanager
+def halts_explained(journal: Journal) -> Iterator[None]:
+    """Close the journal afterwards, and raise the error that halted it, if one did."""
+    try:
+        yield
+    except Halted:
+        assert journal.fault
+        raise journal.fault from journal.fault.__cause__
+    finally:
+        journal.open = False
+
+
+def start_run(journal: Journal, started: ev.RunStarted) -> None:
+    run = journal.state.run
+    if run.pending:
+        raise ConfigError(
+            f"Session {journal.session!r} is waiting for a person: {run.pending[0].question} "
+            "Approve, deny or cancel that before you send more."
+        )
+    journal.add(replace(started, step=str(int(run.started.step) + 1)))
+    journal.commit()
+
+
+def resume_run(journal: Journal, settings: dict[str, Any], answer: ev.HumanAnswered | None) -> None:
+    """An answer goes to the question at its step or, with no step, to the first one."""
+    run = journal.state.run
+    waiting = [asked.step for asked in run.pending]
+    if answer is not None and not waiting:
+        raise ConfigError(f"Session {journal.session!r} is not waiting for an answer.")
+    if answer is not None and answer.step and answer.step not in waiting:
+        raise ConfigError(f"Step {answer.step} is not waiting; these are: {', '.join(waiting)}.")
+    journal.add(ev.RunResumed(settings, step=run.started.step))
+    if answer is not None:
+        journal.add(replace(answer, step=answer.step or waiting[0]))
+
+
+def end_run(journal: Journal, outcome: Outcome) -> None:
+    ended = ev.RunEnded(outcome.status, outcome.text, step=journal.state.run.started.step)
+    if outcome.history is not None:
+        keep = shared_prefix(journal.state.turns, outcome.history)
+        ended = replace(ended, keep=keep, turn=outcome.history[keep:])
+    journal.add(ended)
+    journal.commit()
+
+
+def result_of(state: State, session: str) -> Result | None:
+    """How the latest run came out. None while it has not, as after a crash."""
+    run = state.run
+    if run.ended is None:
+        return None
+    return Result(
+        run.ended.status,
+        run.ended.text,
+        session,
+        run.tallies[run.started.step].usage,
+        run.pending,
+        skill=run.started.options.get("skill"),
+    )

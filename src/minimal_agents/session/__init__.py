@@ -1,0 +1,1 @@
+"""The log: its stores, and the state that is folded from it."""

@@ -1,0 +1,71 @@
+"""Events to JSON text and back."""
+
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from ..contracts.errors import StoreError
+from ..contracts.events import AnyEvent, Event
+from ..contracts.redaction import redact
+
+FORMAT_VERSION = 1
+
+E = TypeVar("E", bound=Event)
+
+_encoder = msgspec.json.Encoder(enc_hook=repr)
+_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
+
+
+def clean(text: str) -> str:
+    """Text fit to store and send: no API key, and no half of a surrogate pair."""
+    return redact(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+
+def _cleaned(value: Any) -> Any:
+    match value:
+        case str():
+            return clean(value)
+        case dict():
+            return {_cleaned(key): _cleaned(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_cleaned(item) for item in value]
+    return value
+
+
+def encode(event: Event) -> str:
+    return _encoder.encode(event).decode()
+
+
+def as_stored(event: E) -> E:
+    """The event as a later reader will get it, so that live and replayed values are equal."""
+    try:
+        text = encode(event)
+        spotless = redact(text) == text
+    except UnicodeEncodeError:
+        spotless = False
+    if not spotless:
+        text = _encoder.encode(_cleaned(msgspec.to_builtins(event, enc_hook=repr))).decode()
+    return cast(E, _decoder.decode(text))
+
+
+def decode_log(session: str, rows: list[str], after: int, last: int) -> list[Event]:
+    """Read a stretch of a log whole, or say exactly where it is damaged."""
+    events = []
+    for seq, row in enumerate(rows, after + 1):
+        try:
+            event = _decoder.decode(row)
+        except (msgspec.DecodeError, TypeError, UnicodeError) as error:
+            raise _damaged(session, f"event {seq} cannot be read ({error})") from error
+        if event.seq != seq:
+            raise _damaged(session, f"event {seq} is missing")
+        events.append(event)
+    if after + len(rows) < last:
+        raise _damaged(session, f"event {after + len(rows) + 1} is missing")
+    return events
+
+
+def _damaged(session: str, detail: str) -> StoreError:
+    return StoreError(
+        f"The log of session {session!r} is damaged: {detail}. Nothing was changed; "
+        "restore the store from a backup, or start a new session."
+    )

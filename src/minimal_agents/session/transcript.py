@@ -1,0 +1,47 @@
+"""One scope's messages. Every call has exactly one result beside it, whenever the run is cut."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..contracts.events import ModelAsked
+from ..contracts.messages import LLMResponse, Message
+from ..contracts.observation import ToolErrorCode, ToolResponse
+
+NOT_RUN = ToolResponse.error(
+    ToolErrorCode.EXECUTION_ERROR,
+    "This call was not run.",
+    suggestion="Call it again if it is still needed.",
+    retryable=True,
+).to_message()
+INTERRUPTED = ToolResponse.error(
+    ToolErrorCode.EXECUTION_ERROR,
+    "This call was interrupted, so its outcome is unknown.",
+    suggestion="Check whether it took effect before you go on.",
+).to_message()
+
+
+@dataclass(slots=True)
+class Transcript:
+    messages: list[Message] = field(default_factory=list)
+    system: str = ""
+    first_result: int = 0  # where the results of the latest reply begin
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def ask(self, event: ModelAsked) -> None:
+        if event.keep is not None:
+            del self.messages[event.keep :]
+        if event.system is not None:
+            self.system = event.system
+        self.messages += event.added
+
+    def answer(self, response: LLMResponse) -> None:
+        if response.content or response.tool_calls:  # servers refuse an empty message
+            self.messages.append(response.to_message())
+        self.first_result = len(self.messages)
+        self.messages += [Message("tool", NOT_RUN, c.name, c.id) for c in response.tool_calls]
+
+    def fill(self, slot: int, content: str) -> None:
+        position = self.first_result + slot
+        self.messages[position] = replace(self.messages[position], content=content)
