@@ -10,13 +10,15 @@ from ...contracts.model import Request
 from ...contracts.observation import as_text
 from ...contracts.tools import ToolSpec
 
-MAX_EXAMPLES = 5
+MAX_EXAMPLES = 7
 
 # Without a turn that needs no tool, a small model calls one for everything.
 _NO_TOOL = (
     Message("user", "What is the opposite of cold?"),
     Message("assistant", "The opposite of cold is hot."),
 )
+# Left to itself it invents an answer. It is asked and not forced, since a call may have effects.
+_AFTER_A_MISTAKE = 'Do not guess the answer. Reply with a corrected {"tool": ...} call.'
 
 
 def as_conversation(request: Request, rules: str, write: Callable[[Message], str]) -> list[Message]:
@@ -52,7 +54,9 @@ def plain_result(content: str) -> str:
         return f"Result: {content}"
     error = result.get("error")
     advice = error.get("suggestion") if isinstance(error, dict) else error
-    parts = (result.get("text"), result.get("data"), advice, result.get("warning"))
+    parts = [result.get("text"), result.get("data"), advice, result.get("warning")]
+    if isinstance(error, dict) and error.get("code") in ("invalid_input", "not_found"):
+        parts.append(_AFTER_A_MISTAKE)
     label = "Result" if result["status"] == "success" else "Error"
     return f"{label}: " + ("\n".join(as_text(part) for part in parts if part) or "(empty)")
 
