@@ -98,7 +98,7 @@ async def test_five_megabytes_are_cut_for_the_model_and_kept_whole():
     whole = "".join(f'第{n}行 "quoted"\n' for n in range(300_000))
 
     def page(messages, tools):
-        name = re.search(r"result-\d+", messages[-1]["content"])[0]
+        name = re.search(r"result-\w+", messages[-1]["content"])[0]
         return call("read_artifact", name=name, offset=whole.index("第150000行"))
 
     dump = tool(lambda: whole, name="dump", max_output=2000)

@@ -20,7 +20,6 @@ class Limit(BaseException):
         super().__init__(event.reason)
         self.reason, self.owner, self.scope = event.reason, event.owner, scope
         self.unsent: Sequence[Message] = ()  # the messages of the request that was refused
-        self.own = bool(scope.offered_calls)
 
 
 def stop(scope: Scope, key: str, reason: str, owner: Scope) -> NoReturn:

@@ -73,12 +73,12 @@ async def _typed(scope: Scope, value: Any) -> Any:
 
 
 async def _partial_answer(limit: Limit, task: str) -> str:
-    scope = limit.scope
-    transcript = scope.state.transcript(scope.key, limit.own)
-    before = limit.unsent or (transcript.messages if limit.own else ())
+    scope, own = limit.scope, limit.scope.keeps_messages
+    transcript = scope.state.transcript(scope.key, own)
+    before = limit.unsent or (transcript.messages if own else ())
     question = Message("user", _CLOSING.format(reason=limit.reason, task=task[:2000]))
-    system = "" if limit.own else scope.kit.system
-    prompt = Prompt([*before, question], system, (), scope.kit.options, own=limit.own, closing=True)
+    system = "" if own else scope.kit.system
+    prompt = Prompt([*before, question], system, (), scope.kit.options, own=own, closing=True)
     with contextlib.suppress(ModelError):
         reply = await infer(scope, scope.next_key(), prompt)
         if reply.content.strip() and not reply.fault:

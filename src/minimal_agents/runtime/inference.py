@@ -36,15 +36,17 @@ class Prompt:
 def guard(scope: Scope, key: str, prompt: Prompt) -> None:
     """Raise `Limit` if this step is, or was, one too many."""
     step = scope.state.run.steps.get(key)
+    scope.journal.visited.add(key)
+    scope.keeps_messages = prompt.own
     try:
         if step:
-            scope.journal.visited.add(key)
             budget.replay_limit(scope, step)
         elif not scope.journal.strict:
             # An agent with its own loop may put its own closing question, without tools.
             budget.guard_turn(scope, key, grace=prompt.own and not prompt.tools)
     except budget.Limit as limit:
-        limit.unsent, limit.own = prompt.messages, prompt.own
+        if not (step and isinstance(step.opened, ev.ModelAsked)):  # else the clock cut it short
+            limit.unsent = prompt.messages
         raise
 
 

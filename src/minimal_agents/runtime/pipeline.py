@@ -7,6 +7,7 @@ shape the observation, commit "finished". A resumed call enters at the top and s
 import asyncio
 import contextlib
 import difflib
+import hashlib
 import uuid
 
 from msgspec.structs import replace
@@ -191,9 +192,7 @@ class _Attempt:
         artifact, polling = "", bool(self.tool and self.tool.polling)
         if self.proposal.by == "model":
             response, artifact = self.fit(response)
-            seen = fingerprint(
-                self.proposal, as_stored(ev.ToolFinished(response)).response, artifact
-            )
+            seen = fingerprint(self.proposal, as_stored(ev.ToolFinished(response)).response)
             if self.scope.tally.repeats.since_change[seen] + 1 >= budget.WARN_AT_REPEAT:
                 response = replace(response, warning=_REPEATED)
         event = self.journal.add(
@@ -207,7 +206,8 @@ class _Attempt:
         room = (self.tool or Tool).max_output
         if len(response.to_message()) <= room:
             return response, ""
-        artifact, whole = f"result-{self.proposal.seq}", clean(whole_text(response))
+        whole = clean(whole_text(response))
+        artifact = f"result-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"
         with self.journal.storing():
             self.journal.store.put_artifact(self.journal.session, artifact, whole)
         self.scope.note(HAS_ARTIFACTS, True)

@@ -53,6 +53,7 @@ class Scope:
         self.left = False  # its work ended normally
         self.partial = False  # the agent here has already met a limit, and concluded
         self.speaking = False  # a transcript has one exchange at a time
+        self.keeps_messages = False  # the agent here builds its requests itself
         self.offered_calls: list[ToolCall] = []  # of the last reply to an agent's own messages
         self._steps = 0
 

@@ -14,10 +14,8 @@ def signature(call: ToolProposed) -> bytes:
     return msgspec.json.encode((call.tool, call.arguments), order="sorted")
 
 
-def fingerprint(call: ToolProposed, response: ToolResponse, artifact: str) -> int:
-    # A cut result names its own artifact, which differs each time.
-    text = response.text.replace(artifact, "") if artifact else response.text
-    return hash((signature(call), text, msgspec.json.encode(response.data)))
+def fingerprint(call: ToolProposed, response: ToolResponse) -> int:
+    return hash((signature(call), response.text, msgspec.json.encode(response.data)))
 
 
 @dataclass(slots=True)

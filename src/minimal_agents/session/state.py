@@ -219,5 +219,5 @@ class State:
                     self.transcript(scope).fill(call.slot, event.response.to_message())
                 if call.by == "model" and not event.polling:
                     wrote = bool(step.started and not step.started.reads_only and event.response.ok)
-                    seen = fingerprint(call, event.response, event.artifact)
+                    seen = fingerprint(call, event.response)
                     self.run.tallies[scope].repeats.count(seen, wrote)
