@@ -18,10 +18,13 @@ WEATHER = ToolSpec(
     "Weather in a city.",
     {
         "type": "object",
-        "properties": {"city": {"type": "string"}, "unit": {"enum": ["C", "F"]}},
+        "properties": {"city": {"type": "string"}, "unit": {"enum": ["C", "F"]}, "days": {}},
         "required": ["city"],
     },
-    (ToolExample({"city": "Lima"}, "Is Lima dry?", "no rain", "Yes, Lima is dry."),),
+    (
+        ToolExample({"city": "Lima"}, "Is Lima dry?", "no rain", "Yes, Lima is dry."),
+        ToolExample({"city": "Rome", "unit": "C"}),
+    ),
 )
 OPENING = [Message("system", "Be brief."), Message("user", "奥斯陆下雨吗？")]
 ASKED = Request(OPENING, [WEATHER])
@@ -162,3 +165,12 @@ def test_an_answer_streams_exactly_however_it_is_split(answer, escaped, size):
     text = json.dumps({"answer": answer}, ensure_ascii=escaped)
     reply, deltas = ask(Says(*(text[i : i + size] for i in range(0, len(text), size))))
     assert "".join(delta.text for delta in deltas) == reply.content == answer
+
+
+def test_only_a_mistake_of_the_model_asks_for_a_corrected_call():
+    def shown(code):
+        messages = after(ToolResponse.error(code, "No.").to_message())
+        return as_sent(Request(messages, [WEATHER]), "constrained").messages[-1].content
+
+    assert "corrected" in shown("invalid_input")
+    assert "corrected" not in shown("permission_denied")

@@ -8,7 +8,7 @@ from typing import Any
 from ...contracts.messages import Message, ToolCall
 from ...contracts.model import Request
 from ...contracts.observation import as_text
-from ...contracts.tools import ToolSpec
+from ...contracts.tools import ToolExample, ToolSpec
 
 MAX_EXAMPLES = 7
 
@@ -66,9 +66,14 @@ def _menu(tools: Sequence[ToolSpec]) -> str:
 
 
 def _entry(tool: ToolSpec) -> str:
-    lines = [f"- {tool.name}({_fields(tool.parameters, tool.parameters)}): {tool.description}"]
-    if not any(example.task for example in tool.examples):  # a worked example teaches it better
-        for name, schema in tool.parameters.get("properties", {}).items():
+    fields, worked = tool.parameters.get("properties", {}), _worked(tool)
+    if worked:  # a small model fills in every option that it is shown, so show only those in use
+        used = set(tool.parameters.get("required", ())).union(*(e.arguments for e in tool.examples))
+        fields = {name: field for name, field in fields.items() if name in used}
+    signature = _fields(tool.parameters | {"properties": fields}, tool.parameters)
+    lines = [f"- {tool.name}({signature}): {tool.description}"]
+    if not worked:
+        for name, schema in fields.items():
             if isinstance(schema, dict) and schema.get("description"):
                 lines.append(f"  {name}: {schema['description']}")
         lines += [f"  Example: {as_text(example.arguments)}" for example in tool.examples[:1]]
@@ -104,9 +109,13 @@ def _shape(schema: Any, root: dict[str, Any], depth: int) -> str:
     return kind if isinstance(kind, str) else "|".join(kind)
 
 
+def _worked(tool: ToolSpec) -> list[ToolExample]:
+    return [example for example in tool.examples if example.task and example.answer]
+
+
 def _worked_examples(tools: Sequence[ToolSpec]) -> Iterator[Message]:
     """Every tool's first example comes before any tool's second."""
-    each = [[(tool, e) for e in tool.examples if e.task and e.answer] for tool in tools]
+    each = [[(tool, example) for example in _worked(tool)] for tool in tools]
     chosen = list(
         islice(filter(None, (p for row in zip_longest(*each) for p in row)), MAX_EXAMPLES)
     )
