@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...contracts.errors import ConfigError
-from ...contracts.observation import ToolError, ToolErrorCode
+from ...contracts.observation import ToolError, ToolErrorCode, as_text
 from ...contracts.tools import ToolExample
 from ..base import Tool
 from ..function import tool
@@ -20,6 +20,8 @@ _MAX_CHARACTERS = 1_000_000
 _MAX_VALUE_BYTES = 16 * 2**20
 _SECONDS = 10.0
 _SCHEMA_BUDGET = 1_500
+_EXAMPLE_SECONDS = 0.2
+_PURPOSE = "Answer any question about this data with a SQLite SELECT."
 
 _READING = {
     sqlite3.SQLITE_SELECT,
@@ -37,10 +39,10 @@ _INSPECTING = {
     "data_version",  # full-text tables ask for it
 }
 _EXAMPLE = ToolExample(
-    {"sql": "SELECT COUNT(*) FROM kites WHERE colour = 'red'"},
-    task="How many kites are red?",
-    result='{"columns": ["COUNT(*)"], "rows": [[12]], "row_count": 1}',
-    answer="12 kites are red.",
+    {"sql": "SELECT colour FROM kite GROUP BY colour ORDER BY COUNT(*) DESC LIMIT 1"},
+    task="Which colour of kite is the most common?",
+    result='{"columns": ["colour"], "rows": [["red"]], "row_count": 1}',
+    answer="The most common colour is red.",
 )
 
 Tables = dict[str, list[str]]
@@ -48,7 +50,10 @@ Tables = dict[str, list[str]]
 
 def database_tool(path: str | Path) -> Tool:
     """`query_database`, whose description lists the file's tables and columns as they are now."""
-    return _Database(path).query_database
+    database = _Database(path)
+    query = database.query_database
+    query.examples = (_EXAMPLE, *database.live_examples())
+    return query
 
 
 class _Database:
@@ -72,8 +77,23 @@ class _Database:
         if version != self._described[0]:
             with closing(self._connect(wait)) as connection:
                 listing = _listing(_tables(connection))
-            self._described = version, f"Run a SQLite SELECT. Tables: {listing}"
+            self._described = version, f"{_PURPOSE} Tables: {listing}"
         return self._described[1]
+
+    def live_examples(self) -> list[ToolExample]:
+        """A count of a real table. A small model copies an example's names, not the listing's."""
+        deadline = time.monotonic() + _EXAMPLE_SECONDS
+        try:
+            with closing(self._connect(_EXAMPLE_SECONDS)) as connection:
+                table = next(iter(_tables(connection)))
+                connection.set_progress_handler(lambda: time.monotonic() > deadline, 1_000)
+                sql = f"SELECT COUNT(*) FROM {table}"
+                found = _fetch(connection.execute(sql))
+        except (sqlite3.Error, StopIteration):
+            return []
+        records, count = f"{table.lower()} records", found["rows"][0][0]
+        task, answer = f"How many {records} are there?", f"There are {count} {records}."
+        return [ToolExample({"sql": sql}, task, as_text(found), answer)]
 
     @tool(risk="read", description=_describe, examples=[_EXAMPLE])
     def query_database(self, sql: str) -> dict[str, Any]:

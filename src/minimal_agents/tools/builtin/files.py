@@ -31,7 +31,10 @@ _READ = ToolExample(
     answer="At 9:40.",
 )
 _LIST = ToolExample(
-    {}, task="Which files are here?", result="ferry.txt\nkites.md", answer="ferry.txt and kites.md."
+    {"path": "."},
+    task="Which files are here?",
+    result="ferry.txt\nkites.md",
+    answer="ferry.txt and kites.md.",
 )
 _SEARCH = ToolExample(
     {"pattern": "kite"},
@@ -75,7 +78,7 @@ class _Files:
 
     @tool(risk="read", examples=[_LIST])
     def list_files(self, path: str = "") -> ToolResponse:
-        """List files. path: a folder or glob."""
+        """List files. path: "." for the workspace, or a subfolder or glob."""
         found = list(islice(self._select(path), _MAX_ENTRIES + 1))
         shown = found[:_MAX_ENTRIES]
         implied = {entry.rstrip("/").rpartition("/")[0] + "/" for entry in shown}
