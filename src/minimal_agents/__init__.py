@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .agents import MinimalAgent
+    from .agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAgent
     from .contracts.errors import (
         AgentError,
         ConfigError,
@@ -24,12 +24,15 @@ __all__ = [
     "AgentBase",
     "AgentConfig",
     "AgentError",
+    "ChecklistAgent",
     "ConfigError",
     "HelloAgentsLLM",
     "LLMResponse",
     "LogMismatch",
     "MinimalAgent",
     "ModelError",
+    "PlanAndExecuteAgent",
+    "ReActAgent",
     "Result",
     "Run",
     "RunCancelled",

@@ -63,18 +63,29 @@ def block_on(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | Non
         )
     outcome: Future[T] = Future()
 
+    tasks: list[asyncio.Task[None]] = []
+
     async def report() -> None:
         try:
             outcome.set_result(await work)
         except BaseException as error:
             outcome.set_exception(error)
 
-    task = asyncio.run_coroutine_threadsafe(report(), loop)
+    def start() -> None:
+        tasks.append(asyncio.create_task(report()))
+
+    def stop() -> None:
+        if tasks:
+            loop.call_soon(tasks[0].cancel)  # after its first step, so that it can report
+        else:
+            outcome.set_exception(asyncio.CancelledError())
+
     try:
+        loop.call_soon_threadsafe(start)
         while not _settles(outcome, 0.5):  # a wait without a timeout ignores Ctrl-C on Windows
             pass
     except KeyboardInterrupt:
-        task.cancel()
+        loop.call_soon_threadsafe(stop)
         _settles(outcome, _CLEANUP_SECONDS)
         raise
     return outcome.result()

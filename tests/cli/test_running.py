@@ -78,6 +78,9 @@ def test_an_unreachable_url_is_named_and_can_be_corrected(tmp_path):
         (["run", "hi", "--model", "m", "--db", "nothing.db"], 2, "nothing.db"),
         (["run", "hi", "--base-url", "http://127.0.0.1:1"], 2, "--model"),
         (["run", " "], 2, "empty"),
+        (["run", "hi", "--model", "m", "--workspace", "~nobody9/x"], 2, "~nobody9"),
+        (["sessions", "--store", "typo.db"], 2, "no store"),
+        (["show", "a\nb"], 2, "printable"),
         (["show", "nobody"], 2, "no session"),
     ],
 )
@@ -110,3 +113,17 @@ def test_the_store_is_hidden_from_tools_inside_the_workspace(tmp_path):
     with ModelServer([call("list_files"), "ok"]) as server:
         command("run", "hi", "--store", "log.db", *served_by(server), cwd=tmp_path)
     assert "log.db" not in server.requests[1]["messages"][-1]["content"]
+
+
+def test_a_strategy_replays_and_forks_from_the_command(tmp_path):
+    with ModelServer(["1. a", "A", "Summary.", "Another."]) as server:
+        command(
+            "run", "T", "--session", "s", "--strategy", "plan", *served_by(server), cwd=tmp_path
+        )
+        assert command("replay", "s").returncode == 0
+        events = [json.loads(line) for line in command("show", "s", "--json").stdout.splitlines()]
+        last_ask = [event["seq"] for event in events if event["type"] == "model_asked"][-1]
+        branch = command("fork", "s", "--at", last_ask).stdout.strip()
+        assert command("resume", branch).stdout == "Another.\n"
+    assert command("delete", branch).returncode == 0
+    assert [session["id"] for session in as_json("sessions")] == ["s"]

@@ -7,6 +7,7 @@ from minimal_agents import (
     ConfigError,
     HelloAgentsLLM,
     MinimalAgent,
+    RunCancelled,
     RunFailed,
     RunWaiting,
     SessionBusy,
@@ -127,7 +128,7 @@ async def test_keys_and_half_characters_never_reach_the_log(tmp_path):
         agent = MinimalAgent("a", llm, tools=[leak], store=tmp_path / "s.db")
         assert (await agent.session().send(f"use {key} \udc80")).status == "done"
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("s.db*") if path.is_file())
-    assert b"KEY=[redacted]" in stored
+    assert b"KEY=[redacted" in stored
     assert key.encode() not in stored
     assert key not in str(server.requests)
 
@@ -153,3 +154,42 @@ async def test_misuse_is_explained_and_logs_nothing():
     with pytest.raises(ConfigError, match="session id"):
         agent.session("")
     assert agent._store.sessions() == []
+
+
+@pytest.mark.parametrize("moment", ["run_started", "model_answered", "tool_started"])
+async def test_no_effect_starts_once_cancel_has_returned(moment, tmp_path):
+    paid = []
+    pay = tool(lambda: paid.append(1), name="pay")
+    session = scripted([call("pay"), "ok", "ok"], [pay], store=tmp_path / "s.db")[0].session()
+    with session.watch(lambda event: event.type == moment and session.cancel()):
+        assert ((await session.send("go")).status, paid) == ("cancelled", [])
+    assert (await session.resume()).status == "done"
+
+
+async def test_a_session_takes_input_right_after_its_stream_was_dropped():
+    async def slow():
+        await asyncio.sleep(1000)
+
+    session = scripted([call("slow"), "ok"], [slow])[0].session()
+    async for event in session.stream("go"):
+        if event.type == "tool_started":
+            break
+    assert (await session.send("something else")).text == "ok"
+
+
+def test_a_keyboard_interrupt_in_a_tool_cancels_and_the_agent_goes_on():
+    def interrupted():
+        raise KeyboardInterrupt
+
+    agent, _ = scripted([call("interrupted"), "ok"], [interrupted])
+    with pytest.raises(RunCancelled):
+        agent.run("go")
+    assert agent.run("again") == "ok"
+
+
+def test_an_input_that_failed_is_not_sent_with_the_next():
+    agent, backend = scripted([lambda *_: 1 / 0, "Hi."])
+    with pytest.raises(RunFailed):
+        agent.run("Refund order 17")
+    agent.run("Hello")
+    assert said(backend) == ["Hello"]

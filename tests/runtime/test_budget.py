@@ -73,7 +73,7 @@ async def test_a_model_that_will_not_conclude_still_leaves_an_answer():
     agent, _ = scripted([call("step")] * 9, [step])
     result = await agent.session().send("go")
     assert result.status == "limit"
-    assert "same" in result.text
+    assert result.text.endswith("The last result was: same")
 
 
 async def test_a_repeat_is_warned_and_then_ends_the_run():
@@ -115,3 +115,28 @@ async def test_polling_is_no_repeat():
 def test_a_wrong_setting_is_named(wrong):
     with pytest.raises(ConfigError, match=next(iter(wrong))):
         AgentConfig(**wrong)
+
+
+async def test_a_burst_of_equal_calls_runs_twice_and_the_model_may_recover():
+    ran = []
+    pay = tool(lambda: ran.append(1), name="pay")
+    session = scripted([calls(*[call("pay")] * 50), "Sorry."], [pay])[0].session()
+    assert ((await session.send("go")).status, len(ran)) == ("done", 2)
+    await session.replay()
+
+
+async def test_a_token_budget_holds_when_the_server_reports_no_usage():
+    script = [call("step", n=n) for n in range(20)]
+    agent, backend = scripted(script, [step], max_total_tokens=100)
+    assert (await agent.session().send("go")).status == "limit"
+    assert len(backend.calls) < 6
+
+
+async def test_a_stalled_closing_question_does_not_outlast_the_clock(monkeypatch):
+    class Stalled:
+        async def complete(self, messages):
+            await asyncio.sleep(1000)
+
+    monkeypatch.setattr("minimal_agents.runtime.budget._SHORTEST_CLOSING_SECONDS", 0.05)
+    agent = MinimalAgent("a", Stalled(), config=AgentConfig(max_seconds=0.05))
+    assert "gave no conclusion" in (await agent.session().send("go")).text

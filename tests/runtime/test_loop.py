@@ -37,12 +37,12 @@ async def test_every_phase_of_a_step_is_logged_in_order():
 @pytest.mark.parametrize(
     ("reply", "repairs", "capped", "expected"),
     [
-        (LLMResponse("hi"), 0, False, Finish),
+        (LLMResponse("hi"), 1, False, Finish),
         (LLMResponse("", [ToolCall("1", "t")], stop="stop"), 0, False, CallTools),
-        (LLMResponse(" ", reasoning="next I will edit"), 0, False, Repair),
-        (LLMResponse(""), 2, False, Fail),
-        (LLMResponse("half", stop="length"), 0, False, Repair),
-        (LLMResponse("half", stop="length"), 0, True, Finish),
+        (LLMResponse(" ", reasoning="next I will edit"), 1, False, Repair),
+        (LLMResponse(""), 0, False, Fail),
+        (LLMResponse("half", stop="length"), 1, False, Repair),
+        (LLMResponse("half", stop="length"), 1, True, Finish),
         (LLMResponse("<tool_call>", fault="unfinished"), 1, False, Repair),
     ],
 )
@@ -52,7 +52,7 @@ def test_decide(reply, repairs, capped, expected):
 
 def test_a_model_that_stays_silent_fails_the_run():
     agent, backend = scripted([{"reasoning": "hmm"}] * 3)
-    with pytest.raises(RunFailed, match="no usable answer in 3 tries"):
+    with pytest.raises(RunFailed, match="no usable answer"):
         agent.run("go")
     assert all(message["content"] for message in backend.calls[-1]["messages"])
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import re
 import subprocess
 import sys
@@ -16,11 +17,12 @@ from tests.support.scripts import call, of_type, results, scripted, tool_names
     [
         ("pay", '{"cents": 5', "invalid_input", "JSON"),
         ("pay", {"cents": "many"}, "invalid_input", "integer"),
+        ("pay", '{"cents": NaN}', "invalid_input", "finite"),
         ("pay", {"cent": 5}, "invalid_input", "cents"),
         ("pay", "[" * 5000 + "]" * 5000, "invalid_input", "arguments"),
         ("pey", {"cents": 5}, "not_found", "Call one of: pay"),
     ],
-    ids=["malformed", "wrong type", "wrong name", "too deep", "unknown tool"],
+    ids=["malformed", "wrong type", "NaN", "wrong name", "too deep", "unknown tool"],
 )
 def test_a_bad_call_runs_nothing_and_says_what_to_fix(name, arguments, code, hint):
     paid = []
@@ -150,3 +152,44 @@ def test_a_tool_that_was_not_in_the_request_does_not_run():
     agent, backend = scripted([add_and_call, "ok"])
     agent.run("go")
     assert (ran, results(backend)[0]["error"]["code"]) == ([], "not_found")
+
+
+@pytest.mark.parametrize("error", [TimeoutError, ConnectionResetError])
+async def test_a_write_that_lost_touch_is_not_repeated_however_it_is_spelt(error):
+    paid = []
+
+    def pay(cents: int, currency: str = "EUR"):
+        paid.append(cents)
+        raise error
+
+    script = [call("pay", cents=100), call("pay", cents="100", currency="EUR")]
+    agent, backend = scripted(script, [pay])
+    result = await agent.session().send("go")
+    assert (result.pending[0].kind, paid) == ("unknown_outcome", [100])
+    assert results(backend)[0]["error"]["retryable"] is False
+
+
+def test_a_tool_that_ignores_cancellation_is_abandoned():
+    over = []
+
+    @tool(risk="read", timeout=0.01)
+    async def stubborn():
+        while not over:
+            with contextlib.suppress(BaseException):
+                await asyncio.sleep(0.1)
+
+    agent, backend = scripted([call("stubborn"), "ok"], [stubborn])
+    assert agent.run("go") == "ok"
+    over.append(True)
+    assert results(backend)[0]["error"]["code"] == "timeout"
+
+
+def test_a_redacted_key_is_never_written_back():
+    written = []
+
+    def write(text: str):
+        written.append(text)
+
+    agent, backend = scripted([call("write", text="KEY=[redacted API key]"), "ok"], [write])
+    agent.run("go")
+    assert (written, results(backend)[0]["error"]["code"]) == ([], "invalid_input")

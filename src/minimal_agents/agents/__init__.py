@@ -1,5 +1,8 @@
 """Ways of working, one to a file."""
 
+from .checklist import ChecklistAgent
 from .minimal import MinimalAgent
+from .plan import PlanAndExecuteAgent
+from .react import ReActAgent
 
-__all__ = ["MinimalAgent"]
+__all__ = ["ChecklistAgent", "MinimalAgent", "PlanAndExecuteAgent", "ReActAgent"]

@@ -31,6 +31,9 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--session", metavar="ID", help="continue or name a session")
     run.add_argument("--workspace", metavar="DIR", help="the folder that tools may see (default .)")
     run.add_argument("--db", metavar="FILE", help="a SQLite database to query, read-only")
+    run.add_argument(
+        "--strategy", choices=["minimal", "react", "plan", "checklist"], help="the way of working"
+    )
     _overrides(run)
 
     _overrides(command("resume", "running:resume", "Go on with a run that was cut short."))

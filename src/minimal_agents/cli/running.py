@@ -46,7 +46,7 @@ def replay(arguments: Namespace) -> int:
 
 
 def _open(arguments: Namespace, new: bool = False) -> Session:
-    store = store_for(arguments)
+    store = store_for(arguments, create=new)
     if new:
         events = store.read(arguments.session) if arguments.session else []
     else:
@@ -105,7 +105,9 @@ def _report(arguments: Namespace, result: Result) -> int:
                 say(f"Waiting at step {asked.step}: {_question(asked)}")
             say(f"Answer with: minimal-agents approve {where}  (or deny)")
         case "failed":
-            say(f"Error: {result.text}\nTry again with: minimal-agents resume {where}")
+            say(
+                f"Error: {result.text}\nTry again with: minimal-agents resume {where} [--model SPEC]"
+            )
         case "cancelled":
             say(f"Interrupted. Go on with: minimal-agents resume {where}")
         case "limit":

@@ -1,35 +1,40 @@
 """From flags, what a session remembers and the environment, to an agent."""
 
 import os
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-import platformdirs
-
-from ..agents import MinimalAgent
+from ..agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAgent
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
-from ..contracts.store import Store
+from ..contracts.store import Store, check_session_id
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
+from ..paths import home, resolved
 from ..session.stores import open_store
 from ..tools import Tool
 from ..tools.builtin import CalculatorTool, database_tool, file_tools
 from .output import say
 
-_REMEMBERED = ("workspace", "db", "model", "base_url", "mode", "max_turns")
+_REMEMBERED = ("workspace", "db", "model", "base_url", "mode", "max_turns", "strategy")
 _PATHS = ("workspace", "db")
 _TURNS = 50
+_STRATEGIES: dict[str, type[AgentBase]] = {
+    "minimal": MinimalAgent,
+    "react": ReActAgent,
+    "plan": PlanAndExecuteAgent,
+    "checklist": ChecklistAgent,
+}
 
 
-def home() -> Path:
-    chosen = os.environ.get("MINIMAL_AGENTS_HOME")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_data_path("minimal-agents")
-
-
-def store_for(arguments: Namespace) -> Store:
-    return open_store(arguments.store or home() / "sessions.db")
+def store_for(arguments: Namespace, create: bool = False) -> Store:
+    if getattr(arguments, "session", None) is not None:
+        check_session_id(arguments.session)
+    given = arguments.store
+    if given and not create and "://" not in given and not resolved(given).exists():
+        raise ConfigError(f"There is no store at {given}; check --store.")
+    return open_store(given or home() / "sessions.db")
 
 
 def log_of(store: Store, session: str) -> list[ev.Event]:
@@ -51,8 +56,8 @@ def settings_for(arguments: Namespace, events: list[ev.Event]) -> dict[str, Any]
         del settings["model"]
     settings = {"workspace": "."} | settings | given
     for key in settings.keys() & _PATHS:
-        settings[key] = str(Path(settings[key]).expanduser().resolve())
-    if "@" in urlsplit(settings.get("base_url", "").replace("[", "").replace("]", "")).netloc:
+        settings[key] = str(resolved(settings[key]))
+    if re.match(r"([^/]*//)?[^/]*@", settings.get("base_url", "")):
         raise ConfigError("The base URL holds a password, which would be logged; use LLM_API_KEY.")
     if not settings.get("model"):
         settings["model"] = os.environ.get("LLM_MODEL_ID") or _default_model(settings)
@@ -80,11 +85,13 @@ def agent_for(settings: dict[str, Any], store: Store) -> AgentBase:
     if "db" in settings:
         tools.append(database_tool(settings["db"]))
     turns = settings.get("max_turns", _TURNS)
-    return MinimalAgent(
+    return _STRATEGIES[settings.get("strategy", "minimal")](
         "assistant",
         HelloAgentsLLM(model=settings["model"], base_url=settings.get("base_url")),
         tools=tools,
-        config=AgentConfig(max_tool_iterations=turns, mode=settings.get("mode")),
+        config=AgentConfig(
+            max_tool_iterations=turns, max_react_steps=turns, mode=settings.get("mode")
+        ),
         store=store,
     )
 
@@ -93,4 +100,4 @@ def _our_own(store: Store) -> list[Path]:
     """State that no tool may see, even when it lies inside the workspace."""
     path = getattr(store, "path", None)
     files = [Path(f"{path}{end}") for end in ("", "-wal", "-shm", "-writers")] if path else []
-    return [home().resolve(), *files]
+    return [home(), *files]

@@ -100,7 +100,7 @@ class ToolJudged(Event, frozen=True, tag="tool_judged"):
 
 class ToolStarted(Event, frozen=True, tag="tool_started"):
     idempotency_key: str
-    repeatable: bool = False
+    effect: str = ""  # for a call that is unsafe to repeat, a digest of what it does
     reads_only: bool = False
 
 

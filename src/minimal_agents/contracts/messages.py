@@ -1,6 +1,7 @@
 """What a model reads and writes, in no vendor's format."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -31,7 +32,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
         try:
             for _ in range(2):  # some servers encode the text twice
                 if isinstance(value, str):
-                    value = json.loads(value, strict=False) if value.strip() else None
+                    value = _read_json(value) if value.strip() else None
         except (ValueError, RecursionError) as error:
             problem = str(error)
         if _nests_past(value, MAX_NESTING):
@@ -49,6 +50,16 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
 
 
 MAX_NESTING = 64
+
+
+def _read_json(text: str) -> Any:
+    return json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite)
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(float(number)):
+        raise ValueError(f"{number[:30]} is not a finite number")
+    return float(number)
 
 
 def _nests_past(value: Any, depth: int) -> bool:

@@ -1,6 +1,5 @@
 """What every agent has: a model, tools, limits, a history and sessions."""
 
-import re
 import uuid
 import warnings
 import weakref
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
 from ..contracts.result import RunCancelled, RunFailed, RunWaiting
+from ..contracts.store import check_session_id
 from ..permission.policy import Policy
 from ..runtime.own_loop import relay_call, wait_for
 from ..runtime.run import Run, ToolLike
@@ -26,7 +26,6 @@ from .sub_agent import SubAgent
 
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant. Answer in the user's language."
 
-_SESSION_ID = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,200}")
 _ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled}
 
 
@@ -50,6 +49,12 @@ class AgentBase:
         store: StoreSpec = None,
         output_type: Any = None,
     ) -> None:
+        if not isinstance(name, str):
+            raise ConfigError(f"An agent's first argument is its name, not {name!r:.80}.")
+        if isinstance(config, dict):
+            raise ConfigError("config= takes an AgentConfig; write AgentConfig(**settings).")
+        if isinstance(tools, str) or not isinstance(tools, Iterable):
+            raise ConfigError("tools= takes a list; put yours in [ ].")
         self.name = name
         self.llm = as_llm(llm)
         self.system_prompt = system_prompt
@@ -88,9 +93,10 @@ class AgentBase:
     def session(self, id: str | None = None) -> Session:
         """The conversation with this id in the agent's store, or a new one."""
         id = uuid.uuid4().hex[:12] if id is None else id
-        if not (isinstance(id, str) and _SESSION_ID.fullmatch(id)):
-            raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r:.80}.")
-        return self._sessions.get(id) or self._sessions.setdefault(id, Session(self, id))
+        check_session_id(id)
+        return self._sessions.get(id) or self._sessions.setdefault(
+            id, Session(self, id, self._store)
+        )
 
     def as_tool(self, description: str | None = None, *, name: str | None = None) -> Tool:
         """This agent as another's tool. Each call starts with an empty context."""

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from ..contracts import events as ev
-from ..contracts.errors import ConfigError
+from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Message
 from ..contracts.model import Delta
 from ..contracts.result import Result
+from ..contracts.store import Store
 from ..runtime import session_log
 from ..runtime.driver import CANCELLED, Outcome, advance
 from ..runtime.journal import Journal, Watcher
@@ -30,10 +31,10 @@ if TYPE_CHECKING:
 class Session:
     """Get one from `agent.session(id)`. It has one writer at a time, in any process."""
 
-    def __init__(self, agent: "AgentBase", id: str) -> None:
+    def __init__(self, agent: "AgentBase", id: str, store: Store) -> None:
         self.id = id
         self._agent = agent
-        self._log = session_log.SessionLog(agent._store, id)
+        self._log = session_log.SessionLog(store, id)
         self._settings: dict[str, Any] = {}
         self._task: asyncio.Task[Outcome] | None = None
         self._given: tuple[ev.RunStarted, Assignment] | None = None  # as the caller passed it
@@ -52,7 +53,8 @@ class Session:
                 while (event := await queue.get()) is not None:
                     yield event
             finally:
-                sending.cancel()  # when the reader leaves early
+                if sending.cancel() and self._log.journal:  # the reader has left early
+                    self._log.journal.cancelled = True
                 await asyncio.wait([sending])
             sending.result()
 
@@ -70,12 +72,15 @@ class Session:
 
     def cancel(self) -> None:
         """Stop the run, or withdraw its questions, from any thread. The session can continue."""
-        if task := self._task:
-            task.get_loop().call_soon_threadsafe(task.cancel)
-            return
-        with self._log.writing() as journal:
-            if journal.state.seq and not journal.state.run.finished:
-                session_log.end_run(journal, CANCELLED)
+        with self._log.lock:
+            if running := self._log.journal:
+                running.cancelled = True
+                if task := self._task:
+                    task.get_loop().call_soon_threadsafe(task.cancel)
+                return
+            with self._log.writing() as journal:
+                if journal.state.seq and not journal.state.run.finished:
+                    session_log.end_run(journal, CANCELLED)
 
     def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
         """A new session that has this one's events up to number `at`, and no unused approval."""
@@ -119,17 +124,16 @@ class Session:
         agent = self._agent
         job = working.assign(agent, text, options, working.overrides_run(agent))
         agent._kit(job, nested=False)  # so that a bad setting is raised, and logs nothing
-        schema = job.output.schema if job.output else None
+        await self._let_cancelled_run_end()
         with self._log.writing() as journal:
-            edited = None if history == journal.state.turns else history
             started = ev.RunStarted(
                 agent.name,
                 text,
-                to_plain(job.options),
-                job.guidance,
-                schema,
-                edited,
-                self._settings,
+                options=to_plain(job.options),
+                guidance=job.guidance,
+                output_schema=job.output.schema if job.output else None,
+                history=None if _carries_on(journal.state, history) else history,
+                settings=self._settings,
             )
             session_log.start_run(journal, started)
             self._given = journal.state.run.started, job
@@ -137,17 +141,30 @@ class Session:
 
     async def _continue_history(self, text: str, options: dict[str, Any]) -> tuple[Result, Outcome]:
         """`agent.run`. Its caller got an error for any open question, and has chosen to move on."""
+        await self._let_cancelled_run_end()
+        if self._log.journal:
+            raise SessionBusy(
+                f"{self._agent.name} is already running, and has one history. "
+                "For conversations side by side, use agent.session()."
+            )
         if self._log.state().run.pending:
             self.cancel()
         return await self._start(text, options, self._agent._turns())
 
     async def _resume(self, answer: ev.HumanAnswered | None) -> Result:
+        await self._let_cancelled_run_end()
         with self._log.writing() as journal:
             self._require(journal.state)
             if answer is None and journal.state.run.finished and (result := self.result):
                 return result
             session_log.resume_run(journal, self._settings, answer)
             return (await self._advance(journal))[0]
+
+    async def _let_cancelled_run_end(self) -> None:
+        if self._log.journal:
+            await asyncio.sleep(0.01)  # a stream that was dropped is closed by a task of its own
+        while self._log.journal and self._log.journal.cancelled:
+            await asyncio.sleep(0.005)
 
     async def _advance(self, journal: Journal) -> tuple[Result, Outcome]:
         caller = asyncio.current_task()
@@ -197,3 +214,14 @@ class Session:
     def _require(self, state: State) -> None:
         if not state.seq:
             raise ConfigError(f"There is no session {self.id!r} in this store.")
+
+
+def _carries_on(state: State, history: list[Message] | None) -> bool:
+    """Whether the logged conversation is still what `agent.history` shows.
+
+    A turn that gave no answer is not in the history. It stays in the conversation only if it
+    started a tool, since the model must know what may have been done.
+    """
+    run = state.run
+    ghost = state.seq and not run.finished and not any(s.started for s in run.steps.values())
+    return history is None or (history == state.turns and not ghost)

@@ -85,6 +85,7 @@ async def _send(
     headers: dict[str, str],
     body: list[bytes],
     patience: Patience,
+    resend: bool = True,
 ) -> aiohttp.ClientResponse:
     proxy = endpoint.proxy
     route = f" through the proxy {Endpoint(proxy).shown}" if proxy else ""
@@ -109,7 +110,8 @@ async def _send(
     except aiohttp.ClientHttpProxyError as error:
         raise Failure("unreachable", f"no way{route}", status=error.status, retries=1) from None
     except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
-        # An idle connection that the server had closed, or plain HTTP sent to a TLS port.
+        if resend:  # most often an idle connection that the server had closed
+            return await _send(client, endpoint, path, headers, body, patience, resend=False)
         raise Failure("unreachable", f"it hung up without answering{route}", retries=3) from None
     except aiohttp.ClientResponseError:
         raise Failure("unreachable", f"the answer{route} is not HTTP") from None

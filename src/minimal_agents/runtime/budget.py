@@ -9,8 +9,7 @@ from ..contracts.messages import Message
 from ..session.state import Step
 from .scope import Scope
 
-WARN_AT_REPEAT = 2
-STOP_AT_REPEAT = 3
+_SHORTEST_CLOSING_SECONDS = 5
 
 
 class Limit(BaseException):
@@ -33,7 +32,7 @@ def replay_limit(scope: Scope, step: Step | None) -> None:
 
 def guard_turn(scope: Scope, key: str, grace: int = 0) -> None:
     agent, limit = scope.agents[-1], scope.kit.limits.turns
-    if scope.tally.repeats.latest >= STOP_AT_REPEAT:
+    if scope.tally.repeats.stuck:
         stop(scope, key, "the limit on repeating a call with the same result", agent)
     if scope.tally.turns >= limit + grace:
         stop(scope, key, f"the limit of {limit} turns", agent)
@@ -57,6 +56,12 @@ def guard_time(scope: Scope, key: str, slack: float = 0.0) -> None:
         left = _seconds_left(agent)
         if left is not None and left <= slack:
             stop(scope, key, f"the limit of {agent.kit.limits.seconds:g} seconds", agent)
+
+
+def seconds_to_conclude(scope: Scope) -> float | None:
+    """With a time budget, the closing question gets a quarter of it on top."""
+    budgets = [a.kit.limits.seconds for a in scope.agents if a.kit.limits.seconds is not None]
+    return max(min(budgets) / 4, _SHORTEST_CLOSING_SECONDS) if budgets else None
 
 
 def seconds_left(scope: Scope, at_most: float | None = None) -> float | None:

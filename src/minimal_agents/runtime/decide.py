@@ -7,8 +7,6 @@ from typing import Any
 from ..contracts.messages import LLMResponse, ToolCall
 from ..tools.output import OutputType
 
-MAX_REPAIRS = 2
-
 
 @dataclass(frozen=True, slots=True)
 class Finish:
@@ -34,7 +32,7 @@ Decision = Finish | CallTools | Repair | Fail
 
 
 def decide(reply: LLMResponse, repairs: int, output: OutputType | None, capped: bool) -> Decision:
-    """`repairs` were asked for in a row just before; `capped` is whether the user set a length."""
+    """`repairs` is how many may still be asked for; `capped` is whether the user set a length."""
     if reply.tool_calls:  # whatever the server gave as its reason for stopping
         return CallTools(reply.tool_calls)
     if reply.fault:
@@ -54,9 +52,7 @@ def conclude(text: str, repairs: int, output: OutputType | None) -> Decision:
 
 
 def _repair(problem: str, repairs: int) -> Decision:
-    if repairs < MAX_REPAIRS:
-        return Repair(problem)
-    return Fail(f"The model gave no usable answer in {repairs + 1} tries. It was told: {problem}")
+    return Repair(problem) if repairs else Fail(f"The model gave no usable answer. {problem}")
 
 
 def answer_format(output: OutputType) -> str:

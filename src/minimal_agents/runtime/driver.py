@@ -83,8 +83,10 @@ async def _partial_answer(limit: Limit, task: str) -> str:
         reply = await infer(scope, scope.next_key(), prompt)
         if reply.content.strip() and not reply.fault:
             return reply.content
-    results = [m for m in (*transcript.messages, *limit.unsent) if m.role == "tool"]
-    last = f" The last result was: {results[-1].content[:500]}" if results else ""
+    outcomes = (step.outcome for step in scope.state.run.steps.values() if step.started)
+    results = [outcome.response for outcome in outcomes if isinstance(outcome, ev.ToolFinished)]
+    texts = [result.text for result in results if result.ok]
+    last = f" The last result was: {texts[-1][:500]}" if texts else ""
     return f"Stopped at {limit.reason}, and the model gave no conclusion.{last}"
 
 
@@ -92,7 +94,8 @@ async def advance(journal: Journal, work: Callable[[Journal], Awaitable[Outcome]
     """Run the agent's code over the log until it ends or must wait."""
     run = journal.state.run
     try:
-        outcome = await work(journal)
+        with journal.interruptible():
+            outcome = await work(journal)
     except (Suspended, Halted):
         outcome = Outcome("waiting", "")
     except asyncio.CancelledError:

@@ -8,10 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..context.projection import project, shared_prefix
+from ..context.tokens import estimate_messages
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
-from ..contracts.messages import LLMResponse, Message
-from ..contracts.model import Delta, Model, Request
+from ..contracts.messages import LLMResponse, Message, Usage
+from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..session.codec import as_stored, clean
 from ..session.state import RunState, State, Step
@@ -43,7 +44,7 @@ def guard(scope: Scope, key: str, prompt: Prompt) -> None:
             budget.replay_limit(scope, step)
         elif not scope.journal.strict:
             # An agent with its own loop may put its own closing question, without tools.
-            budget.guard_turn(scope, key, grace=prompt.own and not prompt.tools)
+            budget.guard_turn(scope, key, grace=1 if prompt.own and not prompt.tools else 0)
     except budget.Limit as limit:
         if not (step and isinstance(step.opened, ev.ModelAsked)):  # else the clock cut it short
             limit.unsent = prompt.messages
@@ -62,25 +63,31 @@ async def infer(scope: Scope, key: str, prompt: Prompt) -> LLMResponse:
         case ev.ModelFailed() as failure if journal.strict or _went_on(scope.state.run, failure):
             raise ModelError(failure.message, failure.fault)
 
+    journal.stop_if_cancelled()
     asked = journal.add(_difference(scope, key, prompt, model, step))
     journal.commit()
 
-    def emit(delta: Delta) -> None:
-        journal.tell(replace(delta, step=key))
-
+    request = request_of(scope.state, asked)
+    seconds = budget.seconds_to_conclude(scope) if prompt.closing else budget.seconds_left(scope)
     inside = current_scope.set(None)  # a backend that calls another model takes no step of ours
     try:
         with journal.working():
-            async with asyncio.timeout(None if prompt.closing else budget.seconds_left(scope)):
-                response = await model.respond(request_of(scope.state, asked), emit)
+            async with asyncio.timeout(seconds):
+                response = await journal.respond(key, model, request)
     except TimeoutError:
-        budget.guard_time(scope, key, slack=0.1)
-        raise
+        if not prompt.closing:
+            budget.guard_time(scope, key, slack=0.1)
+        journal.add(ev.ModelFailed("The model ran out of time.", "cut", step=key))
+        raise ModelError("The model ran out of time.", "cut") from None
     except ModelError as error:
         journal.add(ev.ModelFailed(str(error), error.fault, step=key))
         raise
     finally:
         current_scope.reset(inside)
+    if not response.usage.total_tokens and any(a.kit.limits.tokens for a in scope.agents):
+        # A budget must hold even with a server that reports nothing.
+        spent = estimate_messages(request.messages), estimate_messages([response.to_message()])
+        response = replace(response, usage=Usage(*spent))
     answered = journal.add(ev.ModelAnswered(response, step=key))
     journal.commit()
     return answered.response

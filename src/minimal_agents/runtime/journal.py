@@ -11,11 +11,15 @@ from msgspec.structs import replace
 
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, LogMismatch, StoreError
-from ..contracts.model import Delta
+from ..contracts.messages import LLMResponse
+from ..contracts.model import Delta, Model, Request
+from ..contracts.observation import ToolResponse
 from ..contracts.store import Store
+from ..contracts.tools import ToolContext
 from ..session.codec import as_stored
 from ..session.state import State, Step
 from ..threads import in_thread
+from ..tools.base import Tool
 
 E = TypeVar("E", bound=ev.Event)
 Watcher = Callable[[ev.Event | Delta], None]
@@ -43,6 +47,7 @@ class Journal:
         self.store, self.session, self.state, self.strict = store, session, state, strict
         self.visited: set[str] = set()
         self.open = True
+        self.cancelled = False  # set from any thread; nothing new starts afterwards
         self.fault: AgentError | None = None  # why it halted
         self._watchers = watchers
         self._unwritten: list[ev.Event] = []
@@ -71,7 +76,7 @@ class Journal:
         events, self._unwritten = self._unwritten, []
         if events:
             with self.storing():
-                self.store.append(self.session, events)
+                self.write(events)
         for event in events:
             self.tell(event)
 
@@ -81,6 +86,19 @@ class Journal:
         if self.store.on_disk:
             with self.storing():
                 await in_thread(self.store.sync)
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise asyncio.CancelledError
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A `KeyboardInterrupt` from a user's code cancels the run, and spares the event loop."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.cancelled = True
+            raise asyncio.CancelledError from None
 
     @contextlib.contextmanager
     def storing(self) -> Iterator[None]:
@@ -92,6 +110,21 @@ class Journal:
     def _halt(self, fault: AgentError) -> NoReturn:
         self.open, self.fault = False, self.fault or fault
         raise Halted
+
+    # Every contact with the world passes through these three, so that a test can stand in for it.
+
+    def write(self, events: list[ev.Event]) -> None:
+        self.store.append(self.session, events)
+
+    async def respond(self, key: str, model: Model, request: Request) -> LLMResponse:
+        with self.interruptible():
+            return await model.respond(request, lambda delta: self.tell(replace(delta, step=key)))
+
+    async def execute(
+        self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
+    ) -> ToolResponse:
+        with self.interruptible():
+            return await tool.execute_call(arguments, context)
 
     def tell(self, event: ev.Event | Delta) -> None:
         for watcher in list(self._watchers):

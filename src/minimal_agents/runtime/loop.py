@@ -31,10 +31,11 @@ class Brief:
     until: str = ""  # the tool whose result is the answer
     output: OutputType | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    max_repairs: int = 2  # of unusable replies in a row
 
 
 async def loop(scope: Scope, task: str, brief: Brief) -> Any:
-    news, repairs = [Message("user", task)], 0
+    news, repairs = [Message("user", task)], brief.max_repairs
     while True:
         key = scope.next_key()
         menu, prompt = prepare(scope, key, news, brief)
@@ -53,9 +54,9 @@ async def loop(scope: Scope, task: str, brief: Brief) -> Any:
             case Fail(reason):
                 raise ModelError(reason, "unusable")
             case Repair(message):
-                news, repairs = [Message("user", message)], repairs + 1
+                news, repairs = [Message("user", message)], repairs - 1
             case CallTools():
-                news, repairs = [], 0  # the results are in the log, and so in the transcript
+                news, repairs = [], brief.max_repairs  # the log puts the results in the transcript
 
 
 def prepare(scope: Scope, key: str, news: list[Message], brief: Brief) -> tuple[Menu, Prompt]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
@@ -38,19 +38,21 @@ class Run:
         """What the caller wants back, or None. Pass it to the step that gives the answer."""
         return self._scope.kit.output
 
-    @overload
     async def ask(
-        self, prompt: str, *, instructions: str = "", output_type: None = None, **options: Any
-    ) -> str: ...
-    @overload
-    async def ask(
-        self, prompt: str, *, instructions: str = "", output_type: type[T], **options: Any
-    ) -> T: ...
-    async def ask(
-        self, prompt: str, *, instructions: str = "", output_type: Any = None, **options: Any
+        self,
+        prompt: str,
+        *,
+        instructions: str = "",
+        output_type: Any = None,
+        max_repairs: int = 2,
+        **options: Any,
     ) -> Any:
-        """Ask the model, without tools. `instructions` join the agent's system prompt."""
-        brief = Brief(instructions, None, "", _output(output_type), options)
+        """Ask the model, without tools, for text or a value of `output_type`.
+
+        `instructions` join the agent's system prompt. An empty or ill-formed reply is sent back
+        for repair, and raises `ModelError` once the repairs are used up.
+        """
+        brief = Brief(instructions, None, "", _output(output_type), options, max_repairs)
         with self._speaking():
             return await loop(self._scope, prompt, brief)
 

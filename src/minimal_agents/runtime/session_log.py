@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,43 +21,45 @@ class SessionLog:
     def __init__(self, store: Store, session: str) -> None:
         self.store, self.session = store, session
         self.watchers: list[Watcher] = []
+        self.open_journal: Callable[..., Journal] = Journal
         self._state = State()
-        self._writing = False
-        self._lock = threading.Lock()
+        self.journal: Journal | None = None  # while this object is the writer
+        self.lock = threading.RLock()
 
     def state(self) -> State:
         """The state, brought up to date with whatever other processes have written."""
-        with self._lock:
-            if not self._writing:
+        with self.lock:
+            if not self.journal:
                 self._catch_up()
             return self._state
 
     def _catch_up(self) -> None:
-        known = self._state
+        known, self._state = self._state, State()  # if the fold fails, none of it is kept
         events = self.store.read(self.session, max(known.seq - 1, 0))
         if known.seq and not (events and events.pop(0).time == known.time):
-            self._state, events = State(), self.store.read(self.session)  # it was deleted
-        fold(self._state, events, self.session)
+            known, events = State(), self.store.read(self.session)  # it was deleted meanwhile
+        self._state = fold(known, events, self.session)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Journal]:
         """Hold the lease. What is added but not committed when the block fails is forgotten."""
-        self.store.acquire(self.session)
+        with self.lock, contextlib.ExitStack() as on_failure:
+            self.store.acquire(self.session)
+            on_failure.callback(self.store.release, self.session)
+            journal = self.open_journal(self.store, self.session, self.state(), self.watchers)
+            self.journal = journal
+            on_failure.pop_all()
         try:
-            with self._lock:
-                self._catch_up()
-                self._writing = True
-            journal = Journal(self.store, self.session, self._state, self.watchers)
-            try:
-                with halts_explained(journal):
-                    yield journal
-                    journal.commit()
-            except BaseException:
-                self._state = State()
-                raise
+            with halts_explained(journal):
+                yield journal
+                journal.commit()
+        except BaseException:
+            self._state = State()
+            raise
         finally:
-            self._writing = False
-            self.store.release(self.session)
+            with self.lock:
+                self.journal = None
+                self.store.release(self.session)
 
     def fork(self, at: int | None, session: str) -> None:
         events = self.store.read(self.session)

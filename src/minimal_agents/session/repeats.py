@@ -8,32 +8,53 @@ import msgspec
 from ..contracts.events import ToolProposed
 from ..contracts.observation import ToolResponse
 
-
-def signature(call: ToolProposed) -> bytes:
-    """Equal for two calls of one tool with the same arguments, in whatever order."""
-    return msgspec.json.encode((call.tool, call.arguments), order="sorted")
-
-
-def fingerprint(call: ToolProposed, response: ToolResponse) -> int:
-    return hash((signature(call), response.text, msgspec.json.encode(response.data)))
+WARNING = (
+    "You already made this call and got this result. Use it, or do something different; "
+    "another repeat ends the run."
+)
 
 
 @dataclass(slots=True)
 class Repeats:
     """Counts equal calls with equal results since the last change.
 
-    A change is a successful call that may write and that has not been seen before. So test, edit,
-    test is no repeat, while two writes that take turns for ever are.
+    The second gets a warning. A third is not run if it is in the same reply, and ends the run if
+    the model has read the warning. A change is a successful call that may write and has not been
+    seen before: so test, edit, test is no repeat, while two writes that take turns for ever are.
     """
 
-    ever: set[int] = field(default_factory=set)
-    since_change: Counter[int] = field(default_factory=Counter)
-    latest: int = 0  # the highest count among the calls since the model was last asked
+    stuck: bool = False
+    _ever: set[int] = field(default_factory=set)
+    _counts: Counter[int] = field(default_factory=Counter)
+    _warned: set[int] = field(default_factory=set)  # the calls warned about in this turn
 
-    def count(self, fingerprint: int, may_write: bool) -> None:
-        if may_write and fingerprint not in self.ever:
-            self.since_change.clear()
-            self.latest = 0
-        self.ever.add(fingerprint)
-        self.since_change[fingerprint] += 1
-        self.latest = max(self.latest, self.since_change[fingerprint])
+    def next_turn(self) -> None:
+        self._warned.clear()
+
+    def already_warned(self, call: ToolProposed) -> bool:
+        return bool(self._warned) and _identity(call) in self._warned
+
+    def is_repeat(self, call: ToolProposed, response: ToolResponse) -> bool:
+        return _fingerprint(call, response) in self._counts
+
+    def count(self, call: ToolProposed, response: ToolResponse, may_write: bool) -> None:
+        seen = _fingerprint(call, response)
+        if may_write and seen not in self._ever:
+            self._counts.clear()
+            self._warned.clear()
+            self.stuck = False
+        self._ever.add(seen)
+        if self.already_warned(call):
+            return
+        self._counts[seen] += 1
+        self.stuck |= self._counts[seen] > 2
+        if self._counts[seen] > 1:
+            self._warned.add(_identity(call))
+
+
+def _identity(call: ToolProposed) -> int:
+    return hash(msgspec.json.encode((call.tool, call.arguments), order="sorted"))
+
+
+def _fingerprint(call: ToolProposed, response: ToolResponse) -> int:
+    return hash((_identity(call), response.text, repr(response.data)))

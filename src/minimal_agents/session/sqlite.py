@@ -7,11 +7,11 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from ..contracts.errors import SessionBusy, StoreError
 from ..contracts.events import Event, RunEnded, RunResumed, RunStarted
 from ..contracts.store import SessionInfo
+from ..paths import resolved
 from .codec import FORMAT_VERSION, decode_log, encode
 from .presence import Presence
 
@@ -36,7 +36,7 @@ _REMEDIES = {
 
 class SQLiteStore:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.path = None if path in (None, ":memory:") else Path(path or "").expanduser().resolve()
+        self.path = None if path in (None, ":memory:") else resolved(path or "")
         self.on_disk = self.path is not None
         self._presence = Presence(self.path) if self.path else None
         self._writer = self._presence.name if self._presence else "this process"
@@ -46,6 +46,7 @@ class SQLiteStore:
             if self.path and not self.path.exists():
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self.path.touch(0o600)  # conversations are private
+            self._check_writable()
             self._db = sqlite3.connect(
                 self.path or ":memory:",
                 timeout=_BUSY_SECONDS,
@@ -54,6 +55,12 @@ class SQLiteStore:
             )
             weakref.finalize(self, self._db.close)
             self._prepare()
+
+    def _check_writable(self) -> None:
+        """Opening a read-only store would leave read-only companion files that outlast the fault."""
+        for path in (f"{self.path}{end}" for end in ("", "-wal", "-shm") if self.path):
+            if os.path.exists(path) and not os.access(path, os.W_OK):
+                raise StoreError(f"Cannot write to {path}; make it writable, or use another store.")
 
     def _prepare(self) -> None:
         with self._transaction("BEGIN"):

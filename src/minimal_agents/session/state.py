@@ -9,7 +9,7 @@ from ..contracts import events as ev
 from ..contracts.events import lineage, parent_of
 from ..contracts.messages import Message, Usage
 from ..contracts.tools import ToolSpec
-from .repeats import Repeats, fingerprint, signature
+from .repeats import Repeats
 from .transcript import INTERRUPTED, Transcript
 
 Outcome = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
@@ -63,6 +63,11 @@ class RunState:
     def pending(self) -> list[ev.HumanAsked]:
         return [s.question for s in self.steps.values() if s.question and s.answer is None]
 
+    def withdraw_questions(self, scope: str) -> None:
+        for asked in self.pending:
+            if asked.step.startswith(f"{scope}."):
+                self.steps[asked.step].question = None
+
     def clock(self, now: float) -> float:
         """Seconds of work so far. Time spent waiting or crashed does not count."""
         return now - self.idle
@@ -75,16 +80,19 @@ class State:
         self.run = RunState(ev.RunStarted("", "", step="0"))
         self.run.spoke = True
         self.turns: list[Message] = []  # inputs and answers alone
-        self.conversations = {False: Transcript(), True: Transcript()}
+        self.conversation = Transcript()
+        self._own_conversation = Transcript()  # of an agent that builds its requests itself
         self.menus: list[tuple[ToolSpec, ...]] = [()]
         self.notes: Mapping[str, Any] = {}  # replaced, never changed, so that steps can keep them
-        self.doubts: set[bytes] = set()  # unsafe calls that may or may not have taken effect
+        self.doubts: set[str] = set()  # unsafe calls that may or may not have taken effect
         for event in events:
             self.apply(event)
 
     def transcript(self, scope: str, own: bool = False) -> Transcript:
         """A run's transcript is the conversation. `own`: the one that the agent's code keeps."""
-        return self.run.transcripts[scope, own] if "." in scope else self.conversations[own]
+        if "." in scope:
+            return self.run.transcripts[scope, own]
+        return self._own_conversation if own else self.conversation
 
     def transcript_of(self, asked: ev.ModelAsked) -> Transcript:
         return self.transcript(parent_of(asked.step), own=asked.keep is not None)
@@ -129,14 +137,14 @@ class State:
         return steps[event.step]
 
     def _run(self, event: ev.RunStarted | ev.RunResumed | ev.RunEnded | ev.Forked) -> None:
-        run, conversation = self.run, self.conversations[False]
+        run, conversation = self.run, self.conversation
         match event:
             case ev.RunStarted():
                 self._speak()
                 self.run = RunState(event)
                 if event.history is not None:
                     self.turns = list(event.history)
-                    self.conversations[False] = Transcript(list(event.history))
+                    self.conversation = Transcript(list(event.history))
                 self.run.histories[event.step] = self.turns
             case ev.RunResumed():
                 run.ended = None
@@ -153,9 +161,7 @@ class State:
                 self.turns = self.turns[: event.keep] + turn
             case ev.RunEnded(status="cancelled"):
                 run.ended = event
-                for step in run.steps.values():
-                    if step.answer is None:
-                        step.question = None
+                run.withdraw_questions(event.step)
             case ev.RunEnded():
                 run.ended = event
             case ev.Forked():
@@ -167,7 +173,7 @@ class State:
     def _speak(self) -> None:
         """Add the input to the conversation, for a run that did all its work in other scopes."""
         if not self.run.spoke:
-            self.conversations[False].messages.append(Message("user", self.run.started.input))
+            self.conversation.messages.append(Message("user", self.run.started.input))
             self.run.spoke = True
 
     def _model(self, event: ev.ModelAsked | ev.ModelAnswered | ev.ModelFailed | ev.Decided) -> None:
@@ -181,8 +187,8 @@ class State:
                 if event is step.opened:  # not a second try
                     tally = self.run.tallies[scope]
                     tally.turns += 1
-                    tally.repeats.latest = 0
-                self.run.spoke |= transcript is self.conversations[False]
+                    tally.repeats.next_turn()
+                self.run.spoke |= transcript is self.conversation
             case ev.ModelAnswered():
                 step.outcome = event
                 transcript.answer(event.response)
@@ -207,17 +213,18 @@ class State:
                 step.verdict = event
             case ev.ToolStarted():
                 step.started, step.question, step.answer = event, None, None
-                if not event.repeatable:
-                    self.doubts.add(signature(call))
+                if event.effect:
+                    self.doubts.add(event.effect)
                 if call.slot is not None:
                     self.transcript(scope).fill(call.slot, INTERRUPTED)
             case ev.ToolFinished():
                 step.outcome, step.question, step.answer = event, None, None
-                if step.started and not step.started.repeatable and not event.unknown:
-                    self.doubts.discard(signature(call))
+                if step.started and not event.unknown:
+                    self.doubts.discard(step.started.effect)
+                if f"{event.step}.1" in self.run.steps:
+                    self.run.withdraw_questions(event.step)
                 if call.slot is not None:
                     self.transcript(scope).fill(call.slot, event.response.to_message())
                 if call.by == "model" and not event.polling:
                     wrote = bool(step.started and not step.started.reads_only and event.response.ok)
-                    seen = fingerprint(call, event.response)
-                    self.run.tallies[scope].repeats.count(seen, wrote)
+                    self.run.tallies[scope].repeats.count(call, event.response, wrote)

@@ -5,7 +5,9 @@ import threading
 import weakref
 from pathlib import Path
 
+from ..contracts.errors import ConfigError
 from ..contracts.store import Store
+from ..paths import resolved
 from .sqlite import SQLiteStore
 
 StoreSpec = str | os.PathLike[str] | Store | None
@@ -22,8 +24,12 @@ def open_store(spec: StoreSpec) -> Store:
     if spec is None or spec == ":memory:":
         return SQLiteStore()
     if not isinstance(spec, str | os.PathLike):
+        if not hasattr(spec, "acquire"):
+            raise ConfigError(f"store= takes the path of a SQLite file, not {spec!r:.80}.")
         return spec
-    path = Path(spec).expanduser().resolve()
+    if isinstance(spec, str) and "://" in spec:
+        raise ConfigError(f"A store cannot be a {spec.partition(':')[0]} URL; give a file's path.")
+    path = resolved(spec)
     with _lock:
         store = _open.get(path)
         if store is None or not path.exists():

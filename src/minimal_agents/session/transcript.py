@@ -14,7 +14,8 @@ NOT_RUN = ToolResponse.error(
     "This call was not run.",
     suggestion="Call it again if it is still needed.",
     retryable=True,
-).to_message()
+)
+_NOT_RUN = NOT_RUN.to_message()
 INTERRUPTED = ToolResponse.error(
     ToolErrorCode.EXECUTION_ERROR,
     "This call was interrupted, so its outcome is unknown.",
@@ -40,7 +41,7 @@ class Transcript:
         if response.content or response.tool_calls:  # servers refuse an empty message
             self.messages.append(response.to_message())
         self.first_result = len(self.messages)
-        self.messages += [Message("tool", NOT_RUN, c.name, c.id) for c in response.tool_calls]
+        self.messages += [Message("tool", _NOT_RUN, c.name, c.id) for c in response.tool_calls]
 
     def fill(self, slot: int, content: str) -> None:
         position = self.first_result + slot

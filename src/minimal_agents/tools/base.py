@@ -115,6 +115,10 @@ class Tool:
         read: dict[str, Any] = self._compiled().read(self._rename(to_plain(arguments)))
         return read
 
+    def meaning_of(self, arguments: dict[str, Any]) -> Any:
+        """Valid arguments as plain JSON, converted and with their defaults filled in."""
+        return to_plain(self._with_defaults(self._prepare(arguments)))
+
     async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
         """Check, convert and run. A failure comes back as an error response."""
         try:

@@ -115,9 +115,18 @@ def to_failure(error: BaseException) -> ToolResponse:
         codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
         code = next(codes, ToolErrorCode.EXECUTION_ERROR)
         message = f"{type(error).__name__}: {to_plain(error)}".removesuffix(": ")
-        retryable = isinstance(error, TimeoutError | ConnectionError)
+        retryable = _is_cut_off(error) or isinstance(error, ConnectionError)
         response = ToolResponse.error(code, message, retryable=retryable)
     info = dict(response.error_info or {})
+    if _is_cut_off(error):
+        info["cut_off"] = True  # it lost touch with the other side, which may have acted
     for frame, line in traceback.walk_tb(error.__traceback__):
         info["where"] = f"{frame.f_code.co_filename}:{line}"
     return to_response(structs.replace(response, error_info=info))
+
+
+def _is_cut_off(error: BaseException) -> bool:
+    """Goes by name, since HTTP and database clients have exception classes of their own."""
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    signs = ("Timeout", "ConnectionError", "Disconnect", "ReadError", "RemoteProtocolError")
+    return any(sign in names for sign in signs) and "Refused" not in names

@@ -1,0 +1,45 @@
+"""Shapes a call's result for whoever will read it, and commits it."""
+
+import hashlib
+
+from msgspec.structs import replace
+
+from ..context.excerpts import excerpt, whole_text
+from ..contracts import events as ev
+from ..contracts.observation import ToolResponse
+from ..session.codec import clean
+from ..session.repeats import WARNING
+from ..tools.base import Tool
+from .attempt import Attempt
+from .menu import HAS_ARTIFACTS
+
+_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
+_CHECK_FIRST = {"retryable": False, "suggestion": "Check whether it took effect before you go on."}
+
+
+def finish(attempt: Attempt, response: ToolResponse, unknown: bool = False) -> ToolResponse:
+    if unknown:
+        info = {**(response.error_info or {}), **_CHECK_FIRST}
+        response = replace(response, text=f"{response.text} {_UNKNOWN}", error_info=info)
+    artifact, polling = "", bool(attempt.tool and attempt.tool.polling)
+    if attempt.proposal.by == "model":
+        response, artifact = _fit(attempt, response)
+        if attempt.scope.tally.repeats.is_repeat(attempt.proposal, response):
+            response = replace(response, warning=WARNING)
+    finished = ev.ToolFinished(response, artifact, unknown, polling, step=attempt.key)
+    finished = attempt.journal.add(finished)
+    attempt.journal.commit()
+    return finished.response
+
+
+def _fit(attempt: Attempt, response: ToolResponse) -> tuple[ToolResponse, str]:
+    """Cut a result to the tool's budget, and keep the whole as an artifact."""
+    journal, room = attempt.journal, (attempt.tool or Tool).max_output
+    if len(response.to_message()) <= room:
+        return response, ""
+    whole = clean(whole_text(response))
+    artifact = f"result-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"
+    with journal.storing():
+        journal.store.put_artifact(journal.session, artifact, whole)
+    attempt.scope.note(HAS_ARTIFACTS, True)
+    return excerpt(response, whole, artifact, room), artifact

@@ -1,0 +1,57 @@
+"""The second gate: whether a call may run. Resolve, ask the policies, validate."""
+
+import difflib
+
+from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
+from ..contracts.redaction import REDACTED
+from ..permission.policy import Verdict, strictest
+from ..session.repeats import WARNING
+from ..tools.base import Tool
+from .attempt import Attempt
+from .menu import Menu
+
+REPEATED = "repeated in one reply"
+
+
+def judge(attempt: Attempt) -> tuple[Verdict, ToolResponse | None]:
+    """The verdict and, if nothing may run, what the model is told."""
+    call, tool, scope = attempt.call, attempt.tool, attempt.scope
+    if tool is None:
+        return Verdict("deny", "no such tool"), _no_such_tool(call.name, attempt.menu)
+
+    understood = tool.read_arguments(call.arguments)  # rules must see what the tool will see
+    verdict = strictest(agent.kit.policy.judge(tool, understood) for agent in scope.agents)
+    unseen = attempt.proposal.slot is not None and tool.name not in attempt.menu.offered
+    if unseen and verdict.action != "deny":
+        verdict = Verdict("deny", "it was not offered in this request")
+    if verdict.action == "deny":
+        message = f"{tool.name} may not run: {verdict.rule}."
+        return verdict, ToolResponse.error(ToolErrorCode.PERMISSION_DENIED, message)
+
+    try:
+        _validate(attempt, tool)
+    except ToolError as error:
+        return Verdict("deny", "invalid arguments"), error.response
+    if attempt.step.verdict is None and scope.tally.repeats.already_warned(attempt.proposal):
+        return Verdict("deny", REPEATED), ToolResponse.error(ToolErrorCode.INVALID_PARAM, WARNING)
+    return verdict, None
+
+
+def _validate(attempt: Attempt, tool: Tool) -> None:
+    call = attempt.call
+    if call.fault:
+        raise ToolError(ToolErrorCode.INVALID_PARAM, call.fault)
+    tool.check_arguments(call.arguments)
+    if tool.risk != "read" and REDACTED in str(call.arguments):
+        raise ToolError(
+            ToolErrorCode.INVALID_PARAM,
+            f"{REDACTED} stands for a key that you are not shown, and would be written as it is.",
+            suggestion="Leave the part that holds the key untouched.",
+        )
+
+
+def _no_such_tool(name: str, menu: Menu) -> ToolResponse:
+    names = difflib.get_close_matches(name[:100], menu.offered, n=30, cutoff=0)
+    advice = f"Call one of: {', '.join(names)}." if names else "Answer without tools."
+    message = f"There is no tool named {name[:100]!r}."
+    return ToolResponse.error(ToolErrorCode.NOT_FOUND, message, suggestion=advice)

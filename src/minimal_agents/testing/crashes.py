@@ -1,0 +1,146 @@
+"""Crashes an agent at every step boundary, resumes it, and counts what happened twice."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError, StoreError
+from ..contracts.messages import LLMResponse
+from ..contracts.model import Model, Request
+from ..contracts.observation import ToolResponse
+from ..contracts.result import Result
+from ..contracts.tools import ToolContext
+from ..core import AgentBase, Session
+from ..runtime.journal import Journal
+from ..session.sqlite import SQLiteStore
+from ..threads import block_on
+from ..tools.base import Tool
+
+
+@dataclass
+class CrashReport:
+    """Each entry of the lists says what happened, and after which cut."""
+
+    cuts: int = 0
+    unknown_outcomes: int = 0  # how often a person was asked whether to run a call again
+    repeated_effects: list[str] = field(default_factory=list)
+    repeated_model_calls: list[str] = field(default_factory=list)
+    unfinished: list[str] = field(default_factory=list)  # ended otherwise than the whole run did
+
+    @property
+    def ok(self) -> bool:
+        return not (self.repeated_effects or self.repeated_model_calls or self.unfinished)
+
+
+def crash_everywhere(
+    make_agent: Callable[[], AgentBase], task: str, *, effects: Sequence[Any] = (), **options: Any
+) -> CrashReport:
+    """Run the task whole, then twice for each event: cut just before it is stored, and just after.
+
+    `make_agent` stands for a new process. Its tools really run, each time; its model is asked only
+    in the first run, whose replies the others reuse. Unsafe tool calls are counted for you. To
+    count effects where they land as well, pass a list that your fakes append to as `effects`.
+    Questions are approved, except that an interrupted call is denied if it did run.
+    """
+    replies: dict[str, LLMResponse] = {}
+
+    def trial(cut: int, stored: bool) -> tuple[_Trial, Result]:
+        world, before = _Trial(replies, cut, stored), len(effects)
+        result = block_on(world.play(make_agent, task, options))
+        world.effects.update(map(repr, effects[before:]))
+        return world, result
+
+    whole, expected = trial(0, True)
+    if expected.status == "failed":
+        raise ConfigError(f"The run fails even without a crash: {expected.text}")
+    report = CrashReport()
+    for event in whole.store.read(expected.session):
+        for stored in (False, True):
+            where = f"cut {'after' if stored else 'before'} event {event.seq} ({event.type})"
+            world, result = trial(event.seq, stored)
+            report.cuts += 1
+            report.unknown_outcomes += world.unknown_outcomes
+            extra = (world.effects - whole.effects).keys() & whole.effects.keys()
+            report.repeated_effects += [f"{effect}, {where}" for effect in extra]
+            report.repeated_model_calls += [f"step {key}, {where}" for key in world.asked_again]
+            if result.status != expected.status:
+                report.unfinished.append(f"{result.status}: {result.text}, {where}")
+    return report
+
+
+class _Crash(StoreError):
+    pass
+
+
+class _Trial:
+    """One run with at most one crash, and what the world saw of it."""
+
+    def __init__(self, replies: dict[str, LLMResponse], cut: int, stored: bool) -> None:
+        self.replies, self.cut, self.stored = replies, cut, stored
+        self.store = SQLiteStore()
+        self.effects: Counter[str] = Counter()
+        self.ran: set[str] = set()
+        self.answered: set[str] = set()
+        self.asked_again: list[str] = []
+        self.unknown_outcomes = 0
+
+    async def play(
+        self, make_agent: Callable[[], AgentBase], task: str, options: dict[str, Any]
+    ) -> Result:
+        result: Result | None = None
+        agent = make_agent()
+        while result is None or result.pending:
+            session = Session(agent, "crash-test", self.store)
+            session._log.open_journal = functools.partial(_FragileJournal, self)
+            try:
+                if result:
+                    result = await self.answer(session, result.pending[0])
+                elif session.events():
+                    result = await session.resume()
+                else:
+                    result = await session.send(task, **options)
+            except _Crash:
+                result, agent = None, make_agent()
+        return result
+
+    async def answer(self, session: Session, asked: ev.HumanAsked) -> Result:
+        self.unknown_outcomes += asked.kind == "unknown_outcome"
+        if asked.kind == "unknown_outcome" and asked.step in self.ran:
+            return await session.deny("It did take effect.", step=asked.step)
+        return await session.approve(asked.step)
+
+
+class _FragileJournal(Journal):
+    def __init__(self, trial: _Trial, *args: Any) -> None:
+        super().__init__(*args)
+        self.trial = trial
+
+    def write(self, events: list[ev.Event]) -> None:
+        trial, cut = self.trial, self.trial.cut
+        crashes = events[0].seq <= cut <= events[-1].seq
+        if crashes:
+            trial.cut, events = 0, [e for e in events if e.seq < cut + trial.stored]
+        if events:
+            super().write(events)
+        trial.answered.update(e.step for e in events if isinstance(e, ev.ModelAnswered))
+        if crashes:
+            raise _Crash
+
+    async def respond(self, key: str, model: Model, request: Request) -> LLMResponse:
+        trial = self.trial
+        if key in trial.answered:
+            trial.asked_again.append(key)
+        if key not in trial.replies:
+            trial.replies[key] = await super().respond(key, model, request)
+        return trial.replies[key]
+
+    async def execute(
+        self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
+    ) -> ToolResponse:
+        self.trial.ran.add(key)
+        if tool.risk != "read" and not tool.idempotent:
+            self.trial.effects[f"{tool.name}({arguments})"] += 1
+        return await super().execute(key, tool, arguments, context)

@@ -1,0 +1,60 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minimal_agents import AgentBase, AgentConfig, MinimalAgent, ScriptedLLMBackend
+from minimal_agents.runtime.attempt import Attempt
+from minimal_agents.testing import crash_everywhere
+from tests.support.scripts import call, calls
+from tests.support.ways import WAYS, OwnBlocking, bank
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_no_cut_repeats_an_effect_or_a_finished_model_call(way):
+    ledger = []
+    report = crash_everywhere(lambda: WAYS[way](bank(ledger)), "go", effects=ledger)
+    assert report.ok, report
+    assert report.cuts > 40
+    assert report.unknown_outcomes >= 4  # either side of each of the two effects
+    assert ledger.count(1) == ledger.count(2) == report.cuts + 1  # and none is lost
+
+
+CALL = st.builds(call, st.sampled_from(["pay", "wire", "look", "nope"]), cents=st.integers(1, 3))
+REPLY = st.lists(CALL, min_size=1, max_size=3).map(lambda made: calls(*made)) | st.just("")
+
+
+@settings(derandomize=True, max_examples=15, deadline=None, database=None)
+@given(
+    st.lists(REPLY, max_size=3).filter(lambda script: script.count("") < 3),
+    st.sampled_from([MinimalAgent, OwnBlocking]),
+    st.sampled_from([{}, {"max_tool_calls": 2}, {"max_tool_iterations": 1}]),
+)
+def test_random_scripts_survive_every_cut(script, kind, limits):
+    ledger = []
+
+    def make():
+        llm, config = ScriptedLLMBackend([*script, "ok", "ok"]), AgentConfig(**limits)
+        return kind("a", llm, tools=bank(ledger), config=config)
+
+    report = crash_everywhere(make, "go", effects=ledger)
+    assert (report.repeated_effects, report.repeated_model_calls) == ([], [])
+    # A denied call has another result than the whole run's, which can spare a stop at a repeat.
+    assert all(entry.startswith(("done", "limit")) for entry in report.unfinished)
+
+
+def test_an_effect_outside_a_tool_is_caught():
+    sent = []
+
+    class Careless(AgentBase):
+        async def solve(self, run, task):
+            sent.append("email")
+            return await run.ask(task)
+
+    report = crash_everywhere(lambda: Careless("a", ScriptedLLMBackend(["ok"])), "go", effects=sent)
+    assert not report.ok
+    assert report.repeated_effects[0].startswith("'email', cut before event 2")
+
+
+def test_a_runtime_that_forgot_interrupted_calls_would_be_caught(monkeypatch):
+    monkeypatch.setattr(Attempt, "in_doubt", False)
+    assert crash_everywhere(lambda: WAYS["minimal"](bank([])), "go").repeated_effects
