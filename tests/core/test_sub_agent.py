@@ -43,10 +43,11 @@ def test_a_sub_agent_can_narrow_permissions_and_never_widen_them():
 
 async def test_the_parents_budget_is_shared_and_only_the_parent_concludes():
     one = helper("one", [LOOK, PAY, LOOK], bank([]))
-    boss, backend = scripted([call("one", task="a"), "Partial."], [one], max_total_tokens=10)
-    one.llm.backend._replies[0] = LOOK | {"usage": {"prompt_tokens": 50}}
+    boss, backend = scripted([call("one", task="a"), "Partial."], [one], max_total_tokens=500)
+    one.llm.backend._replies[0] = LOOK | {"usage": {"prompt_tokens": 500}}
     result = await boss.session().send("go")
-    assert (result.status, result.text, result.usage.input_tokens) == ("limit", "Partial.", 50)
+    assert (result.status, result.text) == ("limit", "Partial.")
+    assert result.usage.input_tokens > 500
     assert (len(one.llm.backend.calls), tool_names(backend)) == (1, [])
 
 

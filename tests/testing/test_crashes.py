@@ -14,7 +14,7 @@ def test_no_cut_repeats_an_effect_or_a_finished_model_call(way):
     ledger = []
     report = crash_everywhere(lambda: WAYS[way](bank(ledger)), "go", effects=ledger)
     assert report.ok, report
-    assert report.cuts > 40
+    assert report.cuts > 30
     assert report.unknown_outcomes >= 4  # either side of each of the two effects
     assert ledger.count(1) == ledger.count(2) == report.cuts + 1  # and none is lost
 

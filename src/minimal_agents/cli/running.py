@@ -105,9 +105,8 @@ def _report(arguments: Namespace, result: Result) -> int:
                 say(f"Waiting at step {asked.step}: {_question(asked)}")
             say(f"Answer with: minimal-agents approve {where}  (or deny)")
         case "failed":
-            say(
-                f"Error: {result.text}\nTry again with: minimal-agents resume {where} [--model SPEC]"
-            )
+            say(f"Error: {result.text}")
+            say(f"Try again with: minimal-agents resume {where} [--model SPEC] [--base-url URL]")
         case "cancelled":
             say(f"Interrupted. Go on with: minimal-agents resume {where}")
         case "limit":

@@ -8,7 +8,7 @@ _PER_MESSAGE = 4
 
 
 def estimate(text: str) -> int:
-    """A token for each Chinese character, and for every 3.5 ASCII ones. It errs on the high side."""
+    """A token for each Chinese character, and for every 3.5 ASCII ones: on the high side."""
     wide = 0 if text.isascii() else len(text) - len(text.encode("ascii", "ignore"))
     return wide + int((len(text) - wide) / 3.5 + 0.99)
 

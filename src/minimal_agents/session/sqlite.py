@@ -57,7 +57,7 @@ class SQLiteStore:
             self._prepare()
 
     def _check_writable(self) -> None:
-        """Opening a read-only store would leave read-only companion files that outlast the fault."""
+        """Opening a read-only store would leave read-only companion files behind."""
         for path in (f"{self.path}{end}" for end in ("", "-wal", "-shm") if self.path):
             if os.path.exists(path) and not os.access(path, os.W_OK):
                 raise StoreError(f"Cannot write to {path}; make it writable, or use another store.")
