@@ -51,6 +51,8 @@ def describe(event: ev.Event) -> str:
             return f"reached {event.reason}"
         case ev.Forked():
             return f"forked from {event.parent}"
+        case ev.Rewound():
+            return f"rewound to event {event.to}"
     return event.type
 
 

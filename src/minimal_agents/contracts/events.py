@@ -4,6 +4,7 @@
 first step inside it.
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -116,6 +117,7 @@ class HumanAsked(Event, frozen=True, tag="human_asked"):
     question: str
     tool: str = ""
     arguments: dict[str, Any] = {}
+    preview: str = ""  # the diff or the command
 
 
 class HumanAnswered(Event, frozen=True, tag="human_answered"):
@@ -149,6 +151,12 @@ class Forked(Event, frozen=True, tag="forked"):
     parent: str
 
 
+class Rewound(Event, frozen=True, tag="rewound"):
+    """The events after number `to`, up to this one, stay in the log and leave the state."""
+
+    to: int
+
+
 AnyEvent = (
     RunStarted
     | RunResumed
@@ -169,7 +177,18 @@ AnyEvent = (
     | Noted
     | LimitReached
     | Forked
+    | Rewound
 )
+
+
+def standing(events: Iterable[Event]) -> list[Event]:
+    """A whole log, less what was rewound."""
+    kept: list[Event] = []
+    for event in events:
+        if isinstance(event, Rewound):
+            kept = [earlier for earlier in kept if earlier.seq <= event.to]
+        kept.append(event)
+    return kept
 
 
 def parent_of(step: str) -> str:

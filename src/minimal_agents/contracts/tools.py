@@ -43,6 +43,8 @@ class Gated(Protocol):
     name: str
     risk: Risk | None
     confirm: bool
+    zone: str
+    outbound: bool
 
 
 @runtime_checkable

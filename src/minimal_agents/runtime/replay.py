@@ -18,6 +18,7 @@ async def replay(
     work: Callable[[Journal], Awaitable[Outcome]],
 ) -> None:
     """Raise `LogMismatch` at the first step that differs."""
+    events = ev.standing(events)
     starts = [i for i, event in enumerate(events) if isinstance(event, ev.RunStarted)]
     state = State()
     for start, end in zip(starts, [*starts[1:], len(events)], strict=True):

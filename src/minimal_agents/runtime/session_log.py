@@ -36,8 +36,9 @@ class SessionLog:
     def _catch_up(self) -> None:
         known, self._state = self._state, State()  # if the fold fails, none of it is kept
         events = self.store.read(self.session, max(known.seq - 1, 0))
-        if known.seq and not (events and events.pop(0).time == known.time):
-            known, events = State(), self.store.read(self.session)  # it was deleted meanwhile
+        deleted = known.seq and not (events and events.pop(0).time == known.time)
+        if deleted or (known.seq and any(isinstance(event, ev.Rewound) for event in events)):
+            known, events = State(), self.store.read(self.session)
         self._state = fold(known, events, self.session)
 
     @contextlib.contextmanager
@@ -61,6 +62,14 @@ class SessionLog:
                 self.journal = None
                 self.store.release(self.session)
 
+    @contextlib.contextmanager
+    def rewinding(self, to: int) -> Iterator[None]:
+        """Hold the lease while the block undoes what it can, then take the conversation back."""
+        with self.writing() as journal:
+            yield
+            journal.add(ev.Rewound(to))
+            self._state = State()  # to be folded afresh
+
     def fork(self, at: int | None, session: str) -> None:
         events = self.store.read(self.session)
         if not events:
@@ -82,7 +91,7 @@ class SessionLog:
 
 
 def fold(state: State, events: Sequence[ev.Event], session: str) -> State:
-    for event in events:
+    for event in ev.standing(events):
         try:
             state.apply(event)
         except (AssertionError, LookupError) as error:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from ..contracts.errors import SessionBusy, StoreError
-from ..contracts.events import Event, RunEnded, RunResumed, RunStarted
+from ..contracts.events import Event, Rewound, RunEnded, RunResumed, RunStarted
 from ..contracts.store import SessionInfo
 from ..paths import resolved
 from .codec import FORMAT_VERSION, decode_log, encode
@@ -152,6 +152,8 @@ class SQLiteStore:
         for event in events:
             if isinstance(event, RunStarted | RunResumed | RunEnded):
                 status = event.status if isinstance(event, RunEnded) else "running"
+            if isinstance(event, Rewound):
+                status = "rewound"
             if isinstance(event, RunStarted) and title is None:
                 title = event.input[:200]
         rows = [(session, event.seq, encode(event)) for event in events]

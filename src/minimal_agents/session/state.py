@@ -108,8 +108,13 @@ class State:
                 self._model(event)
             case ev.ToolProposed() | ev.ToolJudged() | ev.ToolStarted() | ev.ToolFinished():
                 self._tool(event)
-            case ev.RunStarted() | ev.RunResumed() | ev.RunEnded() | ev.Forked():
+            case ev.RunStarted() | ev.RunResumed() | ev.RunEnded():
                 self._run(event)
+            case ev.Forked() | ev.Rewound():
+                self.run.idle += event.time - self.time
+                for step in self.run.steps.values():
+                    if step.answer and isinstance(step.opened, ev.ToolProposed):
+                        step.answer = None  # that consent was used, or was given for another branch
             case ev.ScopeOpened():
                 self._step(event)
                 self.run.tallies[event.step].opened_at = self.run.clock(event.time)
@@ -136,7 +141,7 @@ class State:
             steps[event.step] = Step(event, self.notes)
         return steps[event.step]
 
-    def _run(self, event: ev.RunStarted | ev.RunResumed | ev.RunEnded | ev.Forked) -> None:
+    def _run(self, event: ev.RunStarted | ev.RunResumed | ev.RunEnded) -> None:
         run, conversation = self.run, self.conversation
         match event:
             case ev.RunStarted():
@@ -164,11 +169,6 @@ class State:
                 run.withdraw_questions(event.step)
             case ev.RunEnded():
                 run.ended = event
-            case ev.Forked():
-                run.idle += event.time - self.time
-                for step in run.steps.values():
-                    if step.answer and isinstance(step.opened, ev.ToolProposed):
-                        step.answer = None  # consent was given for the original, not for a copy
 
     def _speak(self) -> None:
         """Add the input to the conversation, for a run that did all its work in other scopes."""

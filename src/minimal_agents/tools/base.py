@@ -52,6 +52,9 @@ class Tool:
 
     risk: Risk | None = None  # undeclared: runs unasked, one at a time, and is unsafe to repeat
     confirm: bool = False  # ask a person in every mode
+    zone: str = ""  # a group that rules can name, such as "files"
+    untrusted: bool = False  # its results come from outside, and may try to instruct the model
+    outbound: bool = False  # it can send data out; a tool whose risk is "network" always can
     idempotent: bool = False  # safe to run again after a crash
     polling: bool = False  # the same result again and again is expected, not a stuck model
     timeout: float | None = 120.0  # seconds
@@ -116,8 +119,15 @@ class Tool:
         return read
 
     def meaning_of(self, arguments: dict[str, Any]) -> Any:
-        """Valid arguments as plain JSON, converted and with their defaults filled in."""
+        """Valid arguments as plain JSON, converted and with their defaults. Rules match this."""
         return to_plain(self._with_defaults(self._prepare(arguments)))
+
+    def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
+        """What a person sees before approving, such as a diff. Has no effect.
+
+        A `ToolError` goes to the model instead, so nobody is asked about a call that cannot work.
+        """
+        return ""
 
     async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
         """Check, convert and run. A failure comes back as an error response."""

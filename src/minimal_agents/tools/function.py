@@ -36,6 +36,9 @@ R = TypeVar("R")
 class _Settings(TypedDict, total=False):
     risk: Risk | None
     confirm: bool
+    zone: str
+    untrusted: bool
+    outbound: bool
     idempotent: bool
     polling: bool
     timeout: float | None
