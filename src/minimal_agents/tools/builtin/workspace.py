@@ -1,5 +1,6 @@
 """The one folder that file tools may see, less its secrets."""
 
+import contextlib
 import difflib
 import fnmatch
 import os
@@ -18,12 +19,14 @@ from .encoding import decode
 MAX_FILE_BYTES = 32 * 2**20
 SECRETS = (
     ".env .env.* *.env .envrc !.env.example !.env.sample !.env.template "
-    "id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p12 *.pfx *.ppk *.jks "
+    "id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem !cacert.pem *.key *.p12 *.pfx *.ppk *.jks "
     ".ssh .gnupg .aws .netrc .npmrc .pypirc .pgpass .git-credentials **/.git/config"
 )
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[\w+/]{40}|[\w-]+: )")
 _OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 _NEAR_MATCH_SCAN = 5_000
+_KEY_SCAN_BYTES = 2**20
+_INSTALLED = re.compile(r"(?:^|/)(?:site-packages|node_modules)/")
 
 
 class Patterns:
@@ -61,11 +64,19 @@ Ignores = tuple[tuple[str, Patterns], ...]
 class Workspace:
     """Paths given out are relative, with forward slashes, and a folder's ends in one."""
 
-    def __init__(self, root: str | Path, hidden: Sequence[str | Path] = ()) -> None:
+    def __init__(
+        self,
+        root: str | Path,
+        hidden: Sequence[str | Path] = (),
+        read_only: Sequence[str | Path] = (),
+    ) -> None:
         self.root = Path(os.path.realpath(os.path.expanduser(root)))
         if not self.root.is_dir():
             raise ConfigError(f"The workspace {root} is not a folder. Name one that exists.")
-        hidden = [hidden] if isinstance(hidden, str | Path) else hidden
+        self.hidden = hidden = [hidden] if isinstance(hidden, str | Path) else hidden
+        read_only = [read_only] if isinstance(read_only, str | Path) else read_only
+        self._read_only = [self._real(os.path.expanduser(entry)) for entry in read_only]
+        self._keys: dict[str, tuple[str, bool]] = {}  # by path: its stamp, and whether it holds one
         # Compared in lower case, because many file systems ignore case.
         patterns = [entry.lower() for entry in hidden if isinstance(entry, str)]
         self._secrets = Patterns([*SECRETS.split(), *patterns])
@@ -94,6 +105,57 @@ class Workspace:
             raise _hidden(path)
         return real
 
+    def writable(self, path: str) -> Path:
+        """Like `resolve`, for something that the model may change."""
+        real = self.resolve(path)
+        # Windows drops a name's last dots and spaces, and reads what follows a colon as a stream.
+        names = (part.partition(":")[0].rstrip(". ") for part in self.relative(real).split("/"))
+        folded = Path(str(real).lower())
+        if any(name.lower() == ".git" for name in names) or any(
+            folded.is_relative_to(str(entry).lower()) for entry in self._read_only
+        ):
+            message, advice = f"{path} is read-only.", "Leave it, or ask the user to change it."
+            raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
+        return real
+
+    def protected(self) -> tuple[list[Path], list[Path]]:
+        """The existing paths that a command must not see, and those that it must not change."""
+        hidden: list[Path] = []
+        read_only = [self.root for path in self._read_only if self.root.is_relative_to(path)]
+        read_only += [path for path in self._read_only if self.root in path.parents]
+        for path, entry, secret, ignored in self.everything():
+            if entry.name == ".git":
+                if (real := self._real(path)).is_relative_to(self.root):
+                    read_only.append(real)
+                    hidden.append(real / "config")
+            elif secret:
+                if self.root in (real := self._real(path)).parents:
+                    hidden.append(real)
+            elif not (ignored and _INSTALLED.search(path)) and self._holds_key(entry):
+                hidden.append(self.root / path)
+        return _existing(hidden), _existing(read_only)
+
+    def everything(self) -> Iterator[tuple[str, os.DirEntry[str], bool, bool]]:
+        """Each path and entry, whether it is hidden or `.git` (so not entered), and if ignored."""
+        waiting = deque([("", Ignores(), False)])
+        while waiting:
+            prefix, ignores, within_ignored = waiting.popleft()
+            try:
+                with os.scandir(self.root / prefix) as scan:
+                    entries = {entry.name: entry for entry in scan}
+            except OSError:
+                continue
+            if ".gitignore" in entries and not within_ignored:
+                ignores = self._with_gitignore(ignores, prefix)
+            for name, entry in entries.items():
+                is_folder = entry.is_dir(follow_symlinks=False)
+                path = prefix + name + "/" * is_folder
+                closed = name == ".git" or self._hides(path)
+                ignored = within_ignored or _ignored(path, ignores)
+                if is_folder and not closed and self._real(path) == self.root / path:
+                    waiting.append((path, ignores, ignored))
+                yield prefix + name, entry, closed, ignored
+
     def find(self, path: str) -> Path:
         """Like `resolve`, for something that must exist."""
         real = self.resolve(path)
@@ -114,6 +176,9 @@ class Workspace:
 
     def read(self, real: str | Path, label: str) -> tuple[str, str]:
         """A resolved file's text, with plain line ends, and its encoding."""
+        return as_text(self.read_bytes(real, label), label)
+
+    def read_bytes(self, real: str | Path, label: str) -> bytes:
         status = os.stat(real)
         if not stat.S_ISREG(status.st_mode):
             kind = (
@@ -123,14 +188,7 @@ class Workspace:
         if status.st_size > MAX_FILE_BYTES:
             limit = MAX_FILE_BYTES // 2**20
             raise _unreadable(f"{label} has {status.st_size} bytes, over the limit of {limit} MiB.")
-        with open(os.open(real, os.O_RDONLY | _OPEN_FLAGS), "rb", buffering=0) as file:
-            raw = file.readall()
-        if (decoded := decode(raw)) is None:
-            raise _unreadable(f"{label} is a binary file of {len(raw)} bytes, not text.")
-        text, encoding = decoded
-        if _PRIVATE_KEY.search(text):
-            raise _hidden(label)
-        return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+        return contents(real)
 
     def walk(self, folder: Path) -> Iterator[str]:
         """What is under a folder, shallowest first. Links to folders are not entered."""
@@ -160,6 +218,15 @@ class Workspace:
                     waiting.append((path, ignores))
                 yield path
 
+    def _holds_key(self, entry: os.DirEntry[str]) -> bool:
+        with contextlib.suppress(OSError):
+            status = entry.stat(follow_symlinks=False)
+            if stat.S_ISREG(status.st_mode) and status.st_size <= _KEY_SCAN_BYTES:
+                if self._keys.get(entry.path, ("",))[0] != (now := stamp(status)):
+                    self._keys[entry.path] = now, holds_key(contents(entry.path))
+                return self._keys[entry.path][1]
+        return False
+
     def _real(self, path: str | Path) -> Path:
         # Twice, because after a loop of links `realpath` leaves the rest of a path unresolved.
         return Path(os.path.realpath(os.path.realpath(self.root / path)))
@@ -180,6 +247,53 @@ class Workspace:
         except (OSError, ToolError):
             return ignores
         return ((prefix, Patterns(text.split("\n"))), *ignores)
+
+
+def contents(real: str | Path) -> bytes:
+    with open(os.open(real, os.O_RDONLY | _OPEN_FLAGS), "rb", buffering=0) as file:
+        return file.readall()
+
+
+def as_text(raw: bytes, label: str) -> tuple[str, str]:
+    if (decoded := decode(raw)) is None:
+        raise _unreadable(f"{label} is a binary file of {len(raw)} bytes, not text.")
+    text, encoding = decoded
+    if _PRIVATE_KEY.search(text):
+        raise _hidden(label)
+    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+
+
+def holds_key(raw: bytes) -> bool:
+    raw = raw.replace(b"\0", b"")  # UTF-16
+    return b"PRIVATE KEY" in raw and bool(_PRIVATE_KEY.search(raw.decode("latin-1")))
+
+
+def stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def replace_file(real: Path, raw: bytes, mode: int | None = None) -> None:
+    """Write all of it or none. An existing file keeps its owner, and its mode if none is given."""
+    real.parent.mkdir(parents=True, exist_ok=True)
+    draft = real.with_name(f".{os.urandom(8).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            with contextlib.suppress(OSError, AttributeError):  # a new file, or not ours to give
+                status = real.stat()
+                mode = stat.S_IMODE(status.st_mode) if mode is None else mode
+                os.chown(draft, status.st_uid, status.st_gid)
+            if mode is not None:
+                draft.chmod(mode)
+            file.write(raw)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(real)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _existing(paths: list[Path]) -> list[Path]:
+    return sorted(set(filter(os.path.exists, paths)))
 
 
 def _ignored(path: str, ignores: Ignores) -> bool:

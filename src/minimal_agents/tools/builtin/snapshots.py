@@ -1,0 +1,207 @@
+"""What each tool call changed in a workspace, kept so that it can be undone.
+
+A call has a file KEY.open with the state before it, which becomes KEY.json with what it changed.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import stat
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from ...contracts.errors import ConfigError
+from ...contracts.observation import ToolError
+from ...paths import home
+from ...threads import in_thread
+from .blobs import Blobs, name_of
+from .workspace import MAX_FILE_BYTES, Workspace, contents, holds_key, replace_file, stamp
+
+_BUDGET = {False: 2**30, True: 64 * 2**20}  # bytes copied at once, by whether git ignores them
+_LEAST_COST = 8192  # of one file, so that the budget limits their number too
+_PULSE = 0.5  # seconds
+
+
+class Entry(NamedTuple):
+    kind: str = "absent"  # or file, link, folder, or uncopied
+    mode: int = 0
+    content: str = ""  # a blob's name, a link's target, or an uncopied file's stamp
+
+
+class Change(NamedTuple):
+    path: Path
+    before: Entry
+    after: Entry
+
+
+ABSENT, _UNKNOWN = Entry(), Entry("uncopied")
+_Scan = dict[str, tuple[str, Entry]]  # by path: its stamp and its entry
+
+
+class Snapshots:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._known: _Scan = {}
+        self._pruned = ""
+
+    @contextlib.asynccontextmanager
+    async def around(
+        self, key: str, paths: Sequence[str | Path] | None = None
+    ) -> AsyncIterator[None]:
+        """Record what the block does to `paths`, or to the whole workspace."""
+        if not key:
+            yield
+            return
+        record = await in_thread(self._open, key, paths)
+        pulse = asyncio.create_task(_show_life(_file(key, "open")))
+        try:
+            yield
+        finally:
+            pulse.cancel()
+            with contextlib.suppress(OSError):  # the record stays open, as after a crash
+                await in_thread(self._close, key, record)
+
+    def _open(self, key: str, paths: Sequence[str | Path] | None) -> dict[str, Any]:
+        workspace = self._workspace
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        _save(key, "json", _changes(key))  # closes an earlier try
+        named = None if paths is None else list(self._with_parents(paths))
+        _save(key, "open", None)  # holds off pruning
+        record = {
+            "root": str(workspace.root),
+            "hidden": [(isinstance(entry, str), str(entry)) for entry in workspace.hidden],
+            "paths": named,
+            "before": self._scan(named),
+        }
+        _save(key, "open", record)
+        return record
+
+    def _close(self, key: str, record: dict[str, Any]) -> None:
+        _save(key, "json", [*(_load(key, "json") or ()), *self._compare(record)])
+        _file(key, "open").unlink()
+
+    def _compare(self, record: dict[str, Any], until: float | None = None) -> Iterator[Any]:
+        before, after = record["before"], self._scan(record["paths"])
+        for path in before.keys() | after.keys():
+            (then, old), (now, new) = before.get(path, ("", ABSENT)), after.get(path, ("", ABSENT))
+            if tuple(old) != new and not (then == now and "uncopied" in (old[0], new.kind)):
+                late = until and now and new.kind != "folder" and int(now.split()[2]) / 1e9 > until
+                yield os.path.join(record["root"], path), old, _UNKNOWN if late else new
+
+    def _with_parents(self, paths: Sequence[str | Path]) -> Iterator[str]:
+        for path in paths:
+            with contextlib.suppress(ToolError):
+                inner = self._workspace.writable(str(path)).relative_to(self._workspace.root)
+                yield from (part.as_posix() for part in (inner, *inner.parents[:-1]))
+
+    def _scan(self, paths: list[str] | None) -> _Scan:
+        if self._pruned != (pruned := _load("pruned", "mark")):
+            self._known, self._pruned = {}, pruned
+        root, ours = str(self._workspace.root), str(_folder())
+        listed: Iterable[tuple[str, Any, bool, bool]] = (
+            self._workspace.everything() if paths is None else [(p, 0, False, False) for p in paths]
+        )
+        found, budget, recent = _Scan(), dict(_BUDGET), time.time() - 2
+        batch, size, stored = list[bytes](), 0, True
+        for path, _, closed, ignored in listed:
+            if (real := os.path.join(root, path)).startswith(ours):
+                continue
+            try:
+                status = os.lstat(real)
+            except OSError:
+                continue
+            now = stamp(status)
+            if closed or self._known.get(path, ("",))[0] == now:
+                found[path] = (now, _UNKNOWN) if closed else self._known[path]
+                continue
+            entry, raw = examine(real, status, min(budget[ignored], MAX_FILE_BYTES))
+            found[path] = now, entry
+            if raw is not None:
+                budget[ignored] -= max(len(raw), _LEAST_COST)
+                batch.append(raw)
+                if (size := size + len(raw)) > MAX_FILE_BYTES:
+                    batch, size, stored = [], 0, blobs().put(batch) and stored
+            # A file written within one tick of its clock could change again and keep its stamp.
+            if paths is None and (raw is None or status.st_ctime < recent):
+                self._known[path] = found[path]
+        if not (blobs().put(batch) and stored):
+            self._known = {}
+        return found
+
+
+def examine(real: str | Path, status: os.stat_result, limit: int) -> tuple[Entry, bytes | None]:
+    """What is at a path, and its bytes if they may be copied."""
+    mode = stat.S_IMODE(status.st_mode)
+    with contextlib.suppress(OSError):
+        if stat.S_ISDIR(status.st_mode):
+            return Entry("folder", mode), None
+        if stat.S_ISLNK(status.st_mode):
+            return Entry("link", 0, os.readlink(real)), None
+        small = stat.S_ISREG(status.st_mode) and status.st_size <= limit
+        if small and not holds_key(raw := contents(real)):
+            return Entry("file", mode, name_of(raw)), raw
+    return Entry("uncopied", mode, stamp(status)), None
+
+
+def changes_of(key: str) -> list[Change] | None:
+    """What a call changed, in order. None if it was not a call that keeps snapshots."""
+    if not _file(key, "json").exists():
+        return None
+    return [Change(Path(path), Entry(*old), Entry(*new)) for path, old, new in _changes(key)]
+
+
+def forget(keys: Iterable[str]) -> None:
+    """Remove these calls' records, and every copy that no other record needs."""
+    files = [path for key in keys for end in ("json", "open") if (path := _file(key, end)).exists()]
+    for path in files:
+        path.unlink()
+    if not files or any(p.stat().st_mtime > time.time() - 600 for p in _folder().glob("*.open")):
+        return  # a call may be storing copies now, so these go with the next deletion
+    _save("pruned", "mark", str(time.time()))
+    entries = [old for p in _folder().glob("*.json") for _, old, _ in json.loads(p.read_bytes())]
+    for record in filter(None, (json.loads(p.read_bytes()) for p in _folder().glob("*.open"))):
+        entries += [entry for _, entry in record["before"].values()]
+    blobs().keep_only({content for kind, _, content in entries if kind == "file"})
+
+
+def blobs() -> Blobs:
+    return Blobs(_folder() / "git")
+
+
+def _changes(key: str) -> list[Any]:
+    """After a crash, what changed later than the call's last sign of life is not its work."""
+    done = _load(key, "json") or []
+    if record := _load(key, "open"):
+        hidden = [entry if pattern else Path(entry) for pattern, entry in record["hidden"]]
+        until = _file(key, "open").stat().st_mtime + 2 * _PULSE
+        with contextlib.suppress(ConfigError):  # the workspace has gone
+            done += Snapshots(Workspace(record["root"], hidden))._compare(record, until)
+    return done
+
+
+async def _show_life(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            await asyncio.sleep(_PULSE)
+            os.utime(path)
+
+
+def _folder() -> Path:
+    return home() / "snapshots"
+
+
+def _file(key: str, ending: str) -> Path:
+    return _folder() / f"{quote(key, safe='')}.{ending}"
+
+
+def _save(key: str, ending: str, value: Any) -> None:
+    replace_file(_file(key, ending), json.dumps(value).encode())
+
+
+def _load(key: str, ending: str) -> Any:
+    path = _file(key, ending)
+    return json.loads(path.read_bytes()) if path.exists() else None
