@@ -1,0 +1,133 @@
+"""Shell commands in the workspace."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
+from ...contracts.tools import ToolContext, ToolExample
+from ...threads import in_thread
+from ..base import Tool
+from ..schema import Schema
+from .process import run_shell
+from .sandbox import Sandbox
+from .snapshots import Snapshots
+from .toolchains import project_programs
+from .workspace import Workspace
+
+_DEFAULT_SECONDS = 120
+_MAX_SECONDS = 1_800
+_MAX_COMMAND_BYTES = 100_000
+_INHERITED = (
+    "HOME USER LOGNAME LANG LANGUAGE LC_ALL LC_CTYPE TZ TMPDIR VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT "
+    "PYENV_VERSION JAVA_HOME GOROOT RUSTUP_HOME SYSTEMROOT SYSTEMDRIVE WINDIR COMSPEC PATHEXT "
+    "TEMP TMP USERPROFILE APPDATA LOCALAPPDATA PROGRAMFILES"
+)
+_PROXIES = "http_proxy https_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY"
+_UNATTENDED = {
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
+    **dict.fromkeys(("PAGER", "GIT_PAGER"), "cat"),
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "TERM": "dumb",
+    "NO_COLOR": "1",
+    "PYTHONUNBUFFERED": "1",  # or a timeout loses what was printed
+    "PYTHONDONTWRITEBYTECODE": "1",  # cached code outlives a same-sized edit in the same second
+}
+
+
+def command_tool(
+    workspace: str | Path,
+    *,
+    hidden: Sequence[str | Path] = (),
+    read_only: Sequence[str | Path] = (),
+    network: bool = False,
+    sandbox: bool = True,
+) -> Tool:
+    """`run_command`. Where no sandbox can be had it asks each time, unless `sandbox` is false."""
+    read_only = [read_only] if isinstance(read_only, str | Path) else read_only
+    folder = Workspace(workspace, hidden, read_only)
+    return _CommandTool(folder, Sandbox(folder, read_only, network) if sandbox else None, network)
+
+
+class _CommandTool(Tool):
+    risk = "execute"
+    zone = "commands"
+    timeout = _MAX_SECONDS + 120  # the command's own limit comes first, and keeps its output
+    examples = (
+        ToolExample(
+            {"command": "python hello.py"},
+            task="Run hello.py.",
+            result="Exit code 0\nHello",
+            answer="It printed Hello.",
+        ),
+    )
+
+    def __init__(self, workspace: Workspace, sandbox: Sandbox | None, network: bool) -> None:
+        super().__init__("run_command", "Run a shell command in the workspace.")
+        self._root, self._sandbox, self._network = workspace.root, sandbox, network
+        self._snapshots = Snapshots(workspace)
+        self._always_ask = False
+
+    @property
+    def confirm(self) -> bool:
+        return self._always_ask or bool(self._sandbox and self._sandbox.obstacle)
+
+    @confirm.setter
+    def confirm(self, value: bool) -> None:
+        self._always_ask = value
+
+    @property
+    def outbound(self) -> bool:  # type: ignore[override]
+        return self._network or not self._sandbox or bool(self._sandbox.obstacle)
+
+    def get_schema(self) -> Schema:
+        seconds = {"type": "number", "description": "Seconds", "default": _DEFAULT_SECONDS}
+        seconds |= {"exclusiveMinimum": 0, "maximum": _MAX_SECONDS}
+        fields = {"command": {"type": "string"}, "timeout": seconds}
+        return {"type": "object", "properties": fields, "required": ["command"]}
+
+    def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
+        # Escaped, or a control character could make a terminal show another command.
+        command = _command(self._prepare(arguments))
+        shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in command)
+        if self._sandbox and (obstacle := self._sandbox.obstacle):
+            return f"$ {shown}\nNo sandbox: {obstacle}. Your files and network are open to it."
+        return f"$ {shown}"
+
+    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
+        command, seconds = _command(values), values.get("timeout") or _DEFAULT_SECONDS
+        async with self._snapshots.around(context.idempotency_key):
+            with contextlib.ExitStack() as cleanup:
+                prefix = await in_thread(self._confinement, cleanup)
+                environment = self._environment() | ({"TMPDIR": "/tmp"} if prefix else {})
+                code, output = await run_shell(prefix, command, self._root, environment, seconds)
+        if code is None:
+            message = f"Stopped after {seconds:g} seconds. Output so far:\n{output}"
+            advice = "Run less at once, or give a larger timeout."
+            return ToolResponse.error(ToolErrorCode.TIMEOUT, message, suggestion=advice)
+        return ToolResponse.success(f"Exit code {code}\n{output}".removesuffix("\n"))
+
+    def _confinement(self, cleanup: contextlib.ExitStack) -> list[str]:
+        sandbox = self._sandbox
+        return sandbox.prepare(cleanup) if sandbox and not sandbox.obstacle else []
+
+    def _environment(self) -> dict[str, str]:
+        kept = {name: os.environ[name] for name in _INHERITED.split() if name in os.environ}
+        if self.outbound:  # a proxy's address is passed on only if it holds no password
+            kept |= {n: v for n in _PROXIES.split() if "@" not in (v := os.environ.get(n, "@"))}
+        folders = [*project_programs(self._root), *os.get_exec_path(), Path(sys.executable).parent]
+        return kept | _UNATTENDED | {"PATH": os.pathsep.join(map(str, folders))}
+
+
+def _command(values: dict[str, Any]) -> str:
+    command: str = values["command"]
+    size = len(command.encode(errors="replace"))
+    if not command.strip() or "\0" in command or size > _MAX_COMMAND_BYTES:
+        message = f"A command has 1 to {_MAX_COMMAND_BYTES} bytes, and no NUL character."
+        advice = "Give a shell command. Put a long script in a file and run that."
+        raise ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice)
+    return command
