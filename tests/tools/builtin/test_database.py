@@ -83,3 +83,32 @@ def test_a_missing_or_foreign_file_is_refused_at_once(tmp_path):
     (tmp_path / "a.db").write_text("just some words")
     with pytest.raises(ConfigError, match="SQLite"):
         database_tool(tmp_path / "a.db")
+
+
+def test_a_misspelt_quoted_name_is_never_taken_for_text(path):
+    assert "single quotes" in query(path, 'SELECT SUM("idd") FROM orders').error_info["suggestion"]
+    sql = """SELECT "id", '"x"' FROM orders WHERE region = "华东" """
+    assert query(path, sql).data["rows"] == [[1, '"x"']]
+
+
+def test_a_wide_table_still_offers_near_columns(path):
+    change(path, f"CREATE TABLE wide(price, {', '.join(f'field_{n}' for n in range(400))})")
+    assert "wide(price" in query(path, "SELECT prise FROM wide").error_info["suggestion"]
+
+
+def test_the_example_counts_a_real_table_until_the_data_changes(path):
+    made = database_tool(path)
+    assert made.to_spec().examples[1].answer == "There are 1 orders records."
+    change(path, "INSERT INTO orders VALUES (2, 'x')")
+    assert [e for e in made.to_spec().examples if "orders" in e.answer] == []
+
+
+def test_sqlite_and_csv_files_join_and_stay_current_and_read_only(path):
+    sheet = path.with_name("orders.csv")
+    sheet.write_text("id,limit\n1,5\n")
+    made = database_tool(path, sheet)
+    assert made.description.endswith('orders(id, region); db2.orders(id, "limit")')
+    assert made.run({"sql": "DELETE FROM db2.orders"}).error_info["code"] == "permission_denied"
+    sheet.write_text("id,limit\n1,50\n")
+    sql = 'SELECT region, "limit" FROM orders JOIN db2.orders USING (id)'
+    assert made.run({"sql": sql}).data["rows"] == [["华东", 50]]

@@ -1,10 +1,16 @@
-"""Read-only SQL on a SQLite file."""
+"""Read-only SQL on SQLite and CSV files."""
 
 import difflib
+import functools
 import os
+import re
 import sqlite3
+import threading
 import time
-from contextlib import closing
+import uuid
+import weakref
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +20,7 @@ from ...contracts.tools import ToolExample
 from ..base import Tool
 from ..function import tool
 from ..results import to_plain
+from .csv_import import Notes, import_csv
 
 _MAX_ROWS = 100
 _MAX_CHARACTERS = 1_000_000
@@ -38,6 +45,10 @@ _INSPECTING = {
     "foreign_key_list",
     "data_version",  # full-text tables ask for it
 }
+_CSV = {".csv", ".tsv", ".tab", ".txt"}
+_QUOTED = re.compile(
+    r"""(?is)'[^']*'|`[^`]*`|\[.*?]|--[^\n]*|/\*.*?\*/|(?:=|<>|\bLIKE)\s*"[^"]*"(?!")|"((?:[^"]|"")*)\""""
+)
 _EXAMPLE = ToolExample(
     {"sql": "SELECT colour FROM kite GROUP BY colour ORDER BY COUNT(*) DESC LIMIT 1"},
     task="Which colour of kite is the most common?",
@@ -48,39 +59,63 @@ _EXAMPLE = ToolExample(
 Tables = dict[str, list[str]]
 
 
-def database_tool(path: str | Path) -> Tool:
-    """`query_database`, whose description lists the file's tables and columns as they are now."""
-    database = _Database(path)
-    query = database.query_database
-    query.examples = (_EXAMPLE, *database.live_examples())
-    return query
+def database_tool(path: str | Path, *more_paths: str | Path) -> Tool:
+    """`query_database` on SQLite, CSV and TSV files. Its description lists their tables."""
+    return _Database([Path(p).expanduser().resolve() for p in (path, *more_paths)]).tool
 
 
 class _Database:
-    def __init__(self, path: str | Path) -> None:
-        self._path = Path(path).expanduser().resolve()
+    def __init__(self, paths: list[Path]) -> None:
+        for path in paths:
+            if not path.is_file():
+                raise ConfigError(f"There is no database file at {path}. Check the path.")
+        self._paths = list(dict.fromkeys(paths))
+        self._sheets = [path for path in self._paths if path.suffix.lower() in _CSV]
+        self._files = [path for path in self._paths if path not in self._sheets]
         self._described: tuple[object, str] = (None, "")
-        if not self._path.is_file():
-            raise ConfigError(f"There is no database file at {path}. Check the path.")
+        self._imported = _version([])
+        self._memory, self._lock = "", threading.Lock()
+        self._notes: Notes = {}
+        self._release: Callable[[], object] = lambda: None
+        self.tool = self.query_database
+        self._import()
         try:
             self._describe(wait=_SECONDS)
         except (sqlite3.Error, OSError) as error:
             raise ConfigError(
-                f"{path} cannot be read as a SQLite database: {error}. Name a readable SQLite file."
+                f"{', '.join(map(str, self._files))} cannot be read as a SQLite database: {error}. "
+                "Name a readable SQLite file, or save the data as .csv."
             ) from None
+        self.tool.examples = (_EXAMPLE, *self._live_examples())
+
+    def _import(self) -> None:
+        """Load the CSV files, if they changed, into a database that lasts while it is open."""
+        if (version := _version(self._sheets)) == self._imported:
+            return
+        uri, notes = f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", {}
+        keeper = sqlite3.connect(uri, uri=True, check_same_thread=False)
+        for path in self._sheets:
+            try:
+                notes.update(import_csv(path, keeper))
+            except (ValueError, OSError, sqlite3.Error) as error:
+                keeper.close()
+                raise ConfigError(f"{path} cannot be read as a table: {error}.") from None
+        self._memory, self._notes, self._imported = uri, notes, version
+        self._release()
+        self._release = weakref.finalize(self, keeper.close)
 
     def _describe(self, wait: float = 0.05) -> str:
-        """Called every turn, on the event loop, so it opens the file only after a change."""
-        files = (self._path, f"{self._path}-wal")
-        stats = [os.stat(file) for file in files if os.path.exists(file)]
-        version = [(stat.st_mtime_ns, stat.st_size) for stat in stats]
+        """Called every turn, on the event loop, so it opens the files only after a change."""
+        version = _version(self._paths), self._memory
         if version != self._described[0]:
+            # The count may be wrong now, and a new one at each write would spoil prompt caches.
+            self.tool.examples = (_EXAMPLE,)
             with closing(self._connect(wait)) as connection:
                 listing = _listing(_tables(connection))
             self._described = version, f"{_PURPOSE} Tables: {listing}"
         return self._described[1]
 
-    def live_examples(self) -> list[ToolExample]:
+    def _live_examples(self) -> list[ToolExample]:
         """A count of a real table. A small model copies an example's names, not the listing's."""
         deadline = time.monotonic() + _EXAMPLE_SECONDS
         try:
@@ -95,11 +130,15 @@ class _Database:
         task, answer = f"How many {records} are there?", f"There are {count} {records}."
         return [ToolExample({"sql": sql}, task, as_text(found), answer)]
 
-    @tool(risk="read", description=_describe, examples=[_EXAMPLE])
+    @tool(risk="read", zone="data", description=_describe, examples=[_EXAMPLE])
     def query_database(self, sql: str) -> dict[str, Any]:
-        refused, deadline = [], time.monotonic() + _SECONDS
+        with self._lock:
+            self._import()
+            connection = self._connect(_SECONDS / 2)
+        refused, read, deadline = [], set(), time.monotonic() + _SECONDS
 
-        def authorize(action: int, subject: str | None, *_: str | None) -> int:
+        def authorize(action: int, subject: str | None, column: str | None, *_: str | None) -> int:
+            read.update([(str(subject).lower(), column), (str(subject).lower(), "")])
             if action in _READING:
                 return sqlite3.SQLITE_OK
             if action == sqlite3.SQLITE_PRAGMA and str(subject).lower() in _INSPECTING:
@@ -109,38 +148,62 @@ class _Database:
             refused.append(action)
             return sqlite3.SQLITE_DENY
 
-        with closing(self._connect(_SECONDS / 2)) as connection:
+        with closing(connection):
             connection.set_authorizer(authorize)
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 1_000)
             try:
-                return _fetch(connection.execute(sql))
+                found = _fetch(connection.execute(_strict(sql)))
             except sqlite3.Error as error:
                 if refused:
                     message = "The database is read-only. Only SELECT and WITH queries run."
                     raise ToolError(ToolErrorCode.PERMISSION_DENIED, message) from None
                 connection.set_progress_handler(None, 0)
+                connection.set_authorizer(None)
                 raise _explain(error, sql, connection) from None
+        notes = [
+            f"{table}.{column} {note}" if column else f"{table}: {note}"
+            for (table, column), note in self._notes.items()
+            if (table.lower(), column) in read
+        ]
+        return {"file_notes": notes, **found} if notes else found
 
     def _connect(self, wait: float) -> sqlite3.Connection:
-        uri = f"{self._path.as_uri()}?mode=ro"
-        if not os.access(self._path.parent, os.W_OK) and not os.path.exists(f"{self._path}-wal"):
-            with self._path.open("rb") as file:
-                if file.read(19)[18:] == b"\2":  # WAL mode, whose side files cannot be made here
-                    uri += "&immutable=1"
-        connection = sqlite3.connect(uri, timeout=wait, uri=True, isolation_level=None)
+        first, *others = [*map(_uri, self._files), *filter(None, [self._memory])]
+        connection = sqlite3.connect(first, timeout=wait, uri=True, isolation_level=None)
+        for number, uri in enumerate(others, 2):
+            connection.execute(f"ATTACH ? AS db{number}", [uri])
+        connection.execute("PRAGMA query_only = ON")
         connection.text_factory = lambda raw: raw.decode(errors="replace")
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
         return connection
+
+
+def _version(paths: list[Path]) -> object:
+    files = [file for path in paths for file in (path, f"{path}-wal") if os.path.exists(file)]
+    return [(s.st_mtime_ns, s.st_size) for s in map(os.stat, files) if s.st_size] or bool(paths)
+
+
+def _uri(path: Path) -> str:
+    if not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal"):
+        with path.open("rb") as file:
+            if file.read(19)[18:] == b"\2":  # WAL mode, whose side files cannot be made here
+                return f"{path.as_uri()}?mode=ro&immutable=1"
+    return f"{path.as_uri()}?mode=ro"
+
+
+def _strict(sql: str) -> str:
+    """SQLite takes a misspelt name in double quotes for a string, in silence. Not in backticks."""
+
+    def requote(found: re.Match[str]) -> str:
+        return "`" + found[1].replace('""', '"').replace("`", "``") + "`" if found[1] else found[0]
+
+    return _QUOTED.sub(requote, sql)
 
 
 def _fetch(cursor: sqlite3.Cursor) -> dict[str, Any]:
     if cursor.description is None:
         raise sqlite3.OperationalError("there is no query")
     columns = [column[0] for column in cursor.description]
-    for name in columns:
-        if name.startswith('"') and name.endswith('"') and name.count('"') == 2:
-            # SQLite takes a misspelt name in double quotes for a string, in silence.
-            raise sqlite3.OperationalError(f"no such column: {name}")
     rows: list[Any] = []
     size, more = 0, {}
     for row in cursor:
@@ -164,7 +227,11 @@ def _explain(error: sqlite3.Error, sql: str, connection: sqlite3.Connection) -> 
         column = message.rpartition(": ")[2].rpartition(".")[2].strip('"').lower()
         named = {k: v for k, v in tables.items() if k.strip('"').lower() in sql.lower()}
         owners = {k: v for k, v in tables.items() if column in (c.strip('"').lower() for c in v)}
-        advice = f"Use these columns: {_listing(named | owners or tables)}"
+        shown = named | owners or tables
+        if len(str(shown)) > _SCHEMA_BUDGET:
+            shown = {k: difflib.get_close_matches(column, v, 20, 0) for k, v in shown.items()}
+        advice = f"Use these columns: {_listing(shown)}"
+        advice += ". Put text values in single quotes." if '"' in sql else ""
     elif message.startswith("no such table"):
         names = {name.lower(): name for name in _tables(connection)}
         near = difflib.get_close_matches(message.rpartition(": ")[2].lower(), names, 20, 0)
@@ -174,26 +241,31 @@ def _explain(error: sqlite3.Error, sql: str, connection: sqlite3.Connection) -> 
 
 def _tables(connection: sqlite3.Connection) -> Tables:
     """Tables and views with their columns, each name as it must be written in a query."""
-    tables = {}
-    for (name,) in connection.execute(
-        "SELECT name FROM sqlite_master WHERE type IN ('table', 'view') "
-        "AND name NOT GLOB 'sqlite_*' ORDER BY name"
-    ).fetchall():
-        try:
-            found = connection.execute(
-                "SELECT name FROM pragma_table_xinfo(?) WHERE hidden != 1", [name]
-            )
-            tables[_quoted(name)] = [_quoted(column) for (column,) in found]
-        except sqlite3.OperationalError:  # a broken view, or a table that needs an extension
-            continue
+    tables: Tables = {}
+    for _, schema, _ in connection.execute("PRAGMA database_list").fetchall():
+        for (name,) in connection.execute(
+            f"SELECT name FROM {schema}.sqlite_master WHERE type IN ('table', 'view') "
+            "AND name NOT GLOB 'sqlite_*' ORDER BY name"
+        ).fetchall():
+            sql = "SELECT name FROM pragma_table_xinfo(?, ?) WHERE hidden != 1"
+            try:
+                columns = [_quoted(column) for (column,) in connection.execute(sql, [name, schema])]
+            except sqlite3.OperationalError:  # a broken view, or a table that needs an extension
+                continue
+            shadowed = schema != "main" and _quoted(name).lower() in map(str.lower, tables)
+            tables[f"{schema}." * shadowed + _quoted(name)] = columns
     return tables
 
 
+@functools.lru_cache(4096)
 def _quoted(name: str) -> str:
-    common_keyword = name.lower() in ("order", "group", "index", "from", "to", "values", "table")
-    return (
-        name if name.isidentifier() and not common_keyword else '"' + name.replace('"', '""') + '"'
-    )
+    """SQLite itself says whether a name is a keyword."""
+    quoted = '"' + name.replace('"', '""') + '"'
+    if name.isidentifier():
+        with suppress(sqlite3.Error), closing(sqlite3.connect(":memory:")) as probe:
+            if probe.execute(f"SELECT {name} FROM (SELECT 7 AS {quoted})").fetchone() == (7,):
+                return name
+    return quoted
 
 
 def _listing(tables: Tables) -> str:

@@ -1,0 +1,91 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.tools.builtin import csv_import, database_tool
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sheets") / "My sales.csv"
+
+    def read(text, encoding="utf-8", sql="SELECT * FROM My_sales"):
+        path.write_bytes(text.encode(encoding))
+        return database_tool(path).run({"sql": sql}).data
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "地区,zip,sum\n华东,012,1234.5\n华北,300,-2\n",
+        "sep=;\r\n地区;zip;sum\r\n华东;012;1.234,50\r\n\r\n华北;300;-2,00\r\n",
+        "Report\n\n地区\tzip\tsum\n华东\t012\t$1,234.50\n华北\t300\t($2)\n合计\t\t1232.5\n\nBy us",
+        "Printed,today,\n地区,zip,sum\n华东,012,1234.5\n地区,zip,sum\n华北,300,-2\n",
+        "```csv\n地区, zip, sum,\n,,$,\n华东, 012, 1 234.5,\n华北, 300, -2,\n```\n",
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text, encoding):
+    data = read(text, encoding)
+    assert data["columns"] == ["地区", "zip", "sum"]
+    assert data["rows"] == [["华东", "012", 1234.5], ["华北", "300", -2]]
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "note"),
+    [
+        ("a;b\nx;1.234\n", [["x", "1.234"]], "'1.234' (line 2)"),
+        ("a;b\nx;$1\ny;€2\n", [["x", "$1"], ["y", "€2"]], "another unit"),
+        ("a,b\nx,1\ny,2\nz,few\n", [["x", "1"], ["y", "2"], ["z", "few"]], "'few' (line 4)"),
+        ("a,b\nx,01/02/2024\n", [["x", "01/02/2024"]], "day and month"),
+        ("a,b\n31/1/2024,n/a\n1/2/2024,3\n", [["2024-01-31", None], ["2024-02-01", 3]], "n/a"),
+        ("a,b\nx,1\nTotal,1\n", [["x", 1]], "line 3 'Total 1'"),
+        ("a,b\nx,1\ny\n", [["x", 1], ["y", None]], "Short rows"),
+        ("x,1\ny,2\n", [["x", 1], ["y", 2]], "not a header"),
+        ("a\n1,5\n2%\n", [["1,5"], ["2%"]], "another unit"),
+        ("a\nEast\neast\n", [["East"], ["east"]], "counts apart"),
+        ("date\n45306\n", [[45306]], "may count days"),
+    ],
+)
+def test_the_model_is_told_what_is_left_out_or_in_doubt(read, text, rows, note):
+    data = read(text)
+    assert data["rows"] == rows
+    assert note in " ".join(data["file_notes"])
+
+
+def test_headers_become_distinct_and_only_columns_read_have_notes(read):
+    assert read(",a,A\n1,2,03\n")["columns"] == ["column_1", "a", "A_2"]
+    assert "file_notes" not in read(",a,A\n1,2,03\n", sql="SELECT a FROM my_sales")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,b\nx,1\ny,1,234\n", "line 3 has more cells.*'234'"),
+        ('a,b\nx,"1\ny,2\n', "line 2.*Close each quote"),
+        ("\n", "empty"),
+        ("a\n" * 600, "is over"),
+    ],
+)
+def test_a_file_that_cannot_be_read_safely_is_refused(read, text, cause, monkeypatch):
+    monkeypatch.setattr(csv_import, "_MAX_BYTES", 1000)
+    with pytest.raises(ConfigError, match=cause):
+        read(text)
+
+
+WORDS = st.text('xy,;"\n ', max_size=6).map(lambda inside: f"k{inside}k")
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.lists(st.tuples(WORDS, st.integers(-(10**9), 10**9)), max_size=5), st.sampled_from(",;\t")
+)
+def test_what_a_csv_writer_wrote_comes_back(read, rows, delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("a", "b"), *rows])
+    assert read(text.getvalue())["rows"] == [list(row) for row in rows]
