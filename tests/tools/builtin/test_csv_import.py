@@ -28,7 +28,7 @@ def read(tmp_path_factory):
         "sep=;\r\n地区;zip;sum\r\n华东;012;1.234,50\r\n\r\n华北;300;-2,00\r\n",
         "Report\n\n地区\tzip\tsum\n华东\t012\t$1,234.50\n华北\t300\t($2)\n合计\t\t1232.5\n\nBy us",
         "Printed,today,\n地区,zip,sum\n华东,012,1234.5\n地区,zip,sum\n华北,300,-2\n",
-        "```csv\n地区, zip, sum,\n,,$,\n华东, 012, 1 234.5,\n华北, 300, -2,\n```\n",
+        "```csv\n地区, zip, sum,\n,-,$,\n华东, 012, 1 234.5,\n华北, 300, -2,\n```\n",
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text, encoding):

@@ -15,7 +15,7 @@ _MAX_BYTES = 32 * 2**20
 _MAX_COLUMNS = 500
 _SAMPLE = 200  # rows
 _FENCE = re.compile(r"\A```\w*|(?<=\n)```\s*\Z")
-_UNIT = re.compile(r"[$€£¥%元]|[(\[（]\D{1,8}[)\]）]")
+_UNIT = re.compile(r"[-$€£¥%元]|[(\[（]\D{1,8}[)\]）]")
 _TOTAL = re.compile(
     r"(?i)((grand |sub-? ?)?totals?|sum|summe|gesamt|[合总小共] *计|总和|汇总)( *\(.*\))? *[:：]?"
 )
@@ -125,7 +125,7 @@ def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[s
     for line, row in rows[at + 1 : end]:
         label, *rest = filter(None, row)
         total = width > 1 and _TOTAL.fullmatch(label)
-        units = not body and all(map(_UNIT.fullmatch, [label, *rest]))
+        units = not body and width > 1 and all(map(_UNIT.fullmatch, [label, *rest]))
         if (
             units
             or row == header
