@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ...contracts.tools import ToolExample
+from ...contracts.tools import ToolContext, ToolExample
 from ..base import Tool
-from ..function import tool
-from .workspace import MAX_FILE_BYTES, Patterns, Workspace
+from .workspace import MAX_FILE_BYTES, Patterns, Workspace, as_text
+from .writing import FileTool, remember, writers
 
 _PAGE = 8_000
 _MAX_ENTRIES = 200
@@ -44,20 +44,38 @@ _SEARCH = ToolExample(
 )
 
 
-def file_tools(workspace: str | Path, *, hidden: Sequence[str | Path] = ()) -> list[Tool]:
-    """`read_file`, `list_files` and `search`. `hidden` adds paths or .gitignore patterns."""
-    files = _Files(Workspace(workspace, hidden))
-    return [files.read_file, files.list_files, files.search]
+def file_tools(
+    workspace: str | Path,
+    *,
+    hidden: Sequence[str | Path] = (),
+    read_only: Sequence[str | Path] = (),
+) -> list[Tool]:
+    """`read_file`, `list_files`, `search`, `write_file` and `edit_file`.
+
+    `hidden` adds paths or .gitignore patterns that no tool sees, and `read_only` adds paths.
+    """
+    place = Workspace(workspace, hidden, read_only)
+    files = _Files(place)
+    return [
+        FileTool(place, files.read_file, risk="read", examples=[_READ]),
+        FileTool(place, files.list_files, risk="read", examples=[_LIST]),
+        FileTool(place, files.search, risk="read", examples=[_SEARCH]),
+        *writers(place),
+    ]
 
 
 class _Files:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
 
-    @tool(risk="read", examples=[_READ])
-    def read_file(self, path: str, start_line: int = 1, end_line: int = -1) -> ToolResponse:
+    def read_file(
+        self, context: ToolContext, path: str, start_line: int = 1, end_line: int = -1
+    ) -> ToolResponse:
         """Read a text file."""
-        text, _ = self._workspace.read(self._workspace.find(path), path)
+        real = self._workspace.find(path)
+        raw = self._workspace.read_bytes(real, path)
+        text, _ = as_text(raw, path)
+        remember(context, real, raw)
         if not text:
             return ToolResponse.success("[The file is empty]")
         lines = text.removesuffix("\n").split("\n")
@@ -76,7 +94,6 @@ class _Files:
             page += f"\n[Lines {first}-{end} of {len(lines)}{onward}]"
         return ToolResponse.success(page)
 
-    @tool(risk="read", examples=[_LIST])
     def list_files(self, path: str = "") -> ToolResponse:
         """List files. path: "." for the workspace, or a subfolder or glob."""
         found = list(islice(self._select(path), _MAX_ENTRIES + 1))
@@ -87,7 +104,6 @@ class _Files:
             lines.append("[There are more. Give a folder or glob as path]")
         return ToolResponse.success("\n".join(lines) or "No files.")
 
-    @tool(risk="read", examples=[_SEARCH])
     def search(self, pattern: str, path: str = "") -> ToolResponse:
         """Find lines in files by text or regex."""
         deadline = time.monotonic() + _SEARCH_SECONDS

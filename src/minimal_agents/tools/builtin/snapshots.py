@@ -9,7 +9,7 @@ import json
 import os
 import stat
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -27,9 +27,13 @@ _PULSE = 0.5  # seconds
 
 
 class Entry(NamedTuple):
-    kind: str = "absent"  # or file, link, folder, or uncopied
+    kind: str = "absent"  # or file, link, folder, uncopied, or later (changed after a crash)
     mode: int = 0
     content: str = ""  # a blob's name, a link's target, or an uncopied file's stamp
+
+    def read(self) -> bytes | None:
+        """Raises `KeyError` if there is no copy."""
+        return None if self.kind == "absent" else blobs().get([self.content])[self.content]
 
 
 class Change(NamedTuple):
@@ -38,7 +42,7 @@ class Change(NamedTuple):
     after: Entry
 
 
-ABSENT, _UNKNOWN = Entry(), Entry("uncopied")
+ABSENT, _CLOSED, _LATER = Entry(), Entry("uncopied"), Entry("later")
 _Scan = dict[str, tuple[str, Entry]]  # by path: its stamp and its entry
 
 
@@ -85,12 +89,14 @@ class Snapshots:
         _file(key, "open").unlink()
 
     def _compare(self, record: dict[str, Any], until: float | None = None) -> Iterator[Any]:
-        before, after = record["before"], self._scan(record["paths"])
+        before = record["before"]
+        uncopied = {_origin(then) for then, old in before.values() if old[0] == "uncopied"}
+        after = self._scan(record["paths"], uncopied)
         for path in before.keys() | after.keys():
             (then, old), (now, new) = before.get(path, ("", ABSENT)), after.get(path, ("", ABSENT))
             if tuple(old) != new and not (then == now and "uncopied" in (old[0], new.kind)):
                 late = until and now and new.kind != "folder" and int(now.split()[2]) / 1e9 > until
-                yield os.path.join(record["root"], path), old, _UNKNOWN if late else new
+                yield os.path.join(record["root"], path), old, _LATER if late else new
 
     def _with_parents(self, paths: Sequence[str | Path]) -> Iterator[str]:
         for path in paths:
@@ -98,7 +104,8 @@ class Snapshots:
                 inner = self._workspace.writable(str(path)).relative_to(self._workspace.root)
                 yield from (part.as_posix() for part in (inner, *inner.parents[:-1]))
 
-    def _scan(self, paths: list[str] | None) -> _Scan:
+    def _scan(self, paths: list[str] | None, uncopied: Container[str] = ()) -> _Scan:
+        """A file whose origin is in `uncopied` stays so, as it may be a secret that was moved."""
         if self._pruned != (pruned := _load("pruned", "mark")):
             self._known, self._pruned = {}, pruned
         root, ours = str(self._workspace.root), str(_folder())
@@ -116,9 +123,10 @@ class Snapshots:
                 continue
             now = stamp(status)
             if closed or self._known.get(path, ("",))[0] == now:
-                found[path] = (now, _UNKNOWN) if closed else self._known[path]
+                found[path] = (now, _CLOSED) if closed else self._known[path]
                 continue
-            entry, raw = examine(real, status, min(budget[ignored], MAX_FILE_BYTES))
+            limit = -1 if _origin(now) in uncopied else min(budget[ignored], MAX_FILE_BYTES)
+            entry, raw = examine(real, status, limit)
             found[path] = now, entry
             if raw is not None:
                 budget[ignored] -= max(len(raw), _LEAST_COST)
@@ -174,13 +182,18 @@ def blobs() -> Blobs:
 
 def _changes(key: str) -> list[Any]:
     """After a crash, what changed later than the call's last sign of life is not its work."""
-    done = _load(key, "json") or []
+    done: list[Any] = _load(key, "json") or []
     if record := _load(key, "open"):
         hidden = [entry if pattern else Path(entry) for pattern, entry in record["hidden"]]
         until = _file(key, "open").stat().st_mtime + 2 * _PULSE
         with contextlib.suppress(ConfigError):  # the workspace has gone
             done += Snapshots(Workspace(record["root"], hidden))._compare(record, until)
     return done
+
+
+def _origin(stamp: str) -> str:
+    """The size and time of writing, which a move keeps."""
+    return stamp.rpartition(" ")[0]
 
 
 async def _show_life(path: Path) -> None:

@@ -1,0 +1,49 @@
+"""The `rewind` command."""
+
+import sys
+from argparse import Namespace
+
+import msgspec
+
+from ..contracts.errors import ConfigError
+from ..core.rewind import RewindReport, rewind
+from ..runtime.session_log import SessionLog
+from .output import print_json, print_text, say
+from .settings import log_of, store_for
+
+_LISTED = 30
+
+
+def run(arguments: Namespace) -> int:
+    store = store_for(arguments)
+    seen = len(log_of(store, arguments.session))
+    log, agreed = SessionLog(store, arguments.session), arguments.yes
+    report = rewind(log, arguments.to, dry_run=not agreed)
+    if not arguments.json:
+        print_text(_describe(report, agreed))
+    if not agreed and not arguments.json and sys.stdin and sys.stdin.isatty():
+        say("Rewind? [y/N]")
+        if agreed := sys.stdin.readline().strip().lower() in ("y", "yes"):
+            if log.state().seq != seen:
+                raise ConfigError("The session moved on after this preview. Rewind again.")
+            done = rewind(log, report.to, dry_run=False)
+            if done != report:
+                print_text(_describe(done, True))
+    if arguments.json:
+        print_json({"rewound": agreed, **msgspec.to_builtins(report)})
+    say(f"Rewound to event {report.to}." if agreed else "Nothing changed. To rewind, add --yes.")
+    return 0 if agreed else 3
+
+
+def _describe(report: RewindReport, done: bool) -> str:
+    lines = [f"{report.diff}The conversation goes back to event {report.to}."]
+    for title, items in (
+        ("Restored" if done else "To restore", report.restored),
+        ("Kept, as something else changed them later", report.kept),
+        ("Cannot be undone", report.cannot_undo),
+    ):
+        if items:
+            lines += [f"{title}:", *(f"  {item}" for item in items[:_LISTED])]
+        if len(items) > _LISTED:
+            lines.append(f"  and {len(items) - _LISTED} more, which --json lists")
+    return "\n".join(lines)

@@ -1,0 +1,85 @@
+"""Taking a session's files and conversation back together."""
+
+from msgspec import Struct
+
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError, StoreError
+from ..contracts.store import Store
+from ..runtime.session_log import SessionLog
+from ..tools.builtin import snapshots
+from ..tools.builtin.restoring import Restoration
+from ..tools.schema import brief
+
+
+class RewindReport(Struct, frozen=True):
+    to: int  # the last event that stands
+    diff: str
+    restored: list[str]
+    kept: list[str]  # something else changed them later
+    cannot_undo: list[str]
+
+
+def rewind(log: SessionLog, to: int | None, dry_run: bool) -> RewindReport:
+    last = log.state().seq
+    events = ev.standing(log.store.read(log.session))
+    to = _target(events, to, log.session)
+    if dry_run:
+        return _undo(events, to, dry_run)
+    with log.rewinding(to):
+        if log.state().seq != last:
+            raise ConfigError(f"Session {log.session!r} has just moved on. Look, and rewind again.")
+        return _undo(events, to, dry_run)
+
+
+def delete(store: Store, session: str) -> None:
+    """Remove a session with its snapshots. Those that a fork inherited belong to its parent."""
+    try:
+        events = store.read(session)
+    except StoreError:  # a damaged session can go too
+        events = []
+    store.delete(session)
+    own = max((event.seq for event in events if isinstance(event, ev.Forked)), default=0)
+    snapshots.forget(e.idempotency_key for e in events[own:] if isinstance(e, ev.ToolStarted))
+
+
+def _target(events: list[ev.Event], to: int | None, session: str) -> int:
+    starts = [event.seq for event in events if isinstance(event, ev.RunStarted)]
+    if not starts:
+        raise ConfigError(f"Session {session!r} has nothing to rewind.")
+    if to is None:
+        return starts[-1] - 1
+    if to != 0 and all(event.seq != to for event in events):
+        raise ConfigError(
+            f"Session {session!r} has no event {to}, or it was already rewound. "
+            f"Choose one that stands, from 0 to {events[-1].seq}."
+        )
+    running: dict[str, ev.ToolStarted] = {}
+    for event in (event for event in events if event.seq <= to):
+        if isinstance(event, ev.RunStarted):
+            running.clear()
+        elif isinstance(event, ev.ToolStarted):
+            running.setdefault(event.step, event)
+        elif isinstance(event, ev.ToolFinished):
+            running.pop(event.step, None)
+    # Files have no state for the middle of a call, so such a call is undone whole.
+    cut = [e.seq - 1 for e in running.values() if snapshots.changes_of(e.idempotency_key)]
+    return min([to, *cut])
+
+
+def _undo(events: list[ev.Event], to: int, dry_run: bool) -> RewindReport:
+    proposed = {e.step: e for e in events if isinstance(e, ev.ToolProposed)}
+    delegating = {ev.parent_of(e.step) for e in events if isinstance(e, ev.ScopeOpened)}
+    started = {e.idempotency_key: e for e in events if isinstance(e, ev.ToolStarted) and e.seq > to}
+    changes, others = list[snapshots.Change](), []
+    for key, event in started.items():
+        if (recorded := snapshots.changes_of(key)) is not None:
+            changes += recorded
+        elif event.effect or not (event.reads_only or event.step in delegating):
+            call = proposed[event.step]
+            others.append(f"{call.tool}({brief(call.arguments, 200)}), event {event.seq}")
+    plan = Restoration(changes)
+    diff = plan.diff()
+    if not dry_run:
+        plan.apply()
+    others += [f"{path}: {reason}" for path, reason in plan.lost.items()]
+    return RewindReport(to, diff, [*map(str, plan.steps)], sorted(map(str, plan.kept)), others)

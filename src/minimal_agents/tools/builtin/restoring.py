@@ -1,0 +1,105 @@
+"""Undoing recorded changes to files."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from .edits import diff
+from .snapshots import ABSENT, Change, Entry, blobs, examine
+from .workspace import MAX_FILE_BYTES, replace_file
+
+
+class Restoration:
+    """A plan. Making one changes nothing."""
+
+    def __init__(self, changes: Iterable[Change]) -> None:
+        self.steps: dict[Path, tuple[Entry, Entry]] = {}  # what is there, and what should be
+        self.kept: list[Path] = []
+        self.lost: dict[Path, str] = {}  # with the reason
+        histories: dict[Path, list[Change]] = {}
+        for change in changes:
+            histories.setdefault(change.path, []).append(change)
+        for path, history in sorted(histories.items()):
+            self._plan(path, history)
+        files = {e for step in self.steps.values() for e in step if e.kind == "file"}
+        self._copies = blobs().get(entry.content for entry in files)
+        for path, (now, goal) in reversed(list(self.steps.items())):
+            if any(e.kind == "file" and e.content not in self._copies for e in (now, goal)):
+                self.lost[path] = "there is no copy (copies need git to be installed)"
+                del self.steps[path]
+            elif now.kind == "folder" != goal.kind and not self._empties(path):
+                self.kept.append(path)
+                del self.steps[path]
+
+    def _plan(self, path: Path, history: list[Change]) -> None:
+        goal = now = _look(path)
+        for _, before, after in reversed(history):
+            if goal == history[0].before and goal != after:
+                break  # already undone
+            # An uncopied file is never removed: it may be the only copy of one that was moved.
+            if "uncopied" in (before.kind, after.kind):
+                self.lost[path] = "it was not copied (too large, secret or special)"
+                break
+            if goal not in (before, after):
+                self.kept.append(path)
+                break
+            goal = before
+        if goal != now:
+            self.steps[path] = now, goal
+
+    def _empties(self, folder: Path) -> bool:
+        return all(child in self.steps for child in folder.iterdir())
+
+    def diff(self) -> str:
+        parts = []
+        for path, (now, goal) in self.steps.items():
+            if "file" in (now.kind, goal.kind) and now.content != goal.content:
+                parts.append(diff(str(path), *(self._copies.get(e.content) for e in (now, goal))))
+            else:
+                parts.append(f"{path}: {_describe(now)} becomes {_describe(goal)}\n")
+        return "".join(parts)
+
+    def apply(self) -> None:
+        """Clear the way from the leaves up, then rebuild from the top down."""
+        for action, paths in ((self._clear, reversed), (self._build, iter)):
+            for path in paths(list(self.steps)):
+                try:
+                    action(path, *self.steps[path])
+                except OSError as error:
+                    self.lost[path] = error.strerror or str(error)
+                    del self.steps[path]
+
+    def _clear(self, path: Path, now: Entry, goal: Entry) -> None:
+        if _look(path) != now:
+            raise OSError("it changed during the rewind")
+        if now.kind == "folder" != goal.kind:
+            path.rmdir()
+        elif now.kind == "link" or now.kind == "file" != goal.kind:
+            path.unlink()
+
+    def _build(self, path: Path, now: Entry, goal: Entry) -> None:
+        if _behind_link(path) and goal != ABSENT:
+            raise OSError("its folder is now a link")
+        if goal.kind == "file":
+            replace_file(path, self._copies[goal.content], goal.mode)
+        elif goal.kind == "link":
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(goal.content)
+        elif goal.kind == "folder":
+            path.mkdir(parents=True, exist_ok=True)
+            path.chmod(goal.mode)
+
+
+def _look(path: Path) -> Entry:
+    if _behind_link(path) or not os.path.lexists(path):
+        return ABSENT
+    return examine(path, path.lstat(), MAX_FILE_BYTES)[0]
+
+
+def _behind_link(path: Path) -> bool:
+    return Path(os.path.realpath(path.parent)) != path.parent
+
+
+def _describe(entry: Entry) -> str:
+    details = {"absent": "nothing", "link": f"a link to {entry.content}"}
+    return details.get(entry.kind, f"a {entry.kind} of mode {entry.mode:o}")

@@ -1,0 +1,170 @@
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+
+from minimal_agents import tool
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.contracts.tools import ToolContext
+from minimal_agents.paths import home
+from minimal_agents.tools.builtin import file_tools, snapshots
+from minimal_agents.tools.builtin.blobs import name_of
+from minimal_agents.tools.builtin.restoring import Restoration
+from minimal_agents.tools.builtin.workspace import Workspace
+from tests.support.command import as_json, command
+from tests.support.scripts import call, of_type, scripted
+
+EDIT = call("edit_file", path="a", old="one", new="two")
+KEY = b"-----BEGIN PRIVATE KEY-----\n" + b"A" * 64
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/a").write_bytes(b"one\r\n")
+    return tmp_path / "work"
+
+
+def agent_for(root, replies, store=None):
+    recorder = snapshots.Snapshots(Workspace(root))
+
+    @tool
+    async def shell(script: str, context: ToolContext):
+        async with recorder.around(context.idempotency_key):
+            subprocess.run(["sh", "-ec", script], cwd=root, check=True)
+
+    @tool
+    def mail(to: str):
+        return "sent"
+
+    return scripted(replies, [*file_tools(root), shell, mail], store=store, mode="auto")[0]
+
+
+def worked(root, *calls, store=None):
+    session = agent_for(root, [*calls, "Done."], store).session("s")
+    assert asyncio.run(session.send("Go")).status == "done"
+    assert all(event.response.ok for event in of_type(session, "tool_finished"))
+    return session
+
+
+def tree(root):
+    return {
+        p: (p.lstat().st_mode, os.readlink(p) if p.is_symlink() else p.is_file() and p.read_bytes())
+        for p in root.rglob("*")
+    }
+
+
+def test_every_byte_mode_link_and_folder_comes_back(root):
+    setup = """git init -q . ; git init -q sub; echo '* text eol=lf' > .gitattributes
+        echo out > .gitignore; mkdir -p out d/e empty; echo 1 > out/x; echo 2 > d/e/f
+        echo 3 > sub/g; echo 4 > '订 单'; ln -s a link"""
+    subprocess.run(["sh", "-ec", setup], cwd=root, check=True)
+    before = tree(root)
+    script = """chmod +x a; rm -r d empty link '订 单'; ln -s sub d; mkdir link; echo 5 > link/h
+        echo 6 > out/x; echo 7 > sub/g"""
+    create = call("write_file", path="new/deep/b", content="b")
+    session = worked(root, EDIT, create, call("shell", script=script))
+    after = tree(root)
+    assert "-two\n+one\n" in session.rewind(dry_run=True).diff
+    assert tree(root) == after
+    report = session.rewind()
+    assert (report.kept, report.cannot_undo, tree(root)) == ([], [], before)
+
+
+def test_later_edits_are_kept_and_other_effects_listed(root):
+    create = call("write_file", path="d/b", content="b")
+    session = worked(root, EDIT, create, call("mail", to="ops"))
+    (root / "a").write_text("mine")
+    (root / "d/c").write_text("mine")
+    report = session.rewind()
+    assert report.kept == [str(root / "a"), str(root / "d")]
+    assert report.restored == [str(root / "d/b")]
+    assert [line.partition("(")[0] for line in report.cannot_undo] == ["mail"]
+    assert (root / "a").read_text() == "mine"
+
+
+def test_a_call_is_undone_whole_and_earlier_ones_stand(root):
+    session = worked(root, EDIT, call("edit_file", path="a", old="two", new="three"))
+    second = of_type(session, "tool_started")[1].seq
+    assert session.rewind(second).to == second - 1
+    assert (root / "a").read_bytes() == b"two\r\n"
+    with pytest.raises(ConfigError, match="already rewound"):
+        session.rewind(second)
+    session.rewind()
+    assert (root / "a").read_bytes() == b"one\r\n"
+
+
+def test_the_agents_history_follows(root):
+    agent = agent_for(root, ["Hello.", EDIT, "Done.", "Again."])
+    agent.run("Hi")
+    agent.run("Edit")
+    agent._own_session.rewind()
+    assert len(agent.history) == 2
+    assert agent.run("Once more") == "Again."
+
+
+def test_secrets_are_never_copied_and_uncopied_files_never_removed(root):
+    (root / ".env").write_bytes(b"TOKEN=1")
+    (root / "notes").write_bytes(KEY)
+    report = worked(root, call("shell", script="mv notes moved; mv .env plain")).rewind()
+    assert snapshots.blobs().get([name_of(KEY), name_of(b"TOKEN=1")]) == {}
+    assert len(report.cannot_undo) == 4
+    assert (root / "plain").exists()
+    assert (root / "moved").read_bytes() == KEY
+
+
+def test_without_git_tools_work_and_rewind_says_so(root, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    (line,) = worked(root, EDIT).rewind().cannot_undo
+    assert "git" in line
+    assert (root / "a").read_bytes() == b"two\r\n"
+
+
+def test_the_state_before_a_call_survives_a_crash(root):
+    program = """if True:
+        import asyncio, os
+        from minimal_agents.tools.builtin.snapshots import Snapshots, Workspace
+        async def main():
+            async with Snapshots(Workspace(".")).around("k"):
+                os.rename("a", "b")
+                os._exit(0)
+        asyncio.run(main())"""
+    subprocess.run([sys.executable, "-c", program], cwd=root, check=True)
+    os.utime(home() / "snapshots/k.open", (0, 0))  # so that b looks like a person's later work
+    plan = Restoration(snapshots.changes_of("k"))
+    plan.apply()
+    assert (root / "a").read_bytes() == b"one\r\n"
+    assert plan.kept == [root / "b"]
+
+
+def test_deleting_a_session_removes_only_its_own_copies(root):
+    first = worked(root, EDIT)
+    second = worked(root, call("write_file", path="a", content="three"))
+    second.fork().delete()
+    first.delete()
+    assert snapshots.blobs().get([name_of(b"one\r\n")]) == {}
+    second.rewind()
+    assert (root / "a").read_bytes() == b"two\r\n"
+
+
+def test_the_command_only_previews_until_told_yes(root, tmp_path):
+    worked(root, EDIT, store=tmp_path / "s.db")
+    rewind = "rewind", "s", "--store", tmp_path / "s.db"
+    preview = command(*rewind)
+    assert (preview.returncode, (root / "a").read_bytes()) == (3, b"two\r\n")
+    assert "-two\n+one\n" in preview.stdout
+    assert as_json(*rewind, "--yes")["restored"] == [str(root / "a")]
+    assert command(*rewind, "--yes").returncode == 2
+
+
+def test_the_command_asks_on_a_terminal(root, tmp_path):
+    worked(root, EDIT, store=tmp_path / "s.db")
+    keyboard, terminal = pytest.importorskip("pty").openpty()
+    for answer, code, text in ((b"n\n", 3, b"two\r\n"), (b"y\n", 0, b"one\r\n")):
+        os.write(keyboard, answer)
+        done = command("rewind", "s", "--store", tmp_path / "s.db", stdin=terminal)
+        assert (done.returncode, (root / "a").read_bytes()) == (code, text)
+    os.close(keyboard)
+    os.close(terminal)

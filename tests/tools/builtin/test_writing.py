@@ -1,0 +1,124 @@
+import asyncio
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from minimal_agents.contracts.observation import ToolError
+from minimal_agents.tools import ToolRegistry
+from minimal_agents.tools.builtin import file_tools
+from minimal_agents.tools.builtin.edits import diff, edited
+from minimal_agents.tools.builtin.workspace import Workspace
+from minimal_agents.tools.direct import DirectContext
+
+KEY = "-----BEGIN PRIVATE KEY-----\n" + "A" * 64
+
+
+@pytest.fixture
+def tools(tmp_path):
+    return ToolRegistry(file_tools(tmp_path, read_only=["agent/tools"]))
+
+
+@pytest.fixture
+def edit(tools):
+    return lambda old, new: tools.execute_tool("edit_file", {"path": "a", "old": old, "new": new})
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("订单", e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030")]
+    + [("Müller", "cp1252")],
+)
+def test_an_edit_keeps_encoding_line_ends_and_mode(tmp_path, edit, text, encoding):
+    file = tmp_path / "a"
+    file.write_bytes(f"{text}\r\none\r\ntwo\nthree".encode(encoding))
+    file.chmod(0o750)
+    assert edit("one\ntwo\nthree", f"1\ntwo\n{text}").ok
+    assert file.read_bytes() == f"{text}\r\n1\r\ntwo\n{text}".encode(encoding)
+    assert file.stat().st_mode & 0o777 == 0o750
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.text("a\r\n订\ufeff"), st.text("a\r\n订"), st.sampled_from(["utf-8", "utf-16-le"]))
+def test_an_edit_touches_no_other_byte(head, tail, encoding):
+    raw = f"{head}old{tail}".encode(encoding)
+    assert edited(raw, encoding, "old", "x") == f"{head}x{tail}".encode(encoding)
+    assert edited(raw, encoding, None, f"{head}old{tail}".removeprefix("\ufeff")) == raw
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "why"),
+    [
+        ("x", "y", "lines 2 and 3"),
+        ("Muller", "", "Müller"),
+        ("", "y", "empty"),
+        ("M", "订", "1252"),
+    ],
+)
+def test_an_edit_that_cannot_work_changes_nothing(tmp_path, edit, old, new, why):
+    (tmp_path / "a").write_bytes(raw := "Müller\nx\nx\n".encode("cp1252"))
+    assert why in edit(old, new).to_message()
+    assert (tmp_path / "a").read_bytes() == raw
+
+
+def test_a_file_changed_since_it_was_read_must_be_read_again(tmp_path, tools, edit):
+    (tmp_path / "a").write_text("one")
+    tools.execute_tool("read_file", {"path": "./a"})
+    (tmp_path / "a").write_text("one more")
+    assert not edit("one", "two").ok
+    tools.execute_tool("read_file", {"path": "a"})
+    assert edit("one", "two").ok
+    assert edit("two", "three").ok
+
+
+def test_a_file_changed_since_the_preview_is_not_overwritten(tmp_path, tools):
+    write, context = tools.get_tool("write_file"), DirectContext()
+    arguments = {"path": "a", "content": "new\n"}
+    assert write.preview_call(arguments, context).endswith("+new\n")
+    (tmp_path / "a").write_text("mine")
+    assert not asyncio.run(write.execute_call(arguments, context)).ok
+    assert (tmp_path / "a").read_text() == "mine"
+
+
+def test_a_diff_numbers_its_lines_from_the_top_of_the_file():
+    raw = "".join(f"{n}\n" for n in range(1, 100)).encode()
+    assert "@@ -47,7 +47,7 @@" in diff("a", raw, raw.replace(b"50", b"x"))
+
+
+@pytest.mark.parametrize(
+    "path", [".git", "sub/.GIT/hooks/x", "agent/tools/x.py", "link/x.py", ".env", "../x"]
+)
+def test_protected_paths_cannot_be_written(tmp_path, tools, path):
+    (tmp_path / "link").symlink_to("agent/tools")
+    response = tools.execute_tool("write_file", {"path": path, "content": "x"})
+    assert "permission_denied" in response.to_message()
+    assert not (tmp_path / path).exists()
+
+
+def test_rules_see_one_spelling_of_a_path(tmp_path, tools):
+    (tmp_path / "link").symlink_to("src")
+    for name, more in (("read_file", {}), ("write_file", {"content": ""})):
+        for path in ("./src/a", "link/a", "x/../src/a", str(tmp_path / "src/a")):
+            assert tools.get_tool(name).meaning_of({"path": path, **more})["path"] == "src/a"
+
+
+def test_protected_paths_are_found_under_ignored_folders(tmp_path):
+    files = {".gitignore": "out/", "out/.env": "", "out/notes": KEY, "out/.git/config": "", "c": ""}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    hidden, read_only = Workspace(tmp_path, read_only=["c", "missing"]).protected()
+    assert hidden == [tmp_path / "out" / name for name in (".env", ".git/config", "notes")]
+    assert read_only == [tmp_path / "c", tmp_path / "out/.git"]
+
+
+def test_a_crashed_edit_is_recognised_and_not_made_twice(tmp_path, tools):
+    (tmp_path / "a").write_text("one")
+    tool, context = tools.get_tool("edit_file"), DirectContext()
+    context.session, arguments = "s", {"path": "a", "old": "one", "new": "one one"}
+    assert asyncio.run(tool.reconcile_call(arguments, context)) is None
+    asyncio.run(tool.execute_call(arguments, context))
+    assert asyncio.run(tool.reconcile_call(arguments, context)).text == "Changed a."
+    (tmp_path / "a").write_text("mine")
+    with pytest.raises(ToolError, match="Something else"):
+        asyncio.run(tool.reconcile_call(arguments, context))
