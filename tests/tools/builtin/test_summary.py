@@ -2,6 +2,7 @@ import pytest
 
 from minimal_agents.tools.builtin import summary_tool
 from minimal_agents.tools.direct import DirectContext
+from tests.support.scripts import call, results, scripted
 
 
 class Scripted(DirectContext):
@@ -43,3 +44,12 @@ async def test_unusable_data_costs_no_model_call(data):
     context = Scripted("x")
     assert not (await summary_tool().execute_call({"data": data}, context)).ok
     assert context.prompts == []
+
+
+async def test_in_a_run_the_model_call_is_logged_and_has_no_tools():
+    replies = [call("generate_summary", data="Oslo sold 12."), "Oslo: 12.", "Done."]
+    agent, backend = scripted(replies, [summary_tool()])
+    await (session := agent.session("s")).send("Summarise.")
+    assert results(backend)[0]["text"] == "Oslo: 12."
+    assert not backend.calls[1]["tools"]
+    assert sum(type(event).__name__ == "ModelAsked" for event in session.events()) == 3
