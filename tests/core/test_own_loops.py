@@ -10,6 +10,7 @@ from minimal_agents import (
     HelloAgentsLLM,
     MinimalAgent,
     RunFailed,
+    RunWaiting,
     ScriptedLLMBackend,
 )
 from tests.support.scripts import call, of_type, results, scripted
@@ -61,9 +62,10 @@ async def test_a_nested_agents_turns_are_not_doubled_by_an_approval():
         def run(self, input_text):
             return worker.run("one") + worker.run("two")
 
-    session = scripted([], kind=Boss)[0].session()
-    await session.send("go")
-    assert (await session.approve()).text == "firstsecond"
+    boss = scripted([], kind=Boss)[0]
+    with pytest.raises(RunWaiting) as waiting:
+        boss.run("go")
+    assert (await boss.session(waiting.value.result.session).approve()).text == "firstsecond"
     assert [m.content for m in worker.history] == ["one", "first", "two", "second"]
     assert len(backend.calls) == 3
 
@@ -150,7 +152,7 @@ async def test_an_agents_own_concurrency_suspends_cleanly(style):
 def test_mistakes_in_a_subclass_are_explained():
     class Overlapping(AgentBase):
         async def solve(self, run, task):
-            return await run.parallel(run.ask("a"), run.ask("b"))
+            return await asyncio.gather(run.ask("a"), run.ask("b"))
 
     with pytest.raises(RunFailed, match="own scope"):
         scripted(["x", "y"], kind=Overlapping)[0].run("go")
@@ -160,3 +162,97 @@ def test_mistakes_in_a_subclass_are_explained():
 
         class Wrong(AgentBase):
             async def run(self, input_text): ...
+
+
+async def test_parallel_jobs_keep_their_own_results_on_resume():
+    class Twice(AgentBase):
+        async def solve(self, run, task):
+            async def job(name):
+                return await run.child("2").ask(await run.child("1").ask(name) + "!")
+
+            answers = await run.parallel(job("a"), job("b"))
+            await run.human("Fine?")
+            return " ".join(answers)
+
+    session = scripted([lambda m, _: m[-1]["content"] * 2] * 4, kind=Twice)[0].session()
+    await session.send("go")
+    assert (await session.approve()).text == "aa!aa! bb!bb!"
+
+
+async def test_the_registry_and_a_subclassed_model_are_steps_too():
+    ledger, asked = [], []
+
+    class Mine(HelloAgentsLLM):
+        def __init__(self): ...
+
+        def complete(self, messages, tools=None):
+            asked.append(1)
+            return "ok"
+
+    class Direct(AgentBase):
+        def run(self, input_text):
+            reply = self.llm.complete([{"role": "user", "content": input_text}])
+            paid = self.tool_registry.execute_tool("pay", {"cents": 1})
+            paid.data["output"] += "!"
+            self.tool_registry.execute_tool("wire", {"cents": len(paid.data["output"])})
+            return reply.content
+
+    session = Direct("a", Mine(), tools=bank(ledger)).session()
+    assert ((await session.send("go")).status, ledger) == ("waiting", [1])
+    assert ((await session.approve()).text, ledger, asked) == ("ok", [1, 5], [1])
+
+
+def test_run_may_have_any_signature():
+    class Free(AgentBase):
+        def __init__(self):
+            self.history, self._store = [], {}
+            super().__init__("a", ScriptedLLMBackend([]))
+
+        def run(self, topic="cats", *more, output_type="text"):
+            return [topic, *more, output_type]
+
+    assert Free().run() == ["cats", "text"]
+    assert Free().run({"a": 1}, 2, output_type="html") == [{"a": 1}, 2, "html"]
+
+
+def test_a_model_call_from_a_stray_thread_is_warned_about():
+    class Pooled(AgentBase):
+        def run(self, input_text):
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(self.llm.complete, self._build_messages("x")).result().content
+
+    with pytest.warns(UserWarning, match="not logged"):
+        assert scripted(["ok"], kind=Pooled)[0].run("go") == "ok"
+
+
+async def test_a_nested_agent_does_not_carry_words_between_sessions():
+    worker, backend = scripted(["a", "b"])
+
+    class Boss(AgentBase):
+        def run(self, input_text):
+            return worker.run(input_text)
+
+    boss = scripted([], kind=Boss)[0]
+    await boss.session("one").send("my PIN is 1234")
+    await boss.session("two").send("hello")
+    assert "1234" not in str(backend.calls[1])
+
+
+def test_the_next_turn_knows_what_a_failed_one_already_did():
+    agent, backend = scripted([PAY, lambda *_: 1 / 0, "ok"], bank([]), OwnBlocking)
+    with pytest.raises(RunFailed):
+        agent.run("pay")
+    agent.run("try again")
+    assert "already made: pay({'cents': 1})" in backend.calls[-1]["messages"][2]["content"]
+
+
+async def test_a_fork_asks_again_for_an_answer_that_was_not_acted_on():
+    class Careful(AgentBase):
+        async def solve(self, run, task):
+            return await run.human("Pay?") and (await run.call("pay", {"cents": 1})).text
+
+    session = scripted([], bank([]), Careful)[0].session()
+    await session.send("go")
+    await session.approve()
+    branch = session.fork(at=of_type(session, "human_answered")[0].seq)
+    assert (await branch.resume()).status == "waiting"

@@ -153,7 +153,7 @@ async def test_misuse_is_explained_and_logs_nothing():
         await session.resume()
     with pytest.raises(ConfigError, match="session id"):
         agent.session("")
-    assert agent._store.sessions() == []
+    assert agent._session_store.sessions() == []
 
 
 @pytest.mark.parametrize("moment", ["run_started", "model_answered", "tool_started"])

@@ -58,3 +58,17 @@ async def test_a_sub_agents_own_limit_or_failure_is_a_result_for_the_parent():
     partial, failed = results(backend)
     assert partial["text"].endswith("partial.] Half.")
     assert failed["status"] == "error"
+
+
+async def test_an_outage_in_a_sub_agent_fails_the_run_which_resumes_inside_it():
+    ledger = []
+    one = helper("one", [PAY, lambda *_: 1 / 0, "1"], bank(ledger))
+    session = scripted([call("one", task="a"), "ok"], [one])[0].session()
+    assert (await session.send("go")).status == "failed"
+    assert ((await session.resume()).text, ledger) == ("ok", [1])
+
+
+async def test_agents_that_call_each_other_are_stopped():
+    agent = helper("one", [call("one", task="again")] * 50)
+    agent.tool_registry.register_tool(agent.as_tool())
+    assert "nest more than 8 deep" in (await agent.session().send("go")).text

@@ -113,7 +113,7 @@ async def test_five_megabytes_are_cut_for_the_model_and_kept_whole():
     assert "第150001行" in paged["text"]
     assert (tool_names(backend, 0), tool_names(backend, 1)) == (["dump"], ["dump", "read_artifact"])
     artifact = of_type(session, "tool_finished")[0].artifact
-    assert agent._store.get_artifact(session.id, artifact) == whole
+    assert agent._session_store.get_artifact(session.id, artifact) == whole
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,9 @@ async def test_a_fork_branches_and_carries_no_unused_approval():
     branch = session.fork(at=of_type(session, "human_answered")[0].seq)
     assert ((await branch.resume()).status, ledger) == ("waiting", [2])
     assert ((await branch.deny()).text, session.events()) == ("second", before)
-    assert agent._store.get_artifact(branch.id, of_type(branch, "tool_finished")[0].artifact)
+    assert agent._session_store.get_artifact(
+        branch.id, of_type(branch, "tool_finished")[0].artifact
+    )
     with pytest.raises(ConfigError, match="cannot fork at 999"):
         session.fork(at=999)
     with pytest.raises(ConfigError, match="already exists"):

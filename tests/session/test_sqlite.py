@@ -67,11 +67,11 @@ async def test_a_full_disk_stops_the_run_before_its_effect_and_it_resumes(tmp_pa
 
     reply = call("write", text="x" * 100_000)
     agent, _ = scripted([reply, reply, "ok"], [write], store=tmp_path / "s.db")
-    agent._store._db.execute("PRAGMA max_page_count = 12")
+    agent._session_store._db.execute("PRAGMA max_page_count = 12")
     session = agent.session()
     with pytest.raises(StoreError, match="Free some disk space"):
         await session.send("go")
     assert written == []
-    agent._store._db.execute("PRAGMA max_page_count = 10000")
+    agent._session_store._db.execute("PRAGMA max_page_count = 10000")
     assert (await session.resume()).text == "ok"
     assert len(written) == 1

@@ -28,24 +28,26 @@ class ChecklistAgent(AgentBase):
             prompt = f"{subject}\nPrevious results:\n{progress(results)}"
             for _ in ("first try", "retry"):
                 result = await worker.loop(prompt, instructions=_DO)
-                passed, feedback = await _review(worker, f"{subject}\nResult: {result}")
-                if passed:
+                mark, feedback = await _review(worker, f"{subject}\nResult: {result}")
+                if mark != "FAILED":
                     break
                 prompt = f"That did not pass review. Feedback: {feedback}\nTry again: {item}"
             results.append((item, result))
-            report += f"\n- [{'passed' if passed else f'FAILED: {feedback}'}] {item}: {result}"
+            report += (
+                f"\n- [{f'{mark}: {feedback}' if mark == 'FAILED' else mark}] {item}: {result}"
+            )
 
         return await run.child("summary").ask(
             f"Original task: {task}{report}", instructions=_SUMMARISE, output_type=run.output_type
         )
 
 
-async def _review(run: Run, work: str) -> tuple[bool, str]:
+async def _review(run: Run, work: str) -> tuple[str, str]:
     reviewer = run.child("review", skill=False)
     try:
         verdict = await reviewer.ask(work, instructions=_REVIEW, output_type=_VERDICT)
     except ModelError as error:
         if error.fault != "unusable":
             raise
-        return False, "The review could not be read, so the result is unchecked."
-    return verdict["passed"], verdict.get("feedback", "")
+        return "unchecked", ""  # no reason to do the item, and its effects, again
+    return "passed" if verdict["passed"] else "FAILED", verdict.get("feedback", "")

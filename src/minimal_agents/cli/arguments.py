@@ -30,7 +30,9 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("task", metavar="TASK")
     run.add_argument("--session", metavar="ID", help="continue or name a session")
     run.add_argument("--workspace", metavar="DIR", help="the folder that tools may see (default .)")
-    run.add_argument("--db", metavar="FILE", help="a SQLite database to query, read-only")
+    run.add_argument(
+        "--db", metavar="FILE", action="append", help="a SQLite or CSV file to query (repeatable)"
+    )
     run.add_argument(
         "--strategy", choices=["minimal", "react", "plan", "checklist"], help="the way of working"
     )
@@ -50,6 +52,11 @@ def parser() -> argparse.ArgumentParser:
     _overrides(command("replay", "running:replay", "Check today's agent against a session's log."))
     fork = command("fork", "reading:fork", "Branch a session, and print the new id.")
     fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
+    rewind = command("rewind", "rewinding:run", "Take files and conversation back together.")
+    rewind.add_argument(
+        "--to", type=int, metavar="N", help="the last event to keep (default: undo the last task)"
+    )
+    rewind.add_argument("--yes", action="store_true", help="do not ask first")
     command("delete", "reading:delete", "Remove a session and its artifacts for good.")
     return top
 
@@ -59,6 +66,18 @@ def _overrides(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--base-url", metavar="URL", help="a Chat Completions server")
     sub.add_argument("--mode", choices=["read-only", "ask", "auto"], help="default: ask")
     sub.add_argument("--max-turns", type=_count, metavar="N", help="default: 50")
+    limits = sub.add_argument_group("boundaries (the first five can be repeated)")
+    for flag, metavar, summary in (
+        ("--allow", "RULE", "run these calls unasked, as in 'run_command(pytest *)'"),
+        ("--ask", "RULE", "ask before these calls"),
+        ("--deny", "RULE", "never run these calls"),
+        ("--hide", "PATTERN", "hide these files from every tool"),
+        ("--domain", "DOMAIN", "let fetch_url reach this domain"),
+    ):
+        limits.add_argument(flag, metavar=metavar, action="append", help=summary)
+    switch = argparse.BooleanOptionalAction
+    limits.add_argument("--network", action=switch, help="for commands (default: no)")
+    limits.add_argument("--sandbox", action=switch, help="for commands (default: yes)")
 
 
 def _count(text: str) -> int:

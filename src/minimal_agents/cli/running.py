@@ -80,7 +80,8 @@ def _advance(
 
 
 def _question(asked: ev.HumanAsked) -> str:
-    return asked.question + (f"\n  {call_line(asked.tool, asked.arguments)}" if asked.tool else "")
+    detail = asked.preview or (asked.tool and call_line(asked.tool, asked.arguments))
+    return f"{asked.question}\n{detail}".rstrip()
 
 
 def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] | None:

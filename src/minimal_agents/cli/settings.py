@@ -3,6 +3,7 @@
 import os
 import re
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,15 @@ from ..contracts.store import Store, check_session_id
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
 from ..paths import home, resolved
 from ..session.stores import open_store
-from ..tools import Tool
-from ..tools.builtin import CalculatorTool, database_tool, file_tools
+from ..tools import Tool, builtin
 from .output import say
 
-_REMEMBERED = ("workspace", "db", "model", "base_url", "mode", "max_turns", "strategy")
-_PATHS = ("workspace", "db")
+_RULES = ("allow", "ask", "deny")
+_LISTS = (*_RULES, "hide", "domain")  # a later flag adds to these, and replaces the others
+_REMEMBERED = (
+    *("workspace", "db", "model", "base_url", "mode", "max_turns", "strategy"),
+    *("network", "sandbox", *_LISTS),
+)
 _TURNS = 50
 _STRATEGIES: dict[str, type[AgentBase]] = {
     "minimal": MinimalAgent,
@@ -54,9 +58,11 @@ def settings_for(arguments: Namespace, events: list[ev.Event]) -> dict[str, Any]
         settings.pop("base_url", None)
     if "base_url" in given and settings.get("model", "").startswith("local:"):
         del settings["model"]
+    for key in given.keys() & _LISTS:
+        given[key] = list(dict.fromkeys([*settings.get(key, ()), *given[key]]))
     settings = {"workspace": "."} | settings | given
-    for key in settings.keys() & _PATHS:
-        settings[key] = str(resolved(settings[key]))
+    settings["workspace"] = str(resolved(settings["workspace"]))
+    settings["db"] = [str(resolved(path)) for path in settings.get("db", ())]
     if re.match(r"([^/]*//)?[^/]*@", settings.get("base_url", "")):
         raise ConfigError("The base URL holds a password, which would be logged; use LLM_API_KEY.")
     if not settings.get("model"):
@@ -81,19 +87,33 @@ def agent_for(settings: dict[str, Any], store: Store) -> AgentBase:
     workspace = Path(settings["workspace"])
     if not workspace.is_dir():
         raise ConfigError(f"The workspace {workspace} is not a folder; check --workspace.")
-    tools: list[Tool] = [CalculatorTool(), *file_tools(workspace, hidden=_our_own(store))]
-    if "db" in settings:
-        tools.append(database_tool(settings["db"]))
     turns = settings.get("max_turns", _TURNS)
+    config = AgentConfig(
+        max_tool_iterations=turns,
+        max_react_steps=turns,
+        mode=settings.get("mode"),
+        **{key: settings.get(key, ()) for key in _RULES},
+    )
     return _STRATEGIES[settings.get("strategy", "minimal")](
         "assistant",
         HelloAgentsLLM(model=settings["model"], base_url=settings.get("base_url")),
-        tools=tools,
-        config=AgentConfig(
-            max_tool_iterations=turns, max_react_steps=turns, mode=settings.get("mode")
-        ),
+        tools=_tools(settings, [*settings.get("hide", ()), *_our_own(store)]),
+        config=config,
         store=store,
     )
+
+
+def _tools(settings: dict[str, Any], hidden: list[str | Path]) -> Iterator[Tool]:
+    workspace = settings["workspace"]
+    yield builtin.CalculatorTool()
+    yield from builtin.file_tools(workspace, hidden=hidden)
+    network, sandbox = settings.get("network", False), settings.get("sandbox", True)
+    yield builtin.command_tool(workspace, hidden=hidden, network=network, sandbox=sandbox)
+    if settings["db"]:
+        yield builtin.database_tool(*settings["db"])
+    yield builtin.summary_tool()
+    if settings.get("domain"):
+        yield builtin.fetch_tool(settings["domain"])
 
 
 def _our_own(store: Store) -> list[Path]:

@@ -4,13 +4,12 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
 from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..contracts.store import check_session_id
-from ..permission.policy import Policy
 from ..runtime.own_loop import relay_call, wait_for
 from ..runtime.run import Run, ToolLike
 from ..runtime.scope import Kit, Limits, Scope, enclosing_scope
@@ -35,6 +34,13 @@ class SkillRenderer(Protocol):
 
 class AgentBase:
     """Subclass this with an async `solve`, or with a blocking `run`."""
+
+    _history: list[Message]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        agent = super().__new__(cls)
+        agent._history = []  # a subclass may set `history` before it calls `super().__init__`
+        return agent
 
     def __init__(
         self,
@@ -64,10 +70,11 @@ class AgentBase:
         self.tool_registry = ToolRegistry() if tool_registry is None else tool_registry
         for tool in ToolRegistry(t.as_tool() if isinstance(t, AgentBase) else t for t in tools):
             self.tool_registry.register_tool(tool)
-        self._store = open_store(store)
-        self._sessions: weakref.WeakValueDictionary[str, Session] = weakref.WeakValueDictionary()
+        self._session_store = open_store(store)
+        self._open_sessions: weakref.WeakValueDictionary[str, Session] = (
+            weakref.WeakValueDictionary()
+        )
         self._own_session: Session | None = None
-        self._history: list[Message] = []
         self._blocked_in: list[Scope] = []
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -94,8 +101,8 @@ class AgentBase:
         """The conversation with this id in the agent's store, or a new one."""
         id = uuid.uuid4().hex[:12] if id is None else id
         check_session_id(id)
-        return self._sessions.get(id) or self._sessions.setdefault(
-            id, Session(self, id, self._store)
+        return self._open_sessions.get(id) or self._open_sessions.setdefault(
+            id, Session(self, id, self._session_store)
         )
 
     def as_tool(self, description: str | None = None, *, name: str | None = None) -> Tool:
@@ -116,7 +123,7 @@ class AgentBase:
     def _build_messages(
         self, user_input: str, extra_system_prompt: str | None = None
     ) -> list[dict[str, Any]]:
-        system = "\n\n".join(filter(None, (self._system(), extra_system_prompt)))
+        system = "\n\n".join(filter(None, (self._system_text(), extra_system_prompt)))
         opening = [Message("system", system)] if system else []
         return [m.to_dict() for m in (*opening, *self._turns(), Message("user", user_input))]
 
@@ -130,6 +137,9 @@ class AgentBase:
     def _execute_tool_call(self, tool_name: str, arguments: dict[str, Any]) -> str:
         scope = working.scope_of(self)
         if scope is None:
+            tool = self.tool_registry.get_tool(tool_name)
+            if tool and self.config._policy("ask").judge(tool, arguments).action != "allow":
+                raise ConfigError(f"{tool_name} needs permission, so call it from within `run`.")
             return self.tool_registry.execute_tool(tool_name, arguments).to_message()
         return wait_for(scope, relay_call(scope, tool_name, arguments))
 
@@ -139,7 +149,7 @@ class AgentBase:
 
     # How the runtime sees this agent.
 
-    def _system(self) -> str:
+    def _system_text(self) -> str:
         return DEFAULT_SYSTEM_PROMPT if self.system_prompt is None else self.system_prompt
 
     def _turns(self) -> list[Message]:
@@ -155,9 +165,9 @@ class AgentBase:
         )
         return Kit(
             llm._for_agent(),
-            self._system(),
+            self._system_text(),
             lambda notes: self.tool_registry or (),
-            Policy(config.mode or ("auto" if nested else "ask")),
+            config._policy(default="auto" if nested else "ask"),
             limits,
             llm._with_defaults(job.model_options),
             job.output,
@@ -167,6 +177,7 @@ class AgentBase:
     def _submit(self, task: str, options: dict[str, Any]) -> Any:
         if scope := enclosing_scope():
             return wait_for(scope, working.nested_turn(self, scope, task, options))
+        working.warn_if_stray(self.llm)
         session = self._own_session = self._own_session or self.session()
         result, outcome = block_on(session._continue_history(task, options))
         if result.status == "limit":

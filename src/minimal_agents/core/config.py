@@ -1,28 +1,43 @@
 """An agent's limits and permissions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 from ..contracts.errors import ConfigError
-from ..permission.policy import Mode
+from ..permission.policy import Mode, Policy
+from ..permission.rules import read_rule
 
 
 @dataclass(kw_only=True)
 class AgentConfig:
     max_tool_iterations: int = 20  # model turns in one loop
-    max_react_steps: int = 30  # the same for ReAct, which spends turns on thoughts
+    max_react_steps: int = 20  # the same for ReAct
     plan_max_steps: int = 8  # steps of a plan, or items of a checklist
     max_total_tokens: int | None = None  # this and the next two: for a run and its sub-agents
     max_tool_calls: int | None = None
     max_seconds: float | None = None  # waiting for a person does not count
     mode: Mode | None = None  # unset: "ask", or for a sub-agent whatever its parent allows
+    allow: Sequence[str] = ()  # rules, such as "run_command(git *)" or "zone:files"
+    ask: Sequence[str] = ()
+    deny: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.mode not in (None, *get_args(Mode)):
             raise ConfigError(f"mode is {self.mode!r}; use one of {', '.join(get_args(Mode))}.")
+        self._policy("ask")
         for name, value in vars(self).items():
             optional = getattr(AgentConfig, name) is None
             if "max_" not in name or (optional and value is None):
                 continue
             if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
                 raise ConfigError(f"{name} must be a number from 0 up, not {value!r}.")
+
+    def _policy(self, default: Mode) -> Policy:
+        lists = (
+            [given] if isinstance(given, str) else given
+            for given in (self.allow, self.ask, self.deny)
+        )
+        return Policy(
+            self.mode or default, *([read_rule(text) for text in texts] for texts in lists)
+        )

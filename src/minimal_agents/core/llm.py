@@ -1,5 +1,6 @@
 """The model, as users hold it."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from ..runtime.inference import Prompt
 from ..runtime.own_loop import complete, wait_for
 from ..runtime.scope import enclosing_scope
 from ..threads import block_on
+from .working import warn_if_stray
 
 __all__ = ["HelloAgentsLLM", "LLMResponse", "ScriptedLLMBackend", "ToolCall"]
 
@@ -23,6 +25,11 @@ class HelloAgentsLLM:
 
     Further keyword arguments, such as `max_tokens`, go with every request.
     """
+
+    # For a subclass that has a `complete` of its own and skips `__init__`.
+    model: str = "custom"
+    temperature: float | None = None
+    _options: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -43,6 +50,18 @@ class HelloAgentsLLM:
         self._calling, self._options = calling, options
         self._connected: Model | None = None
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Inside a run, a subclass's own `complete` is a step too, with itself as the backend."""
+        super().__init_subclass__(**kwargs)
+        body = cls.complete
+
+        @functools.wraps(body)
+        def complete(self: HelloAgentsLLM, *args: Any, **options: Any) -> LLMResponse:
+            return (_COMPLETE if enclosing_scope() else body)(self, *args, **options)
+
+        if "complete" in vars(cls):
+            cls.complete = complete  # type: ignore[method-assign]
+
     def complete(
         self,
         messages: Sequence[Mapping[str, Any] | Message],
@@ -57,8 +76,9 @@ class HelloAgentsLLM:
         if tool_choice not in ("auto", None):
             options["tool_choice"] = tool_choice
         if scope := enclosing_scope():
-            prompt = Prompt(said, "", menu, options, own=True, model=self._model())
+            prompt = Prompt(said, "", menu, options, own=True, model=self._for_agent())
             return wait_for(scope, complete(scope, prompt))
+        warn_if_stray(self)
         return block_on(self._model().respond(Request(said, menu, options), lambda delta: None))
 
     def _for_agent(self) -> Model:

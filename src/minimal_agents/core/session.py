@@ -26,6 +26,7 @@ from .working import Assignment
 
 if TYPE_CHECKING:
     from .agent_base import AgentBase
+    from .rewind import RewindReport
 
 
 class Session:
@@ -88,6 +89,15 @@ class Session:
         self._log.fork(at, branch.id)
         return branch
 
+    def rewind(self, to: int | None = None, *, dry_run: bool = False) -> "RewindReport":
+        """Take files and conversation back to event `to`, or to before the last message."""
+        from .rewind import rewind
+
+        report = rewind(self._log, to, dry_run)
+        if not dry_run and self is self._agent._own_session:
+            self._agent._history[:] = self._log.state().turns
+        return report
+
     async def replay(self) -> None:
         """Run the agent over the log with no model and no effect. Raises `LogMismatch`."""
         self._require(self._log.state())
@@ -115,8 +125,10 @@ class Session:
         return result
 
     def delete(self) -> None:
-        """Remove the log and its artifacts for good."""
-        self._log.store.delete(self.id)
+        """Remove the log, its artifacts and its snapshots for good."""
+        from .rewind import delete
+
+        delete(self._log.store, self.id)
 
     async def _start(
         self, text: str, options: dict[str, Any], history: list[Message] | None = None
@@ -196,8 +208,9 @@ class Session:
             outcome = await working.work(agent, scope, job)
         finally:
             working.histories.reset(token)
-        for nested, history in () if journal.strict else others.values():
-            nested._history[:] = history
+        if self is agent._own_session and not journal.strict:  # named sessions must not mix
+            for nested, history in others.values():
+                nested._history[:] = history
         return outcome
 
     def _job(self, state: State) -> Assignment:

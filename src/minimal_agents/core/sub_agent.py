@@ -3,11 +3,11 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from ..contracts.observation import ToolResponse
+from ..contracts.errors import ConfigError, ModelError
+from ..contracts.observation import ToolErrorCode, ToolResponse
 from ..contracts.tools import ToolContext
 from ..runtime.menu import Delegation
 from ..runtime.tool_context import CallContext
-from ..threads import in_thread
 from ..tools.base import ToolParameter
 from . import working
 
@@ -29,11 +29,23 @@ class SubAgent(Delegation):
     def get_parameters(self) -> list[ToolParameter]:
         return [ToolParameter("task", "string", "The whole task. The agent sees nothing else.")]
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> Any:
+    async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
         agent = self._agent
         if not isinstance(context, CallContext):  # called directly, outside any run
-            return await in_thread(agent.run, values["task"])
-        job = working.assign(agent, values["task"], {}, working.overrides_run(agent))
-        outcome = await working.work_under(agent, context.scope, job, [])
+            return await super().execute_call(arguments, context)
+        task, scope = self.meaning_of(arguments)["task"], context.scope
+        job = working.assign(agent, task, {}, working.overrides_run(agent))
+        try:
+            outcome = await working.work_under(agent, scope, job, [])
+        except Exception as error:
+            # An outage or a wrong setting fails the whole run, which can then resume in here.
+            outage = isinstance(error, ModelError) and error.fault != "unusable"
+            if outage or isinstance(error, ConfigError):
+                raise
+            message = f"{agent.name} failed: {error} {scope.state.run.effects(scope.key)}"
+            return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message.strip())
         note = "[Stopped at a limit, so this is partial.] " if outcome.status == "limit" else ""
         return ToolResponse.success(note + outcome.text)
+
+    def run(self, parameters: dict[str, Any]) -> Any:
+        return self._agent.run(parameters["task"])

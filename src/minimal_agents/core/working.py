@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import threading
+import warnings
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,14 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
+from ..contracts.observation import ToolResponse, as_text
 from ..runtime.driver import Outcome, conduct
+from ..runtime.own_loop import wait_for
 from ..runtime.run import Run
 from ..runtime.scope import Scope, enclosing_scope
 from ..threads import in_thread
+from ..tools import Tool, direct
 from ..tools.output import OutputType
+from ..tools.results import to_plain
 
 if TYPE_CHECKING:
     from .agent_base import AgentBase
+
+_POSITIONAL = "*"  # the option that holds a blocking `run`'s positional arguments
+_MAX_DEPTH = 8
 
 
 @dataclass
@@ -40,6 +49,7 @@ class Assignment:
 # changes only when the run finishes, so that running the code again does not add turns twice.
 Histories = dict[int, tuple["AgentBase", list[Message]]]
 histories: ContextVar[Histories | None] = ContextVar("histories", default=None)
+_blocked: list["AgentBase"] = []
 _inside: ContextVar["AgentBase | None"] = ContextVar("inside", default=None)
 
 
@@ -75,9 +85,9 @@ def put_on_the_runtime(cls: type["AgentBase"], plain: Callable[..., Any]) -> Non
         if _inside.get() is self:
             return body(self, *args, **kwargs)
         bound = signature.bind(self, *args, **kwargs)
-        named = dict(zip(list(signature.parameters)[2:], bound.args[2:], strict=False))
-        task = bound.args[1] if bound.args[1:] else kwargs.pop("input_text", None)
-        return self._submit(task, named | (bound.kwargs if bound.args[1:] else kwargs))
+        bound.apply_defaults()
+        task = as_text(to_plain([*bound.arguments.values(), ""][1]))
+        return self._submit(task, {_POSITIONAL: args, **kwargs})
 
     run.on_the_runtime = True  # type: ignore[attr-defined]
     cls.run = run  # type: ignore[method-assign]
@@ -92,7 +102,8 @@ def assign(agent: "AgentBase", task: Any, options: Mapping[str, Any], blocking: 
     if not isinstance(task, str):
         raise ConfigError(f"The input must be text, not {type(task).__name__}.")
     options = dict(options)
-    wanted = options.pop("output_type", agent.output_type)
+    its_own = blocking and "output_type" in inspect.signature(agent.run).parameters
+    wanted = agent.output_type if its_own else options.pop("output_type", agent.output_type)
     skill = None if blocking else options.get("skill")  # a blocking agent resolves its own
     guidance = agent._resolve_skill_context(skill, options.get("skill_args")) if skill else ""
     output = None if wanted is None else OutputType(wanted)
@@ -120,18 +131,47 @@ async def work(agent: "AgentBase", scope: Scope, job: Assignment) -> Outcome:
 
 
 async def _run_blocking(agent: "AgentBase", job: Assignment, run: Run, task: str) -> Any:
-    token = _inside.set(agent)
+    options = dict(job.options)
+    args = options.pop(_POSITIONAL, (task,))
+
+    def body() -> Any:
+        _inside.set(agent)
+        direct.gate.set(_call_in_run)
+        try:
+            return agent.run(*args, **options)
+        finally:
+            agent._blocked_in.remove(run._scope)  # only now: a cancelled thread runs on
+            _blocked.remove(agent)
+
     agent._blocked_in.append(run._scope)
-    try:
-        return await in_thread(agent.run, task, **job.options)
-    finally:
-        agent._blocked_in.remove(run._scope)
-        _inside.reset(token)
+    _blocked.append(agent)
+    return await in_thread(body)
+
+
+def _call_in_run(tool: Tool, arguments: dict[str, Any]) -> ToolResponse | None:
+    scope = enclosing_scope()
+    return wait_for(scope, Run(scope).call(tool, arguments)) if scope else None
+
+
+def warn_if_stray(llm: object) -> None:
+    """A thread has no parent, so one that a blocking agent started can only be suspected."""
+    ours = threading.current_thread() is threading.main_thread() or histories.get() is not None
+    if not ours and any(agent.llm is llm for agent in list(_blocked)):
+        warnings.warn(
+            "A model was called from a thread that belongs to no run, while a blocking agent was "
+            "using it. If that agent started the thread, the call is not logged and is repeated "
+            "on resume. Write parallel work with `solve` and `run.parallel`.",
+            stacklevel=4,
+        )
 
 
 async def work_under(
     agent: "AgentBase", parent: Scope, job: Assignment, history: list[Message]
 ) -> Outcome:
+    if len(parent.agents) >= _MAX_DEPTH:
+        raise ConfigError(
+            f"Agents nest more than {_MAX_DEPTH} deep. Does {agent.name} call itself?"
+        )
     kit = agent._kit(job, nested=True)
     return await work(agent, parent.child(agent.name, inherits=True, kit=kit, history=history), job)
 
@@ -140,6 +180,8 @@ async def nested_turn(agent: "AgentBase", parent: Scope, task: str, options: dic
     """`agent.run`, called by code that is itself inside a run."""
     from_super = _inside.get() is agent  # its own `run` is calling `super().run`
     job = assign(agent, task, options, overrides_run(agent) and not from_super)
+    if from_super:
+        job.output = job.output or parent.kit.output
     outcome = await work_under(agent, parent, job, agent._turns())
     if outcome.history is None:
         agent._save_turn(task, outcome.text)

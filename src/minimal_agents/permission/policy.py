@@ -1,15 +1,19 @@
-"""Pure rules about tools. Deny beats ask, and ask beats allow."""
+"""Pure judgements about tools. Deny beats ask, and ask beats allow."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ..contracts.events import Action
 from ..contracts.tools import Gated
+from . import shell
+from .rules import Rule
 
 Mode = Literal["read-only", "ask", "auto"]
+Arguments = Mapping[str, Any]
 
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+_VERBS = {"write": "write", "execute": "run commands", "network": "use the network"}
 
 
 class Verdict(NamedTuple):
@@ -24,24 +28,65 @@ def strictest(verdicts: Iterable[Verdict]) -> Verdict:
 @dataclass(frozen=True)
 class Policy:
     mode: Mode = "ask"
+    allow: Sequence[Rule] = ()
+    ask: Sequence[Rule] = ()
+    deny: Sequence[Rule] = ()
 
-    def shows(self, tool: Gated) -> bool:
-        """The first gate. A tool that could never run is left off the menu."""
-        return self.judge(tool, {}).action != "deny"
-
-    def judge(self, tool: Gated, arguments: Mapping[str, Any]) -> Verdict:
-        """The second gate: whether this call may run."""
+    def bars(self, tool: Gated) -> Verdict | None:
+        """The first gate: why a tool can never run, and so is left off the menu."""
         if self.mode == "read-only" and tool.risk != "read":
             return Verdict("deny", "read-only mode allows only tools that read")
+        for rule in self.deny:
+            if rule.pattern is None and rule.covers(tool):
+                return Verdict("deny", f"the rule deny {rule.text}")
+        return None
+
+    def judge(self, tool: Gated, arguments: Arguments, untrusted: Sequence[str] = ()) -> Verdict:
+        """The second gate. `untrusted` names the outside content that the session has read."""
+        if barred := self.bars(tool):
+            return barred
+        if rule := _catching(self.deny, tool, arguments):
+            return Verdict("deny", f"the rule deny {rule}")
+        if untrusted and (tool.outbound or tool.risk == "network"):
+            sources = ", ".join(untrusted)
+            return Verdict("ask", f"it can send data out, after content came from {sources}")
         if tool.confirm:
             return Verdict("ask", "this tool always asks")
+        if rule := _catching(self.ask, tool, arguments):
+            return Verdict("ask", f"the rule ask {rule}")
         if tool.risk == "read":
             return Verdict("allow", "reads only")
         if tool.risk is None:
             return Verdict("allow", "no declared risk")
-        if self.mode == "ask":
-            return Verdict("ask", f"ask mode asks before tools that {_VERBS[tool.risk]}")
-        return Verdict("allow", "auto mode")
+        if self.mode == "auto":
+            return Verdict("allow", "auto mode")
+        if rule := _clearing(self.allow, tool, arguments):
+            return Verdict("allow", f"the rule allow {rule}")
+        return Verdict("ask", f"ask mode asks before tools that {_VERBS[tool.risk]}")
 
 
-_VERBS = {"write": "write", "execute": "run commands", "network": "use the network"}
+def command_of(tool: Gated, arguments: Arguments) -> str | None:
+    command = arguments.get("command")
+    return command if tool.risk == "execute" and isinstance(command, str) else None
+
+
+def _catching(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
+    """A rule that fits the call, or any part of its command."""
+    rules = [rule for rule in rules if rule.covers(tool)]
+    command = command_of(tool, arguments) if rules else None
+    calls = [arguments, *({**arguments, "command": c} for c in shell.suspects(command or ""))]
+    return next((rule.text for rule in rules if any(map(rule.fits, calls))), "")
+
+
+def _clearing(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
+    """Rules that between them fit the call, and every part of its command."""
+    rules = [rule for rule in rules if rule.covers(tool)]
+    calls = [arguments]
+    if (command := command_of(tool, arguments)) is not None:
+        parts, understood = shell.parse(command)
+        if understood and parts:
+            calls = [{**arguments, "command": part} for part in parts]
+        else:
+            rules = [rule for rule in rules if rule.pattern is None]
+    used = [next((rule.text for rule in rules if rule.fits(call)), "") for call in calls]
+    return ", ".join(dict.fromkeys(used)) if all(used) else ""

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 from functools import cached_property
+from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.messages import ToolCall
@@ -11,6 +12,9 @@ from ..session.state import Step
 from .menu import Delegation, Menu
 from .scope import Scope
 from .tool_context import CallContext
+
+UNTRUSTED = "untrusted"
+_SOURCES_NAMED = 5
 
 
 class Attempt:
@@ -29,13 +33,30 @@ class Attempt:
         return bool(self.step.started and self.step.started.effect)
 
     @cached_property
-    def effect(self) -> str:
-        """Equal for two valid calls that would do the same, however their arguments are spelt."""
+    def meaning(self) -> dict[str, Any]:
+        """The arguments as the tool will understand them, in its order, however they are spelt."""
         assert self.tool
-        meaning = json.dumps(
-            [self.tool.name, self.tool.meaning_of(self.call.arguments)], sort_keys=True
-        )
-        return hashlib.sha256(meaning.encode()).hexdigest()[:16]
+        meaning = self.tool.meaning_of(self.call.arguments)
+        order = self.tool.get_schema().get("properties", ())
+        return {**{name: None for name in order if name in meaning}, **meaning}
+
+    @property
+    def effect(self) -> str:
+        """Equal for two valid calls that would do the same."""
+        text = json.dumps([self.call.name, self.meaning], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def keep_notes(self, context: CallContext) -> None:
+        for name, value in context.notes.items():
+            self.scope.note(name, value)
+
+    def mark_untrusted(self) -> None:
+        """Note that outside content has come. Being in the log, the mark outlasts any summary."""
+        first = str(next(iter(self.call.arguments.values()), ""))
+        source = f"{self.call.name}({first[:100]})"
+        sources = self.scope.state.notes.get(UNTRUSTED, [])
+        if source not in sources:
+            self.scope.note(UNTRUSTED, [*sources, source][-_SOURCES_NAMED:])
 
     def context(self) -> CallContext:
         inner = Scope(self.journal, self.key, self.scope.kit, self.scope)

@@ -47,6 +47,5 @@ async def execute(attempt: Attempt, tool: Tool) -> tuple[ToolResponse, bool]:
     except budget.Limit as limit:
         message = f"{tool.name} was stopped at {limit.reason}."
         response, cut_off = ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message), True
-    for name, value in context.notes.items():
-        attempt.scope.note(name, value)
+    attempt.keep_notes(context)
     return response, cut_off and not attempt.repeatable

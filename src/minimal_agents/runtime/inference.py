@@ -130,12 +130,9 @@ def _menu_number(scope: Scope, tools: tuple[ToolSpec, ...]) -> int:
 
 def _went_on(run: RunState, failure: ev.ModelFailed) -> bool:
     """Whether the agent caught this failure and took further steps, so that it must recur."""
-    for key in ev.lineage(failure.step)[:-1]:
-        scope, _, number = key.rpartition(".")
-        following = run.steps.get(f"{scope}.{int(number) + 1}")
-        if following and following.opened.seq > failure.seq:
-            return True
-    return False
+    around = ev.lineage(failure.step)[1:]
+    later = (key for key, step in run.steps.items() if step.opened.seq > failure.seq)
+    return any(ev.parent_of(key) in around for key in later)
 
 
 def _compare(scope: Scope, step: Step, prompt: Prompt) -> None:

@@ -148,8 +148,9 @@ class Journal:
 
     def mismatch(self, step: str, detail: str) -> NoReturn:
         advice = (
-            " Nothing was run. Agent code may branch only on its input and its steps' results: "
-            "restore the code that wrote this log, or cancel the run and start again."
+            " Nothing was run. Agent code may depend only on its input and its steps' results, not "
+            "on the time, on threads, or on what it left in `self`. "
+            "Restore the code that wrote this log, or cancel the run and start again."
         )
         message = f"Session {self.session!r} differs from its log at step {step}: {detail}."
         self._halt(LogMismatch(message if self.strict else message + advice, step))

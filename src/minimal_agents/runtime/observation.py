@@ -21,6 +21,8 @@ def finish(attempt: Attempt, response: ToolResponse, unknown: bool = False) -> T
     if unknown:
         info = {**(response.error_info or {}), **_CHECK_FIRST}
         response = replace(response, text=f"{response.text} {_UNKNOWN}", error_info=info)
+    if attempt.tool and attempt.tool.untrusted and attempt.step.started:
+        attempt.mark_untrusted()
     artifact, polling = "", bool(attempt.tool and attempt.tool.polling)
     if attempt.proposal.by == "model":
         response, artifact = _fit(attempt, response)

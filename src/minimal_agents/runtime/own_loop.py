@@ -1,5 +1,6 @@
 """Steps for an agent that keeps its own list of messages and runs its own loop."""
 
+import copy
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -29,7 +30,7 @@ async def complete(scope: Scope, prompt: Prompt) -> LLMResponse:
     guard(scope, key, prompt)
     reply = await infer(scope, key, prompt)
     scope.offered_calls = reply.tool_calls
-    return reply
+    return copy.deepcopy(reply)  # the state keeps the original for the next pass
 
 
 async def relay_call(scope: Scope, name: str, arguments: dict[str, Any]) -> str:

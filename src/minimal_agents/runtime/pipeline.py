@@ -10,9 +10,10 @@ import uuid
 
 from ..contracts import events as ev
 from ..contracts.messages import ToolCall
-from ..contracts.observation import ToolErrorCode, ToolResponse
+from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
 from ..permission.policy import Verdict
 from ..session.transcript import NOT_RUN
+from ..threads import call_either
 from ..tools.base import Tool
 from . import budget
 from .attempt import Attempt
@@ -67,31 +68,40 @@ async def _advance(attempt: Attempt) -> ToolResponse:
         if step.answer is not None:
             pass  # a person has approved exactly this call
         elif not step.started:
-            _get_consent(attempt, verdict)
+            try:
+                await _get_consent(attempt, verdict)
+            except ToolError as hopeless:
+                return finish(attempt, hopeless.response)
         elif attempt.in_doubt and (found := await _reconcile(attempt, tool)):
             return finish(attempt, found)
         await _commit_start(attempt, tool)
         return finish(attempt, *await execute(attempt, tool))
 
 
-def _get_consent(attempt: Attempt, verdict: Verdict) -> None:
+async def _get_consent(attempt: Attempt, verdict: Verdict) -> None:
     doubts = attempt.scope.state.doubts
     if doubts and attempt.effect in doubts:
-        _ask_about_doubt(attempt, "An earlier, equal call was cut short")
+        await _ask_about_doubt(attempt, "An earlier, equal call was cut short")
     if verdict.action == "ask":
-        _ask(attempt, "approval", f"Run {attempt.call.name}? ({verdict.rule})")
+        question = f"Run {attempt.call.name}? ({verdict.rule})"
+        _ask(attempt, "approval", question, await _preview(attempt))
 
 
 async def _reconcile(attempt: Attempt, tool: Tool) -> ToolResponse | None:
     """The result of an interrupted call, or None if it had no effect. Else a person decides."""
     why = "It was started, and the run stopped before it finished"
+    if f"{attempt.key}.1" in attempt.scope.state.run.steps:
+        why = (
+            "It paused or stopped among steps of its own. Those that finished are not repeated, "
+            "but its other code would run again (an agent's as_tool() has no such code)"
+        )
     if tool.reconcile:
         try:
             async with asyncio.timeout(tool.timeout):
                 return await tool.reconcile_call(attempt.call.arguments, attempt.context())
         except Exception as error:
             why += f", and its reconcile function failed ({error!r})"
-    _ask_about_doubt(attempt, why)
+    await _ask_about_doubt(attempt, why)
     return None
 
 
@@ -112,16 +122,33 @@ async def _commit_start(attempt: Attempt, tool: Tool) -> None:
         raise
 
 
-def _ask_about_doubt(attempt: Attempt, what: str) -> None:
+async def _ask_about_doubt(attempt: Attempt, what: str) -> None:
     advice = "Check whether it took effect; approve to run it again, or deny to go on without"
-    _ask(attempt, "unknown_outcome", f"{attempt.call.name}: outcome unknown. {what}. {advice}.")
+    question = f"{attempt.call.name}: outcome unknown. {what}. {advice}."
+    try:
+        preview = await _preview(attempt)
+    except ToolError as error:  # perhaps because the effect did happen
+        preview = str(error)
+    _ask(attempt, "unknown_outcome", question, preview)
 
 
-def _ask(attempt: Attempt, kind: ev.QuestionKind, question: str) -> None:
+async def _preview(attempt: Attempt) -> str:
+    assert attempt.tool
+    context = attempt.context()
+    try:
+        preview = await call_either(attempt.tool.preview_call, attempt.call.arguments, context)
+    except ToolError:
+        raise
+    except Exception as error:
+        preview = f"There is no preview: {error!r}"
+    attempt.keep_notes(context)
+    return str(preview)
+
+
+def _ask(attempt: Attempt, kind: ev.QuestionKind, question: str, preview: str) -> None:
     call = attempt.proposal
-    answer_to(
-        attempt.scope, ev.HumanAsked(kind, question, call.tool, call.arguments, step=call.step)
-    )
+    asked = ev.HumanAsked(kind, question, call.tool, call.arguments, preview, step=call.step)
+    answer_to(attempt.scope, asked)
 
 
 def _denial(answer: ev.HumanAnswered) -> ToolResponse:

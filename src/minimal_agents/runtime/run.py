@@ -1,7 +1,9 @@
 """`Run`: the steps that an agent can ask for."""
 
 import contextlib
+import copy
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from ..contracts import events as ev
@@ -23,6 +25,8 @@ from .scope import Scope
 T = TypeVar("T")
 ToolLike = Tool | Callable[..., Any]
 
+_lanes: ContextVar[dict[Scope, Scope] | None] = ContextVar("lanes", default=None)
+
 
 class Run:
     """Each step is logged, gated and budgeted, and on resume returns what it returned before.
@@ -31,7 +35,11 @@ class Run:
     """
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self._home = scope
+
+    @property
+    def _scope(self) -> Scope:
+        return (_lanes.get() or {}).get(self._home, self._home)
 
     @property
     def output_type(self) -> Any:
@@ -83,7 +91,9 @@ class Run:
         given = [] if isinstance(tool, str) else [as_tool(tool)]
         name = tool if isinstance(tool, str) else given[0].name
         call = ToolCall("", name, to_plain(dict(arguments or {})))
-        return await call_tool(self._scope, key, call, menu_for(self._scope, key, given), code=True)
+        menu = menu_for(self._scope, key, given)
+        # A copy, since the state keeps the original for the next pass.
+        return copy.deepcopy(await call_tool(self._scope, key, call, menu, code=True))
 
     async def record(self, name: str, compute: Callable[[], Any]) -> Any:
         """Log a value that could differ next time, such as the time. It comes back as JSON data.
@@ -116,15 +126,28 @@ class Run:
         return Run(scope)
 
     async def parallel(self, *jobs: Awaitable[T]) -> list[T]:
-        """Await jobs side by side, each on its own `child`, and return their results in order."""
-        return await together(jobs)
+        """Await jobs side by side, and return their results in order.
+
+        The steps that a job takes through this `Run` get numbers and a transcript of their own.
+        """
+        scope = self._scope
+
+        async def in_lane(job: Awaitable[T], lane: Scope) -> T:
+            outside = _lanes.set({**(_lanes.get() or {}), self._home: lane})
+            try:
+                return await job
+            finally:
+                _lanes.reset(outside)
+
+        lanes = [Scope(scope.journal, scope.next_key(), scope.kit, scope) for _ in jobs]
+        return await together(map(in_lane, jobs, lanes))
 
     @contextlib.contextmanager
     def _speaking(self) -> Iterator[None]:
         if self._scope.speaking:
             raise ConfigError(
-                "Two model calls overlap in one transcript. Give each parallel job its own scope: "
-                "run.parallel(run.child('a').ask(...), run.child('b').ask(...))."
+                "Two model calls overlap in one transcript. Use run.parallel, which gives each job "
+                "its own scope."
             )
         self._scope.speaking = True
         try:

@@ -1,4 +1,4 @@
-"""The second gate: whether a call may run. Resolve, ask the policies, validate."""
+"""The second gate: whether a call may run. Resolve, check the menu, validate, ask the policies."""
 
 import difflib
 
@@ -7,8 +7,8 @@ from ..contracts.redaction import REDACTED
 from ..permission.policy import Verdict, strictest
 from ..session.repeats import WARNING
 from ..tools.base import Tool
-from .attempt import Attempt
-from .menu import Menu
+from .attempt import UNTRUSTED, Attempt
+from .menu import Menu, still_exists
 
 REPEATED = "repeated in one reply"
 
@@ -19,20 +19,31 @@ def judge(attempt: Attempt) -> tuple[Verdict, ToolResponse | None]:
     if tool is None:
         return Verdict("deny", "no such tool"), _no_such_tool(call.name, attempt.menu)
 
-    understood = tool.read_arguments(call.arguments)  # rules must see what the tool will see
-    verdict = strictest(agent.kit.policy.judge(tool, understood) for agent in scope.agents)
-    unseen = attempt.proposal.slot is not None and tool.name not in attempt.menu.offered
-    if unseen and verdict.action != "deny":
+    policies = [agent.kit.policy for agent in scope.agents]
+    verdict = next(filter(None, (policy.bars(tool) for policy in policies)), None)
+    if not verdict and attempt.proposal.slot is not None and tool.name not in attempt.menu.offered:
         verdict = Verdict("deny", "it was not offered in this request")
+    if not verdict and not still_exists(scope, attempt.menu, tool):
+        verdict = Verdict("deny", "it has been switched off")
+    if not verdict:
+        try:
+            _validate(attempt, tool)
+        except ToolError as error:
+            return Verdict("deny", "invalid arguments"), error.response
+        notes = attempt.step.notes if scope.journal.strict else scope.state.notes
+        untrusted = notes.get(UNTRUSTED, ())
+        verdict = strictest(policy.judge(tool, attempt.meaning, untrusted) for policy in policies)
     if verdict.action == "deny":
         message = f"{tool.name} may not run: {verdict.rule}."
         return verdict, ToolResponse.error(ToolErrorCode.PERMISSION_DENIED, message)
-
-    try:
-        _validate(attempt, tool)
-    except ToolError as error:
-        return Verdict("deny", "invalid arguments"), error.response
-    if attempt.step.verdict is None and scope.tally.repeats.already_warned(attempt.proposal):
+    from_model = attempt.proposal.slot is not None or any(
+        c.name == call.name for c in scope.offered_calls
+    )
+    if (
+        from_model
+        and not attempt.step.verdict
+        and scope.tally.repeats.already_warned(attempt.proposal)
+    ):
         return Verdict("deny", REPEATED), ToolResponse.error(ToolErrorCode.INVALID_PARAM, WARNING)
     return verdict, None
 
@@ -41,8 +52,8 @@ def _validate(attempt: Attempt, tool: Tool) -> None:
     call = attempt.call
     if call.fault:
         raise ToolError(ToolErrorCode.INVALID_PARAM, call.fault)
-    tool.check_arguments(call.arguments)
-    if tool.risk != "read" and REDACTED in str(call.arguments):
+    meaning = attempt.meaning  # raises if the arguments do not fit
+    if tool.risk != "read" and REDACTED in str(meaning):
         raise ToolError(
             ToolErrorCode.INVALID_PARAM,
             f"{REDACTED} stands for a key that you are not shown, and would be written as it is.",

@@ -148,7 +148,8 @@ class SQLiteStore:
                 db.execute("UPDATE sessions SET writer = NULL WHERE id = ? AND writer = ?", mine)
 
     def append(self, session: str, events: Sequence[Event]) -> None:
-        status = title = None
+        status: str | None = None
+        title = None
         for event in events:
             if isinstance(event, RunStarted | RunResumed | RunEnded):
                 status = event.status if isinstance(event, RunEnded) else "running"

@@ -63,6 +63,16 @@ class RunState:
     def pending(self) -> list[ev.HumanAsked]:
         return [s.question for s in self.steps.values() if s.question and s.answer is None]
 
+    def effects(self, scope: str) -> str:
+        """The calls inside a scope that may have changed something, in words for a model."""
+        calls = [
+            f"{call.tool}({call.arguments!s:.200})"
+            for key, step in self.steps.items()
+            if key.startswith(f"{scope}.") and step.started and not step.started.reads_only
+            if isinstance(call := step.opened, ev.ToolProposed)
+        ]
+        return f"These calls were already made: {', '.join(calls[-20:])}." if calls else ""
+
     def withdraw_questions(self, scope: str) -> None:
         for asked in self.pending:
             if asked.step.startswith(f"{scope}."):
@@ -112,9 +122,10 @@ class State:
                 self._run(event)
             case ev.Forked() | ev.Rewound():
                 self.run.idle += event.time - self.time
+                newest = max((step.opened.seq for step in self.run.steps.values()), default=0)
                 for step in self.run.steps.values():
-                    if step.answer and isinstance(step.opened, ev.ToolProposed):
-                        step.answer = None  # that consent was used, or was given for another branch
+                    if step.answer and (step.verdict or step.answer.seq > newest):
+                        step.answer = None  # not yet acted on, and given for another branch
             case ev.ScopeOpened():
                 self._step(event)
                 self.run.tallies[event.step].opened_at = self.run.clock(event.time)
@@ -145,7 +156,7 @@ class State:
         run, conversation = self.run, self.conversation
         match event:
             case ev.RunStarted():
-                self._speak()
+                self._close_unfinished()
                 self.run = RunState(event)
                 if event.history is not None:
                     self.turns = list(event.history)
@@ -169,6 +180,16 @@ class State:
                 run.withdraw_questions(event.step)
             case ev.RunEnded():
                 run.ended = event
+
+    def _close_unfinished(self) -> None:
+        """A turn with no answer joins the history if it had effects, so that no one redoes them."""
+        run, unspoken = self.run, not self.run.spoke
+        self._speak()
+        if not run.finished and (effects := run.effects(run.started.step)):
+            notice = Message("assistant", f"[This turn was cut short. {effects}]")
+            self.turns = [*self.turns, Message("user", run.started.input), notice]
+            if unspoken:
+                self.conversation.messages.append(notice)
 
     def _speak(self) -> None:
         """Add the input to the conversation, for a run that did all its work in other scopes."""

@@ -2,13 +2,20 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 from ..contracts.errors import ConfigError
 from ..contracts.observation import ToolResponse
 from ..threads import background_loop, block_on, running_loop
 from .base import Tool
+
+# Set while a blocking agent runs, so that its direct calls become steps. None: not inside a run.
+gate: ContextVar[Callable[[Tool, dict[str, Any]], ToolResponse | None] | None] = ContextVar(
+    "gate", default=None
+)
 
 
 class DirectContext:
@@ -36,6 +43,8 @@ class DirectContext:
 def run_directly(
     tool: Tool, arguments: dict[str, Any], notes: dict[str, Any] | None = None
 ) -> ToolResponse:
+    if (through := gate.get()) and (response := through(tool, arguments)):
+        return response
     call = tool.execute_call(arguments, DirectContext(notes))
     if running_loop() is not background_loop():
         return block_on(call)

@@ -17,6 +17,7 @@ class ToolRegistry:
 
     def __init__(self, tools: Iterable[Tool | Callable[..., Any]] = ()) -> None:
         self._tools: dict[str, Tool] = {}
+        self._off: set[str] = set()
         self._notes: dict[str, Any] = {}
         for source in tools:
             made = as_tool(source)
@@ -26,7 +27,8 @@ class ToolRegistry:
                 )
 
     def __iter__(self) -> Iterator[Tool]:
-        return iter(tuple(self._tools.values()))
+        """The tools that are switched on."""
+        return iter([tool for name, tool in self._tools.items() if name not in self._off])
 
     def __contains__(self, name: object) -> bool:
         return name in self._tools
@@ -56,6 +58,15 @@ class ToolRegistry:
     def unregister(self, name: str) -> None:
         self._tools.pop(name, None)
 
+    def disable(self, name: str) -> None:
+        """Switch a tool off, even in mid-run. It keeps its place in the order."""
+        if name not in self._tools:
+            raise ConfigError(f"There is no tool named {name!r} to switch off.")
+        self._off.add(name)
+
+    def enable(self, name: str) -> None:
+        self._off.discard(name)
+
     def get_tool(self, name: str) -> Tool | None:
         return self._tools.get(name)
 
@@ -68,11 +79,13 @@ class ToolRegistry:
     def execute_tool(
         self, name: str, parameters: dict[str, Any] | str | None = None
     ) -> ToolResponse:
-        """Check the arguments, run the tool and wait. No policy applies and nothing is logged."""
+        """Check the arguments, run the tool and wait. Outside a run, no policy or log applies."""
         if (tool := self._tools.get(name)) is None:
             known = ", ".join(self.list_tools()) or "none"
             message = f"There is no tool named {name!r}. The tools are: {known}."
             return ToolResponse.error(ToolErrorCode.NOT_FOUND, message)
+        if name in self._off:
+            return ToolResponse.error(ToolErrorCode.PERMISSION_DENIED, f"{name} is switched off.")
         if isinstance(parameters, str):
             parameters = _from_text(tool, parameters)
         return run_directly(tool, {} if parameters is None else parameters, self._notes)

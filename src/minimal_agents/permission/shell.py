@@ -1,0 +1,64 @@
+"""Reads a shell command just far enough for rules to judge each part of it."""
+
+import re
+from typing import NamedTuple
+
+_TOKEN = re.compile(
+    r"""(?P<space>[ \t]+|\\\n)
+      | (?P<harmless>(?<![^ \t])[12]?>(?:&[12]|[ ]?/dev/null)(?![^ \t\n;&|]))
+      | (?P<end>[;&|\n])
+      | '(?P<single>[^']*)'
+      | "(?P<double>(?:[^"\\]|\\.)*+)"
+      | \\(?P<escaped>.)
+      | (?P<plain>[^ \t\n;&|'"\\$`<>(){}\#]+)
+      | (?P<other>.)""",
+    re.VERBOSE | re.DOTALL,
+)
+_EXPANDS = re.compile(r"[$`\\]")
+_ASSIGNMENT = re.compile(r"\w+=")
+# Words that run what follows them.
+_RUNNERS = re.compile(
+    r"sudo|doas|env|command|builtin|exec|eval|nohup|nice|time|timeout|xargs|find|watch|setsid"
+    r"|stdbuf|busybox|(ba|da|z|k)?sh|if|then|elif|else|while|until|do|!"
+)
+_MAX_WORDS_AFTER_A_RUNNER = 50
+
+
+class Command(NamedTuple):
+    parts: list[str]  # each simple command, unquoted, with single spaces
+    understood: bool  # it has no substitution, file redirection, group or comment
+
+
+def parse(command: str) -> Command:
+    parts: list[list[str]] = [[]]
+    understood, in_word = True, False
+    for token in _TOKEN.finditer(command):
+        kind = token.lastgroup or ""
+        if kind == "end":
+            parts.append([])
+        if kind in ("space", "harmless", "end"):
+            in_word = in_word and token[0] == "\\\n"
+            continue
+        if kind == "other" or (kind == "double" and _EXPANDS.search(token[kind])):
+            understood = False
+        if not in_word:
+            parts[-1].append("")
+        parts[-1][-1] += token[kind]
+        in_word = True
+    return Command([" ".join(words) for words in parts if words], understood)
+
+
+def suspects(command: str) -> set[str]:
+    """Whatever in a command may be a command, for the rules that deny or ask. Errs towards more."""
+    parts, understood = parse(command)
+    found = set(parts)
+    for part in parts:
+        wraps = _RUNNERS.fullmatch(part.partition(" ")[0].rpartition("/")[2])
+        for piece in [part] if understood and not wraps else re.split(r"[;&|\n`(){}]", part):
+            words = re.sub("[\"']", "", piece).split()
+            while words and _ASSIGNMENT.match(words[0]):
+                words.pop(0)
+            runs = words and _RUNNERS.fullmatch(words[0].rpartition("/")[2])
+            for start in range(min(len(words), _MAX_WORDS_AFTER_A_RUNNER if runs else 1)):
+                found.add(" ".join([words[start].rpartition("/")[2], *words[start + 1 :]]))
+    return found
