@@ -105,6 +105,16 @@ def test_the_agents_history_follows(root):
     assert agent.run("Once more") == "Again."
 
 
+def test_a_sub_agents_calls_are_undone_or_listed(root):
+    worker = agent_for(root, [EDIT, call("mail", to="ops"), "Edited."])
+    tools = [worker.as_tool(name="worker", description="Edits files.")]
+    session = scripted([call("worker", task="Edit"), "Done."], tools, mode="auto")[0].session()
+    assert asyncio.run(session.send("Go")).status == "done"
+    report = session.rewind()
+    assert report.restored == [str(root / "a")]
+    assert [line.partition("(")[0] for line in report.cannot_undo] == ["mail"]
+
+
 def test_secrets_are_never_copied_and_uncopied_files_never_removed(root):
     (root / ".env").write_bytes(b"TOKEN=1")
     (root / "notes").write_bytes(KEY)

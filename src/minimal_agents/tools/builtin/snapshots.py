@@ -170,7 +170,8 @@ def forget(keys: Iterable[str]) -> None:
     if not files or any(p.stat().st_mtime > time.time() - 600 for p in _folder().glob("*.open")):
         return  # a call may be storing copies now, so these go with the next deletion
     _save("pruned", "mark", str(time.time()))
-    entries = [old for p in _folder().glob("*.json") for _, old, _ in json.loads(p.read_bytes())]
+    changes = (change for p in _folder().glob("*.json") for change in json.loads(p.read_bytes()))
+    entries = [entry for _, *both in changes for entry in both]
     for record in filter(None, (json.loads(p.read_bytes()) for p in _folder().glob("*.open"))):
         entries += [entry for _, entry in record["before"].values()]
     blobs().keep_only({content for kind, _, content in entries if kind == "file"})
