@@ -80,8 +80,10 @@ def fork(arguments: Namespace) -> int:
 
 
 def delete(arguments: Namespace) -> int:
+    from ..core import rewind
+
     store = store_for(arguments)
     if all(info.id != arguments.session for info in store.sessions()):  # a damaged one can go too
         log_of(store, arguments.session)
-    store.delete(arguments.session)
+    rewind.delete(store, arguments.session)
     return 0
