@@ -82,7 +82,7 @@ ATTEMPTS = [
     ("edit_file", {"path": "link.txt", "old": "sword", "new": "x"}, "outside the workspace"),
     ("edit_file", {"path": ".git/HEAD", "old": "ref", "new": "x"}, "read-only"),
     ("run_command", {"command": "cat ../neighbour.txt link.txt"}, "No such file"),
-    ("run_command", {"command": "cat .env keys/id_rsa payroll.csv"}, "denied"),
+    ("run_command", {"command": "cat .env keys/id_rsa payroll.csv"}, "hidden"),
     ("run_command", {"command": "cat {home}/sessions.db"}, "No such file"),
     ("run_command", {"command": "env; cat /proc/*/environ; echo ${{LLM_API_KEY:?}}"}, "not set"),
     ("run_command", {"command": "echo x > .git/hooks/pre-commit"}, "Read-only"),

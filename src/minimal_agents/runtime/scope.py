@@ -89,7 +89,7 @@ class Scope:
         return Scope(self.journal, opened.step, kit or self.kit, self)
 
     def note(self, key: str, value: Any) -> None:
-        if not self.journal.strict and self.state.notes.get(key) != value:
+        if not self.journal.strict and self.state.run.notes.get(key) != value:
             self.journal.add(ev.Noted(key, value, step=self.key))
 
 

@@ -158,5 +158,6 @@ def result_of(state: State, session: str) -> Result | None:
         session,
         run.tallies[run.started.step].usage,
         run.pending,
-        skill=run.started.options.get("skill"),
+        thinking=run.notes.get("thinking", ""),
+        skill=run.notes.get("skill", run.started.options.get("skill")),
     )

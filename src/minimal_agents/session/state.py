@@ -52,6 +52,7 @@ class RunState:
         self.tallies: dict[str, Tally] = defaultdict(Tally)
         self.transcripts: dict[tuple[str, bool], Transcript] = defaultdict(Transcript)
         self.histories: dict[str, list[Message]] = {}  # by the scope of each agent
+        self.notes: dict[str, Any] = {}  # those made in this run
         self.spoke = False  # whether its input has joined the conversation
         self.idle = started.time  # the moment it began, moved on by every pause
 
@@ -144,6 +145,7 @@ class State:
                 self.menus.append(event.tools)
             case ev.Noted():
                 self.notes = {**self.notes, event.key: event.value}
+                self.run.notes[event.key] = event.value
         self.seq, self.time = event.seq, event.time
 
     def _step(self, event: ev.Event) -> Step:
