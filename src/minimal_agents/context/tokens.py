@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from ..contracts.messages import Message
+from ..contracts.observation import as_text
+from ..contracts.tools import ToolSpec
 
 _PER_MESSAGE = 4
 
@@ -23,3 +25,7 @@ def estimate_messages(messages: Iterable[Message]) -> int:
         )
         for message in messages
     )
+
+
+def estimate_tools(specs: Iterable[ToolSpec]) -> int:
+    return sum(estimate(as_text(spec.to_dict())) for spec in specs)

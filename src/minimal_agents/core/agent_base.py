@@ -161,7 +161,11 @@ class AgentBase:
     def _kit(self, job: working.Assignment, nested: bool) -> Kit:
         config, llm = self.config, as_llm(self.llm)
         limits = Limits(
-            self._turn_limit(), config.max_total_tokens, config.max_tool_calls, config.max_seconds
+            self._turn_limit(),
+            config.max_total_tokens,
+            config.max_tool_calls,
+            config.max_seconds,
+            config.max_menu_tokens,
         )
         return Kit(
             llm._for_agent(),

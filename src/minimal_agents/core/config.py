@@ -17,6 +17,7 @@ class AgentConfig:
     max_total_tokens: int | None = None  # this and the next two: for a run and its sub-agents
     max_tool_calls: int | None = None
     max_seconds: float | None = None  # waiting for a person does not count
+    max_menu_tokens: int = 8000  # past it, tools that do not suit the task are found by search
     mode: Mode | None = None  # unset: "ask", or for a sub-agent whatever its parent allows
     allow: Sequence[str] = ()  # rules, such as "run_command(git *)" or "zone:files"
     ask: Sequence[str] = ()

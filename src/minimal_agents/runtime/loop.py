@@ -38,7 +38,7 @@ async def loop(scope: Scope, task: str, brief: Brief) -> Any:
     news, repairs = [Message("user", task)], brief.max_repairs
     while True:
         key = scope.next_key()
-        menu, prompt = prepare(scope, key, news, brief)
+        menu, prompt = prepare(scope, key, task, news, brief)
         guard(scope, key, prompt)
         reply = await infer(scope, key, prompt)
         decision = decide(reply, repairs, brief.output, "max_tokens" in prompt.options)
@@ -59,10 +59,12 @@ async def loop(scope: Scope, task: str, brief: Brief) -> Any:
                 news, repairs = [], brief.max_repairs  # the log puts the results in the transcript
 
 
-def prepare(scope: Scope, key: str, news: list[Message], brief: Brief) -> tuple[Menu, Prompt]:
+def prepare(
+    scope: Scope, key: str, task: str, news: list[Message], brief: Brief
+) -> tuple[Menu, Prompt]:
     """Choose what the model sees this turn."""
     kit, output = scope.kit, brief.output
-    menu = Menu() if brief.tools is None else menu_for(scope, key, brief.tools)
+    menu = Menu() if brief.tools is None else menu_for(scope, key, brief.tools, task)
     parts = (
         kit.system,
         scope.guidance,

@@ -1,15 +1,20 @@
 """The first gate: which tools the model sees this turn."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from ..context.shortlist import matching, shortlist
+from ..context.tokens import estimate_tools
 from ..contracts import events as ev
-from ..contracts.tools import ToolSpec
-from ..tools.base import Tool
+from ..contracts.tools import ToolContext, ToolSpec
+from ..tools.base import Tool, ToolParameter
 from ..tools.builtin.artifacts import read_artifact
 from .scope import Scope
 
 HAS_ARTIFACTS = "artifacts"
+_FOUND = "found tools"
+_FOUND_AT_ONCE, _FOUND_KEPT = 5, 20
 
 
 class Delegation(Tool):
@@ -23,7 +28,7 @@ class Menu:
     tools: dict[str, Tool] = field(default_factory=dict)  # all that exist, shown or not
     specs: tuple[ToolSpec, ...] = ()  # those to show
     offered: frozenset[str] = frozenset()  # the names in the request, as it was really sent
-    first: tuple[Tool, ...] = ()  # those that the loop itself brings
+    ours: tuple[Tool, ...] = ()  # those that are not the agent's
 
     def is_parallel(self, name: str) -> bool:
         tool = self.tools.get(name)
@@ -32,20 +37,63 @@ class Menu:
 
 def still_exists(scope: Scope, menu: Menu, tool: Tool) -> bool:
     """A tool may be switched off between the request and the call."""
-    now = (*menu.first, *scope.kit.tools(scope.state.notes), read_artifact)
+    now = (*menu.ours, *scope.kit.tools(scope.state.notes))
     return scope.journal.strict or any(other.name == tool.name for other in now)
 
 
-def menu_for(scope: Scope, key: str, first: Sequence[Tool] = ()) -> Menu:
-    """The menu of the step `key`, by the notes as they stood at that step."""
+def menu_for(scope: Scope, key: str, first: Sequence[Tool] = (), task: str | None = None) -> Menu:
+    """The menu of a step, by the notes as they stood then. With a task, a long one is cut."""
     step = scope.state.run.steps.get(key)
     notes = step.notes if step else scope.state.notes
-    pager = [read_artifact] if notes.get(HAS_ARTIFACTS) else []
+    last: list[Tool] = [read_artifact] if notes.get(HAS_ARTIFACTS) else []
     tools: dict[str, Tool] = {}
-    for tool in (*first, *scope.kit.tools(notes), *pager):
+    for tool in (*first, *scope.kit.tools(notes), *last):
         tools.setdefault(tool.name, tool)
     policies = [agent.kit.policy for agent in scope.agents]
     specs = tuple(t.to_spec() for t in tools.values() if not any(p.bars(t) for p in policies))
+
+    if task is not None:
+        source = (specs, task, notes.get(_FOUND))
+        if scope.last_cut[0] != source:
+            scope.last_cut = source, _cut(scope, specs, tools, task, notes)
+        if len(short := scope.last_cut[1]) < len(specs):
+            finder = tools["find_tools"] = _FindTools(specs)
+            specs, last = (*short, finder.to_spec()), [*last, finder]
+
     answered = step and isinstance(step.outcome, ev.ModelAnswered)
     sent = scope.state.menus[step.menu] if step and answered else specs
-    return Menu(tools, specs, frozenset(spec.name for spec in sent), tuple(first))
+    return Menu(tools, specs, frozenset(spec.name for spec in sent), (*first, *last))
+
+
+def _cut(
+    scope: Scope,
+    specs: tuple[ToolSpec, ...],
+    tools: Mapping[str, Tool],
+    task: str,
+    notes: Mapping[str, Any],
+) -> tuple[ToolSpec, ...]:
+    """The loop's own tools, those of an active skill and those that were found are never cut."""
+    budget = scope.kit.limits.menu_tokens
+    if estimate_tools(specs) <= budget:
+        return specs
+    optional = {tool.name for tool in scope.kit.tools({}) if not tool.lasting}
+    short = shortlist(specs, task, budget, tools.keys() - optional)
+    return (*short, *(s for s in specs if s.name in notes.get(_FOUND, ()) and s not in short))
+
+
+class _FindTools(Tool):
+    risk = "read"
+
+    def __init__(self, specs: Sequence[ToolSpec]) -> None:
+        super().__init__("find_tools", "More tools exist than are listed. Find them by keyword.")
+        self._specs = specs
+
+    def get_parameters(self) -> list[ToolParameter]:
+        return [ToolParameter("query", "string", "What the tool should do.")]
+
+    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> str:
+        found = matching(self._specs, values["query"], _FOUND_AT_ONCE)
+        names = [*(context.noted(_FOUND) or ()), *(spec.name for spec in found)]
+        context.note(_FOUND, list(dict.fromkeys(names))[-_FOUND_KEPT:])
+        lines = "".join(f"\n- {spec.name}: {spec.description[:200]}" for spec in found)
+        return f"You can now call:{lines}" if found else "No tool matches. Try other words."

@@ -9,6 +9,7 @@ from typing import Any
 from ..contracts import events as ev
 from ..contracts.messages import Message, ToolCall
 from ..contracts.model import Model
+from ..contracts.tools import ToolSpec
 from ..permission.policy import Policy
 from ..session.state import State, Tally
 from ..tools.base import Tool
@@ -22,6 +23,7 @@ class Limits:
     tokens: int | None = None
     tool_calls: int | None = None
     seconds: float | None = None
+    menu_tokens: int = 8000
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,7 @@ class Scope:
         self.speaking = False  # a transcript has one exchange at a time
         self.keeps_messages = False  # the agent here builds its requests itself
         self.offered_calls: list[ToolCall] = []  # of the last reply to an agent's own messages
+        self.last_cut: tuple[object, tuple[ToolSpec, ...]] = None, ()  # a menu, and its short form
         self._steps = 0
 
     @property

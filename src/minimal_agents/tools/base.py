@@ -57,6 +57,7 @@ class Tool:
     outbound: bool = False  # it can send data out; a tool whose risk is "network" always can
     idempotent: bool = False  # safe to run again after a crash
     polling: bool = False  # the same result again and again is expected, not a stuck model
+    lasting: bool = False  # it stays on a menu that is cut, and its results outlast a summary
     timeout: float | None = 120.0  # seconds
     max_output: int = 12_000  # characters of a result that the model sees
     examples: Sequence[ToolExample] = ()
