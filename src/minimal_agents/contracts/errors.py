@@ -44,6 +44,9 @@ class LogMismatch(AgentError):
 class ModelError(AgentError):
     """A model call failed, after any retries."""
 
-    def __init__(self, message: str, fault: ModelFault = "server") -> None:
+    def __init__(
+        self, message: str, fault: ModelFault = "server", window: int | None = None
+    ) -> None:
         super().__init__(message)
+        self.window = window  # the context window in tokens, where an overflow names it
         self.fault: ModelFault = fault

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from .errors import ModelFault
+from .images import Image
 from .messages import LLMResponse, Message
 from .observation import ToolResponse
 from .tools import ToolSpec
@@ -37,6 +38,7 @@ class RunStarted(Event, frozen=True, tag="run_started"):
     output_schema: dict[str, Any] | None = None
     history: list[Message] | None = None  # replaces the conversation so far
     settings: dict[str, Any] = {}  # what the command needs to build this agent again
+    images: tuple[Image, ...] = ()
 
 
 class RunResumed(Event, frozen=True, tag="run_resumed"):
@@ -81,6 +83,11 @@ class ModelAnswered(Event, frozen=True, tag="model_answered"):
 class ModelFailed(Event, frozen=True, tag="model_failed"):
     message: str
     fault: ModelFault
+
+
+class ModelChanged(Event, frozen=True, tag="model_changed"):
+    was: str
+    now: str
 
 
 class Decided(Event, frozen=True, tag="decided"):
@@ -166,6 +173,7 @@ AnyEvent = (
     | ModelAsked
     | ModelAnswered
     | ModelFailed
+    | ModelChanged
     | Decided
     | ToolProposed
     | ToolJudged

@@ -8,6 +8,7 @@ from typing import Any, Self
 from msgspec import Struct
 
 from .errors import ConfigError
+from .images import Image
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True):
@@ -80,10 +81,14 @@ class Message(Struct, frozen=True, omit_defaults=True):
     reasoning: str = ""
     origin: str = ""  # the endpoint and model that wrote it
     opaque: Any = None  # vendor data, sent back only to `origin`
+    images: tuple[Image, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The Chat Completions form."""
         message: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.images and self.role == "user":
+            pictures = ({"type": "image_url", "image_url": {"url": i.url}} for i in self.images)
+            message["content"] = [{"type": "text", "text": self.content}, *pictures]
         if self.name:
             message["name"] = self.name
         if self.tool_call_id:
@@ -99,23 +104,26 @@ class Message(Struct, frozen=True, omit_defaults=True):
                 f'A message is a dict with "role" and "content", not {message!r:.80}.'
             )
         content = message.get("content") or ""
-        if isinstance(content, list):
-            content = "\n".join(part.get("text", "") for part in content)
+        parts = content if isinstance(content, list) else [{"text": content}]
+        images = tuple(Image(part["image_url"]["url"]) for part in parts if "image_url" in part)
+        content = "\n".join(str(part["text"]) for part in parts if "text" in part)
         calls = tuple(
             call if isinstance(call, ToolCall) else ToolCall.from_dict(call)
             for call in message.get("tool_calls") or ()
         )
         name, call_id = message.get("name"), message.get("tool_call_id")
-        return cls(message["role"], str(content), name, call_id, calls)
+        return cls(message["role"], content, name, call_id, calls, images=images)
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, omit_defaults=True):
     """Tokens spent. Cached tokens are part of the input, and reasoning tokens of the output."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_tokens: int = 0  # also part of the input
+    cost: float = 0.0  # in the currency of the configured prices
 
     @property
     def total_tokens(self) -> int:
@@ -127,6 +135,8 @@ class Usage(Struct, frozen=True):
             self.output_tokens + other.output_tokens,
             self.cached_tokens + other.cached_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.cost + other.cost,
         )
 
 

@@ -57,3 +57,9 @@ class Model(Protocol):
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         """Emit deltas as they arrive and return the whole reply, or raise `ModelError`."""
+
+
+async def window_of(model: Model) -> int | None:
+    """The context window in tokens, from a model that has an async `window()` and knows it."""
+    window: int | None = await model.window() if hasattr(model, "window") else None
+    return window

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from .images import Image
+
 
 class ToolStatus(StrEnum):
     SUCCESS = "success"
@@ -41,6 +43,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
     data: dict[str, Any] = {}
     error_info: dict[str, Any] | None = None  # code, message, suggestion, retryable, safe
     warning: str = ""
+    images: tuple[Image, ...] = ()  # `text` has a marker for each
 
     @classmethod
     def success(cls, text: str, data: dict[str, Any] | None = None) -> Self:

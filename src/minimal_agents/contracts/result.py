@@ -21,6 +21,7 @@ class Result(msgspec.Struct, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(self, output=None))
+        fields["usage"] = msgspec.structs.asdict(self.usage)
         fields["usage"]["total_tokens"] = self.usage.total_tokens
         del fields["output"]
         return fields

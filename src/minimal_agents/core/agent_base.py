@@ -166,6 +166,7 @@ class AgentBase:
             config.max_tool_calls,
             config.max_seconds,
             config.max_menu_tokens,
+            config.max_cost,
         )
         return Kit(
             llm._for_agent(),
@@ -176,6 +177,7 @@ class AgentBase:
             llm._with_defaults(job.model_options),
             job.output,
             job.guidance,
+            prices=config.prices,
         )
 
     def _submit(self, task: str, options: dict[str, Any]) -> Any:

@@ -1,12 +1,14 @@
 """An agent's limits and permissions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import get_args
 
 from ..contracts.errors import ConfigError
 from ..permission.policy import Mode, Policy
 from ..permission.rules import read_rule
+
+_PRICED = {"input", "output", "cached", "cache_write"}
 
 
 @dataclass(kw_only=True)
@@ -17,6 +19,9 @@ class AgentConfig:
     max_total_tokens: int | None = None  # this and the next two: for a run and its sub-agents
     max_tool_calls: int | None = None
     max_seconds: float | None = None  # waiting for a person does not count
+    max_cost: float | None = None  # in the currency of `prices`
+    # By model, for a million tokens: "input" and "output", and optionally "cached", "cache_write".
+    prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     max_menu_tokens: int = 8000  # past it, tools that do not suit the task are found by search
     mode: Mode | None = None  # unset: "ask", or for a sub-agent whatever its parent allows
     allow: Sequence[str] = ()  # rules, such as "run_command(git *)" or "zone:files"
@@ -27,8 +32,15 @@ class AgentConfig:
         if self.mode not in (None, *get_args(Mode)):
             raise ConfigError(f"mode is {self.mode!r}; use one of {', '.join(get_args(Mode))}.")
         self._policy("ask")
+        for model, price in self.prices.items():
+            named = isinstance(price, Mapping) and {"input", "output"} <= price.keys() <= _PRICED
+            if not named or not all(isinstance(p, int | float) and p >= 0 for p in price.values()):
+                raise ConfigError(
+                    f"The price of {model} needs numbers for input and output, and may have them "
+                    f"for cached and cache_write; got {price!r}."
+                )
         for name, value in vars(self).items():
-            optional = getattr(AgentConfig, name) is None
+            optional = getattr(AgentConfig, name, 0) is None
             if "max_" not in name or (optional and value is None):
                 continue
             if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:

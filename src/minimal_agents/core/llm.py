@@ -10,6 +10,7 @@ from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..providers.backend import BackendModel
 from ..providers.connect import connect
+from ..providers.fallback import FallbackModel
 from ..providers.scripted import ScriptedLLMBackend
 from ..runtime.inference import Prompt
 from ..runtime.own_loop import complete, wait_for
@@ -40,6 +41,8 @@ class HelloAgentsLLM:
         temperature: float | None = None,
         *,
         calling: str = "auto",
+        profile: str | Mapping[str, Any] | None = None,
+        fallbacks: Sequence[Any] = (),
         **options: Any,
     ) -> None:
         if isinstance(backend, str):
@@ -48,7 +51,9 @@ class HelloAgentsLLM:
         self.model = model or os.environ.get("LLM_MODEL_ID") or "gpt-4o-mini"
         self.api_key, self.base_url, self.temperature = api_key, base_url, temperature
         self._calling, self._options = calling, options
-        self._connected: Model | None = None
+        self._profile = profile
+        self._fallbacks = [fallbacks] if isinstance(fallbacks, str) else fallbacks
+        self._connected: tuple[object, Model] | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Inside a run, a subclass's own `complete` is a step too, with itself as the backend."""
@@ -88,13 +93,23 @@ class HelloAgentsLLM:
         return self._model()
 
     def _model(self) -> Model:
+        # The attributes are public, so they may have been changed since the last call.
+        source = (self.backend, self.model, self.base_url, self.api_key)
+        if self._connected is None or self._connected[0] != source:
+            models = [self._first_choice(), *(as_llm(llm)._for_agent() for llm in self._fallbacks)]
+            self._connected = source, FallbackModel(models) if models[1:] else models[0]
+        return self._connected[1]
+
+    def _first_choice(self) -> Model:
         if self.backend is not None:
             return BackendModel(self.backend, self.model)
-        if self._connected is None:
-            self._connected = connect(
-                self.model, base_url=self.base_url, api_key=self.api_key, calling=self._calling
-            )
-        return self._connected
+        return connect(
+            self.model,
+            base_url=self.base_url,
+            api_key=self.api_key,
+            calling=self._calling,
+            profile=self._profile,
+        )
 
     def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         merged = {"temperature": self.temperature, **self._options, **options}

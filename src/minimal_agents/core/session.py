@@ -22,6 +22,7 @@ from ..session.state import State
 from ..tools.output import OutputType
 from ..tools.results import to_plain
 from . import working
+from .attachments import read_images
 from .working import Assignment
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Session:
         self._given: tuple[ev.RunStarted, Assignment] | None = None  # as the caller passed it
 
     async def send(self, text: str, **options: Any) -> Result:
-        """Start a run. It takes `skill`, `skill_args`, `output_type` and model options."""
+        """Start a run. It takes `skill`, `skill_args`, `output_type`, `images`, model options."""
         return (await self._start(text, options))[0]
 
     async def stream(self, text: str, **options: Any) -> AsyncIterator[ev.Event | Delta]:
@@ -133,7 +134,8 @@ class Session:
     async def _start(
         self, text: str, options: dict[str, Any], history: list[Message] | None = None
     ) -> tuple[Result, Outcome]:
-        agent = self._agent
+        agent, options = self._agent, dict(options)
+        images = read_images(options.pop("images", ()))
         job = working.assign(agent, text, options, working.overrides_run(agent))
         agent._kit(job, nested=False)  # so that a bad setting is raised, and logs nothing
         await self._let_cancelled_run_end()
@@ -146,6 +148,7 @@ class Session:
                 output_schema=job.output.schema if job.output else None,
                 history=None if _carries_on(journal.state, history) else history,
                 settings=self._settings,
+                images=images,
             )
             session_log.start_run(journal, started)
             self._given = journal.state.run.started, job

@@ -20,6 +20,7 @@ def connect(
     base_url: str | None = None,
     api_key: str | None = None,
     calling: str = "auto",
+    profile: str | Mapping[str, object] | None = None,
     patience: Patience | None = None,
 ) -> Model:
     """`spec` is `provider:model`, `local:SOURCE`, or a model's name at the base URL."""
@@ -28,10 +29,8 @@ def connect(
         from .embedded import EmbeddedModel
 
         return EmbeddedModel(spec.partition(":")[2], calling=calling)
-    name, endpoint, profile = locate(spec, base_url, api_key, os.environ)
-    model = ChatCompletions(
-        name, endpoint.base_url, endpoint.key, profile=profile, patience=patience
-    )
+    name, endpoint, known = locate(spec, base_url, api_key, os.environ)
+    model = ChatCompletions(name, endpoint.base_url, endpoint.key, profile=known, patience=patience)
     if calling in ("auto", "native"):
         return model
     from .calling import with_calling

@@ -40,6 +40,9 @@ def guard_turn(scope: Scope, key: str, grace: int = 0) -> None:
         tokens = agent.kit.limits.tokens
         if tokens is not None and agent.tally.usage.total_tokens >= tokens:
             stop(scope, key, f"the limit of {tokens} tokens", agent)
+        cost = agent.kit.limits.cost
+        if cost is not None and agent.tally.usage.cost >= cost:
+            stop(scope, key, f"the cost limit of {cost:g}", agent)
     guard_time(scope, key)
 
 

@@ -5,18 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec.structs import replace
-
 from ..context.projection import project, shared_prefix
-from ..context.tokens import estimate_messages
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
-from ..contracts.messages import LLMResponse, Message, Usage
+from ..contracts.messages import LLMResponse, Message
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..session.codec import as_stored, clean
 from ..session.state import RunState, State, Step
-from . import budget
+from . import accounts, budget
 from .scope import Scope, current_scope
 
 
@@ -64,6 +61,7 @@ async def infer(scope: Scope, key: str, prompt: Prompt) -> LLMResponse:
             raise ModelError(failure.message, failure.fault)
 
     journal.stop_if_cancelled()
+    accounts.require_price(scope, model.name)
     asked = journal.add(_difference(scope, key, prompt, model, step))
     journal.commit()
 
@@ -84,11 +82,9 @@ async def infer(scope: Scope, key: str, prompt: Prompt) -> LLMResponse:
         raise
     finally:
         current_scope.reset(inside)
-    if not response.usage.total_tokens and any(a.kit.limits.tokens for a in scope.agents):
-        # A budget must hold even with a server that reports nothing.
-        spent = estimate_messages(request.messages), estimate_messages([response.to_message()])
-        response = replace(response, usage=Usage(*spent))
+    response = accounts.with_cost(scope, model.name, request, response)
     answered = journal.add(ev.ModelAnswered(response, step=key))
+    accounts.report_change(scope, asked, response.model)
     journal.commit()
     return answered.response
 

@@ -24,6 +24,7 @@ class Limits:
     tool_calls: int | None = None
     seconds: float | None = None
     menu_tokens: int = 8000
+    cost: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Kit:
     options: Mapping[str, Any] = field(default_factory=dict)
     output: OutputType | None = None
     guidance: str = ""  # a skill's text
+    prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 class Scope:

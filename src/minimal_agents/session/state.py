@@ -205,7 +205,7 @@ class State:
         transcript = self.transcript_of(step.opened)
         match event:
             case ev.ModelAsked():
-                transcript.ask(event)
+                transcript.ask(event, self.run.started)
                 step.system, step.menu, step.outcome = transcript.system, event.menu, None
                 if event is step.opened:  # not a second try
                     tally = self.run.tallies[scope]
@@ -247,7 +247,7 @@ class State:
                 if f"{event.step}.1" in self.run.steps:
                     self.run.withdraw_questions(event.step)
                 if call.slot is not None:
-                    self.transcript(scope).fill(call.slot, event.response.to_message())
+                    self.transcript(scope).fill(call.slot, event.response)
                 if call.by == "model" and not event.polling:
                     wrote = bool(step.started and not step.started.reads_only and event.response.ok)
                     self.run.tallies[scope].repeats.count(call, event.response, wrote)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..contracts.events import ModelAsked
+from ..contracts.events import ModelAsked, RunStarted
 from ..contracts.messages import LLMResponse, Message
 from ..contracts.observation import ToolErrorCode, ToolResponse
 
@@ -20,7 +20,7 @@ INTERRUPTED = ToolResponse.error(
     ToolErrorCode.EXECUTION_ERROR,
     "This call was interrupted, so its outcome is unknown.",
     suggestion="Check whether it took effect before you go on.",
-).to_message()
+)
 
 
 @dataclass(slots=True)
@@ -30,12 +30,17 @@ class Transcript:
     first_result: int = 0  # where the results of the latest reply begin
     memo: dict[Any, Any] = field(default_factory=dict)
 
-    def ask(self, event: ModelAsked) -> None:
+    def ask(self, event: ModelAsked, run: RunStarted) -> None:
         if event.keep is not None:
             del self.messages[event.keep :]
         if event.system is not None:
             self.system = event.system
         self.messages += event.added
+        # A run's images are logged once, and go with each request that states its task.
+        if run.images and event.added and all(m.images is not run.images for m in self.messages):
+            last = self.messages[-1]
+            if last.role == "user" and run.input in last.content:
+                self.messages[-1] = replace(last, images=run.images)
 
     def answer(self, response: LLMResponse) -> None:
         if response.content or response.tool_calls:  # servers refuse an empty message
@@ -43,6 +48,8 @@ class Transcript:
         self.first_result = len(self.messages)
         self.messages += [Message("tool", _NOT_RUN, c.name, c.id) for c in response.tool_calls]
 
-    def fill(self, slot: int, content: str) -> None:
+    def fill(self, slot: int, result: ToolResponse) -> None:
         position = self.first_result + slot
-        self.messages[position] = replace(self.messages[position], content=content)
+        self.messages[position] = replace(
+            self.messages[position], content=result.to_message(), images=result.images
+        )

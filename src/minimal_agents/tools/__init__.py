@@ -1,5 +1,6 @@
 """Tools: what an agent can do, made from plain functions or by subclassing `Tool`."""
 
+from ..contracts.images import Image
 from ..contracts.observation import ToolError
 from ..contracts.tools import ToolContext, ToolExample
 from .base import Tool, ToolParameter
@@ -8,6 +9,7 @@ from .registry import ToolRegistry
 
 __all__ = [
     "FunctionTool",
+    "Image",
     "Tool",
     "ToolContext",
     "ToolError",

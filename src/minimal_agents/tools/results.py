@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from ..contracts.images import Image
 from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse, as_text
 
 _MAX_DEPTH = 64
@@ -101,6 +102,10 @@ def to_response(value: Any) -> ToolResponse:
             data=data if isinstance(data, dict) else {"output": data},
             error_info=to_plain(value.error_info),
         )
+    parts = value if isinstance(value, list | tuple) else [value]
+    if images := tuple(part for part in parts if isinstance(part, Image)):
+        texts = (p.marker if isinstance(p, Image) else as_text(to_plain(p)) for p in parts)
+        return structs.replace(ToolResponse.success("\n".join(texts)), images=images)
     plain = to_plain(value)
     if isinstance(value, Mapping) and isinstance(plain, dict):
         return ToolResponse.success(as_text(plain.get("text", plain)), plain)
