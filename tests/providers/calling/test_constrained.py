@@ -61,7 +61,7 @@ def test_native_calling_changes_nothing():
 
 
 def test_an_unknown_way_is_refused_with_the_choices():
-    with pytest.raises(ConfigError, match="native, constrained"):
+    with pytest.raises(ConfigError, match="auto, native, text, constrained"):
         with_calling(Says(), "telepathy")
 
 

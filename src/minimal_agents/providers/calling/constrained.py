@@ -10,12 +10,9 @@ from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
 from ...contracts.observation import as_text
 from .grammar import action_schema
-from .prompt import as_conversation
+from .prompt import HOW_TO_CALL, as_conversation, write_calls
 
-_RULES = (
-    'To use a tool, reply {"tool": NAME, "arguments": {...}} and wait for the result. '
-    'When you know the answer, reply {"answer": TEXT}.'
-)
+_RULES = HOW_TO_CALL + ' When you know the answer, reply {"answer": TEXT}.'
 _RULES_WITHOUT_TOOLS = 'Reply {"answer": TEXT}.'
 
 _ANSWER_OPENS = re.compile(r'\s*\{\s*"answer"\s*:\s*"')
@@ -26,32 +23,19 @@ _CHARACTERS = re.compile(
 )
 
 
-class Constrained:
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    @property
-    def name(self) -> str:
-        return self._model.name
-
-    async def respond(self, request: Request, emit: Emit) -> LLMResponse:
-        sent = rewrite(request)
-        if sent is request:
-            return await self._model.respond(request, emit)
-        reply = await self._model.respond(sent, _AnswerStream(emit))
-        return replace(_read(reply, typed=request.schema is not None), calling="constrained")
-
-
 def rewrite(request: Request) -> Request:
-    if not request.tools and not any(message.tool_calls for message in request.messages):
-        return request
     messages = as_conversation(request, _RULES if request.tools else _RULES_WITHOUT_TOOLS, _write)
-    return Request(messages, (), request.options, action_schema(request.tools, request.schema))
+    options = {"temperature": 0} | request.options  # a weak model's second choice is rarely right
+    return Request(messages, (), options, action_schema(request.tools, request.schema))
+
+
+async def respond(model: Model, request: Request, emit: Emit) -> LLMResponse:
+    reply = await model.respond(rewrite(request), _AnswerStream(emit))
+    return replace(_read(reply, typed=request.schema is not None), calling="constrained")
 
 
 def _write(turn: Message) -> str:
-    actions = [{"tool": call.name, "arguments": call.arguments} for call in turn.tool_calls]
-    return "\n".join(map(as_text, actions)) or as_text({"answer": turn.content})
+    return write_calls(turn) or as_text({"answer": turn.content})
 
 
 def _read(reply: LLMResponse, typed: bool) -> LLMResponse:

@@ -11,6 +11,7 @@ from ...contracts.observation import as_text
 from ...contracts.tools import ToolExample, ToolSpec
 
 MAX_EXAMPLES = 7
+HOW_TO_CALL = 'To use a tool, reply {"tool": NAME, "arguments": {...}} and wait for the result.'
 
 # Without a turn that needs no tool, a small model calls one for everything.
 _NO_TOOL = (
@@ -30,14 +31,20 @@ def as_conversation(request: Request, rules: str, write: Callable[[Message], str
         if message.role == "assistant":
             turns.append(Message("assistant", write(message)))
         elif message.role == "tool":
-            turns.append(Message("user", plain_result(message.content)))
+            turns.append(Message("user", plain_result(message.content), images=message.images))
         else:
-            turns.append(Message("user", message.content))
+            turns.append(Message("user", message.content, images=message.images))
     # Many chat templates insist that the roles alternate.
-    return [
-        Message(role, "\n\n".join(turn.content for turn in run))
-        for role, run in groupby(turns, lambda turn: turn.role)
-    ]
+    return [_joined(list(run)) for _, run in groupby(turns, lambda turn: turn.role)]
+
+
+def _joined(turns: list[Message]) -> Message:
+    images = tuple(image for turn in turns for image in turn.images)
+    return Message(turns[0].role, "\n\n".join(turn.content for turn in turns), images=images)
+
+
+def write_calls(turn: Message) -> str:
+    return "\n".join(as_text({"tool": c.name, "arguments": c.arguments}) for c in turn.tool_calls)
 
 
 def plain_result(content: str) -> str:

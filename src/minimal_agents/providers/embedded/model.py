@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from msgspec.structs import replace
 
 from ...contracts.errors import ConfigError
-from ...contracts.messages import LLMResponse
+from ...contracts.messages import LLMResponse, Message
 from ...contracts.model import Emit, Request
 from ...threads import in_thread
 from ..calling import check_calling, with_calling
@@ -39,6 +39,11 @@ class EmbeddedModel:
         server, _ = await self._connect()
         return server.window
 
+    async def shows_tools(self) -> bool:
+        """Whether its chat template shows it the tools. This loads the model."""
+        server, _ = await self._connect()
+        return server.shows_tools
+
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         server, client = await self._connect()
         calling = self._calling
@@ -46,10 +51,9 @@ class EmbeddedModel:
             calling = "native" if server.shows_tools else "constrained"
         if request.tools:
             await prime(server, client, request, calling)
-        options = {"max_tokens": _MAX_TOKENS}
-        if calling == "constrained":  # a weak model's second choice of action is rarely right
-            options["temperature"] = 0
-        request = replace(request, options=options | request.options)
+        messages = [_without_images(message) for message in request.messages]
+        options = {"max_tokens": _MAX_TOKENS} | request.options
+        request = replace(request, messages=messages, options=options)
         reply = await with_calling(client, calling).respond(request, emit)
         return replace(reply, model=server.source)  # llama.cpp reports the file's path
 
@@ -58,6 +62,13 @@ class EmbeddedModel:
             server = await in_thread(_serve, self._source)
             self._client = server, ChatCompletions(server.source, f"{server.url}/v1", server.key)
         return self._client
+
+
+def _without_images(message: Message) -> Message:
+    if not message.images:
+        return message
+    markers = [image.marker for image in message.images if image.marker not in message.content]
+    return replace(message, content="\n".join([message.content, *markers]), images=())
 
 
 def _serve(source: str) -> Server:
