@@ -1,6 +1,17 @@
 """Tools from MCP servers."""
 
 from .adapter import MCPToolAdapter, MCPToolSpec, register_mcp_tools
+from .clients import HTTPMCPClient, StdioMCPClient
 from .in_memory import InMemoryMCPClient
+from .servers import Connections, connect_servers
 
-__all__ = ["InMemoryMCPClient", "MCPToolAdapter", "MCPToolSpec", "register_mcp_tools"]
+__all__ = [
+    "Connections",
+    "HTTPMCPClient",
+    "InMemoryMCPClient",
+    "MCPToolAdapter",
+    "MCPToolSpec",
+    "StdioMCPClient",
+    "connect_servers",
+    "register_mcp_tools",
+]

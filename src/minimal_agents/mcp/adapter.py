@@ -1,5 +1,9 @@
 """An MCP client's tools as our tools."""
 
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,12 +14,15 @@ from ..tools.base import Tool, ToolParameter
 from ..tools.direct import run_directly
 from ..tools.registry import ToolRegistry
 
+_LONGEST_NAME = 64  # the strictest vendor's limit
+
 
 @dataclass(frozen=True)
 class MCPToolSpec:
     name: str
     description: str = ""
     parameters: Any = field(default_factory=dict)  # a JSON Schema, or a list of `ToolParameter`
+    annotations: dict[str, Any] = field(default_factory=dict)  # such as readOnlyHint
 
 
 class MCPClient(Protocol):
@@ -25,6 +32,9 @@ class MCPClient(Protocol):
 
 
 class MCPToolAdapter(Tool):
+    zone = "mcp"
+    server = ""  # the name of its server; an in-memory client has none
+
     def __init__(self, client: MCPClient, spec: MCPToolSpec, prefix: str = "mcp_") -> None:
         super().__init__(prefix + spec.name, spec.description)
         self.client, self.spec = client, spec
@@ -64,5 +74,46 @@ def register_mcp_tools(
     client: MCPClient, registry: ToolRegistry, prefix: str = "mcp_"
 ) -> list[str]:
     """Add each of the client's tools as `mcp_<name>`, and return those names."""
-    adapters = [MCPToolAdapter(client, spec, prefix) for spec in client.list_tools()]
+    if make_tools := getattr(client, "_make_tools", None):
+        adapters = make_tools()
+        held = {name: registry.get_tool(name) for name in registry.list_tools()}
+        taken = [name for name, tool in held.items() if getattr(tool, "client", None) is not client]
+        assign_names(adapters, taken, prefix)
+    else:
+        adapters = [MCPToolAdapter(client, spec, prefix) for spec in client.list_tools()]
     return [registry.register_tool(adapter).name for adapter in adapters]
+
+
+def assign_names(
+    tools: Sequence[MCPToolAdapter], taken: Iterable[str] = (), prefix: str = "mcp_"
+) -> None:
+    """Give each tool the shortest name that every vendor accepts and no other tool resembles."""
+    used = {_folded(name) for name in taken}
+    for form in ("{name}", "{server}_{name}"):
+        wanted = [_legal(prefix + form.format(server=t.server, name=t.spec.name)) for t in tools]
+        counts, left = Counter(map(_folded, wanted)), []
+        for tool, name in zip(tools, wanted, strict=True):
+            tool.name = name
+            if counts[_folded(name)] > 1 or _folded(name) in used:
+                left.append(tool)
+            else:
+                used.add(_folded(name))
+        tools = left
+    for tool in tools:
+        while _folded(tool.name) in used or counts[_folded(tool.name)] > 1:
+            tool.name = _marked(tool.name, repr((tool.server, tool.spec.name, tool.name)))
+        used.add(_folded(tool.name))
+
+
+def _legal(name: str) -> str:
+    clean = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
+    return clean if name.isascii() and len(clean) <= _LONGEST_NAME else _marked(clean, name)
+
+
+def _marked(name: str, identity: str) -> str:
+    digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:6]
+    return f"{name[: _LONGEST_NAME - 7].rstrip('_')}_{digest}"
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("-", "_")
