@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAgent
+    from .agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAgent, RoutedAgent
     from .contracts.errors import (
         AgentError,
         ConfigError,
@@ -34,6 +34,7 @@ __all__ = [
     "PlanAndExecuteAgent",
     "ReActAgent",
     "Result",
+    "RoutedAgent",
     "Run",
     "RunCancelled",
     "RunError",

@@ -4,5 +4,6 @@ from .checklist import ChecklistAgent
 from .minimal import MinimalAgent
 from .plan import PlanAndExecuteAgent
 from .react import ReActAgent
+from .routed import RoutedAgent
 
-__all__ = ["ChecklistAgent", "MinimalAgent", "PlanAndExecuteAgent", "ReActAgent"]
+__all__ = ["ChecklistAgent", "MinimalAgent", "PlanAndExecuteAgent", "ReActAgent", "RoutedAgent"]

@@ -14,6 +14,7 @@ from ..runtime.own_loop import relay_call, wait_for
 from ..runtime.run import Run, ToolLike
 from ..runtime.scope import Kit, Limits, Scope, enclosing_scope
 from ..session.stores import StoreSpec, open_store
+from ..skills.offer import Offer, Skills, as_loader, instructions
 from ..threads import block_on
 from ..tools.base import Tool
 from ..tools.registry import ToolRegistry
@@ -36,6 +37,7 @@ class AgentBase:
     """Subclass this with an async `solve`, or with a blocking `run`."""
 
     _history: list[Message]
+    _routes_keywords = False  # whether `solve` acts on the keywords of skills itself
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         agent = super().__new__(cls)
@@ -52,6 +54,7 @@ class AgentBase:
         config: AgentConfig | None = None,
         skill_resolver: SkillRenderer | None = None,
         tools: Iterable["ToolLike | AgentBase"] = (),
+        skills: Skills = None,
         store: StoreSpec = None,
         output_type: Any = None,
     ) -> None:
@@ -70,6 +73,7 @@ class AgentBase:
         self.tool_registry = ToolRegistry() if tool_registry is None else tool_registry
         for tool in ToolRegistry(t.as_tool() if isinstance(t, AgentBase) else t for t in tools):
             self.tool_registry.register_tool(tool)
+        self.skills = as_loader(skills, self.tool_registry)
         self._session_store = open_store(store)
         self._open_sessions: weakref.WeakValueDictionary[str, Session] = (
             weakref.WeakValueDictionary()
@@ -130,8 +134,8 @@ class AgentBase:
     def _resolve_skill_context(self, skill: str | None, skill_args: str | None = "") -> str | None:
         if not skill:
             return None
-        if self.skill_resolver is None:
-            raise ConfigError(f"{self.name} has no skills, so it cannot use {skill!r}.")
+        if self.skill_resolver is None or self.skills.get_skill(skill):
+            return instructions(self.skills, skill, skill_args or "")
         return self.skill_resolver.render(skill, skill_args or "")
 
     def _execute_tool_call(self, tool_name: str, arguments: dict[str, Any]) -> str:
@@ -168,10 +172,13 @@ class AgentBase:
             config.max_menu_tokens,
             config.max_cost,
         )
+        offer = Offer(self.skills, self.name, job.options.get("skill"))
+        # A blocking agent writes its own requests from its registry, so nothing there is hidden.
+        plain = job.blocking or not self.skills.list_skills()
         return Kit(
             llm._for_agent(),
-            self._system_text(),
-            lambda notes: self.tool_registry or (),
+            "\n\n".join(filter(None, (self._system_text(), "" if plain else offer.menu))),
+            lambda notes: self.tool_registry or () if plain else offer.tools(self.tool_registry, notes),
             config._policy(default="auto" if nested else "ask"),
             limits,
             llm._with_defaults(job.model_options),

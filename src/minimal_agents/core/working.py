@@ -16,6 +16,7 @@ from ..runtime.driver import Outcome, conduct
 from ..runtime.own_loop import wait_for
 from ..runtime.run import Run
 from ..runtime.scope import Scope, enclosing_scope
+from ..skills.offer import asked_for
 from ..threads import in_thread
 from ..tools import Tool, direct
 from ..tools.output import OutputType
@@ -104,6 +105,8 @@ def assign(agent: "AgentBase", task: Any, options: Mapping[str, Any], blocking: 
     options = dict(options)
     its_own = blocking and "output_type" in inspect.signature(agent.run).parameters
     wanted = agent.output_type if its_own else options.pop("output_type", agent.output_type)
+    if not blocking and not options.get("skill"):
+        options |= asked_for(agent.skills, task, by_keyword=not agent._routes_keywords)
     skill = None if blocking else options.get("skill")  # a blocking agent resolves its own
     guidance = agent._resolve_skill_context(skill, options.get("skill_args")) if skill else ""
     output = None if wanted is None else OutputType(wanted)

@@ -1,49 +1,136 @@
-"""Finds the skills in a folder."""
+"""A collection of skills, and what could not be loaded."""
 
 import os
-import re
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
 from pathlib import Path
-
-import yaml
+from typing import NamedTuple
 
 from ..contracts.errors import ConfigError
+from ..search import TextIndex
+from .keywords import fold
+from .skill import Skill
 
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+Source = str | os.PathLike[str] | Skill
+_MAX_CHAIN = 50
 
 
-@dataclass(frozen=True)
-class Skill:
+class SkillError(NamedTuple):
     name: str
-    description: str = ""
-    body: str = ""
+    path: Path | None
+    cause: str  # a whole sentence, which names the file if there is one
 
 
 class SkillLoader:
-    def __init__(self, skills_dir: str | os.PathLike[str]) -> None:
-        self.skills_dir = Path(skills_dir)
+    """Takes folders, files and `Skill` values. Where two have one name, the earlier wins."""
+
+    def __init__(self, *sources: Source, skills_dir: Source | None = None) -> None:
+        self.sources = sources if skills_dir is None else (skills_dir, *sources)
+        for source in self.sources:
+            if not isinstance(source, str | os.PathLike | Skill):
+                raise ConfigError(f"Skills come from a path or a Skill, not from {source!r:.80}.")
         self.reload()
 
     def reload(self) -> None:
-        found = map(_read, sorted(self.skills_dir.glob("*/SKILL.md")))
-        self._skills = {skill.name: skill for skill in found}
+        self.errors: list[SkillError] = []
+        self._skills: dict[str, Skill] = {}
+        self._index: TextIndex | None = None
+        seen: set[Path] = set()
+        for source in self.sources:
+            own: dict[str, Skill] = {}
+            for skill in [source] if isinstance(source, Skill) else self._read(source, seen):
+                if (first := own.setdefault(skill.name, skill)) is not skill:
+                    self.errors.append(_error(skill, f"has the name of {first.source}. Rename one"))
+            self._skills = own | self._skills
+        usable = {}
+        for name, skill in sorted(self._skills.items()):
+            try:
+                self._gather(skill, (), {})
+                usable[name] = skill
+            except ConfigError as error:
+                self.errors.append(_error(skill, str(error)))
+        self._skills = usable
+
+    def __iter__(self) -> Iterator[Skill]:
+        return iter(self._skills.values())
 
     def list_skills(self) -> list[str]:
-        return sorted(self._skills)
+        return list(self._skills)
 
     def get_skill(self, name: str) -> Skill | None:
-        return self._skills.get(name)
+        """By its name; failing that by an alias or its folder's name, in any case."""
+        others = (
+            skill
+            for skill in self
+            for known in (
+                skill.name,
+                *skill.aliases,
+                *([skill.folder.name] if skill.folder else ()),
+            )
+            if fold(known) == fold(name)
+        )
+        return self._skills.get(name) or next(others, None)
 
     def get_descriptions(self) -> str:
-        return "\n".join(f"- {n}: {self._skills[n].description}" for n in self.list_skills())
+        return "\n".join(f"- {s.name}: {' '.join(s.description.split())}" for s in self)
+
+    def resolve(self, name: str) -> list[Skill]:
+        """A skill's requirements in the order in which they apply, and then the skill."""
+        if skill := self.get_skill(name):
+            return list(self._gather(skill, (), {}).values())
+        if causes := [error.cause for error in self.errors if error.name == name]:
+            raise ConfigError(causes[0])
+        names = self.list_skills()
+        known = ", ".join(names[:30]) + (f" and {len(names) - 30} more" if names[30:] else "")
+        raise ConfigError(f"There is no skill named {name!r}. The skills are: {known or 'none'}.")
+
+    def search(self, query: str, limit: int = 5) -> list[Skill]:
+        skills = list(self)
+        self._index = self._index or TextIndex([_about(skill) for skill in skills])
+        return [skills[position] for position in self._index.search(query, limit)]
+
+    def missing_tools(self, available: Container[str]) -> list[SkillError]:
+        """The skills that name a tool which neither `available` nor any skill has."""
+        brought = {getattr(tool, "name", None) for skill in self for tool in skill.tools}
+        return [
+            _error(skill, f"names the tool {name}, which is missing. Add it, or fix the name")
+            for skill in self
+            for name in skill.tool_names
+            if name not in available and name not in brought
+        ]
+
+    def _read(self, source: str | os.PathLike[str], seen: set[Path]) -> Iterator[Skill]:
+        from .files import default_name, read_skill, skill_files
+
+        for path in skill_files(Path(os.path.expanduser(source)), seen):
+            try:
+                yield read_skill(path)
+            except (ConfigError, OSError) as error:
+                self.errors.append(SkillError(default_name(path), path, str(error)))
+
+    def _gather(
+        self, skill: Skill, chain: tuple[str, ...], done: dict[str, Skill]
+    ) -> dict[str, Skill]:
+        chain += (skill.name,)
+        for name in skill.requires:
+            route = " -> ".join((*chain, name))
+            if name in chain:
+                raise ConfigError(f"has a cycle of requirements: {route}. Remove one")
+            if name not in self._skills:
+                raise ConfigError(f"requires {name}, which is missing ({route}). Add it")
+            if len(chain) >= _MAX_CHAIN:
+                raise ConfigError(f"has requirements over {_MAX_CHAIN} deep. Merge some")
+            if name not in done:
+                self._gather(self._skills[name], chain, done)
+        done[skill.name] = skill
+        return done
 
 
-def _read(path: Path) -> Skill:
-    try:
-        text = path.read_text("utf-8-sig")
-        front = _FRONT_MATTER.match(text)
-        fields = dict(yaml.load(front[1], yaml.BaseLoader) or {}) if front else {}
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read the skill {path}: {error}") from error
-    body = text[front.end() if front else 0 :].strip()
-    return Skill(fields.get("name") or path.parent.name, fields.get("description", ""), body)
+def _error(skill: Skill, fault: str) -> SkillError:
+    where = f" ({skill.source})" if skill.source else ""
+    return SkillError(skill.name, skill.source, f"The skill {skill.name}{where} {fault}.")
+
+
+def _about(skill: Skill) -> str:
+    names = (skill.name, *skill.aliases, *skill.keywords)
+    summary = skill.description or skill.body[:300]
+    return " ".join((*names, *names, summary, skill.when_to_use, *skill.examples))

@@ -1,6 +1,5 @@
 """From a skill's name to the text that joins the system message."""
 
-from ..contracts.errors import ConfigError
 from .loader import SkillLoader
 
 
@@ -9,8 +8,6 @@ class SkillResolver:
         self.loader = loader
 
     def render(self, name: str, args: str = "") -> str:
-        skill = self.loader.get_skill(name)
-        if skill is None:
-            known = ", ".join(self.loader.list_skills()) or "none"
-            raise ConfigError(f"There is no skill named {name!r}. The skills are: {known}.")
-        return skill.body.replace("$ARGUMENTS", args or "")
+        """The bodies of its requirements and then its own, with `$ARGUMENTS` filled."""
+        bodies = "\n\n".join(skill.body for skill in self.loader.resolve(name))
+        return bodies.replace("$ARGUMENTS", args or "")

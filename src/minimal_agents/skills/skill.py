@@ -1,0 +1,52 @@
+"""One skill, wherever it came from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..contracts.errors import ConfigError
+from ..tools.base import Tool
+from ..tools.function import as_tool
+
+LISTS = ("tools", "requires", "aliases", "keywords", "examples", "counter_examples", "limits")
+
+
+@dataclass(frozen=True)
+class Skill:
+    name: str
+    description: str = ""
+    body: str = ""
+    tools: Sequence[str | Tool | Callable[..., Any]] = ()  # the agent's by name, or its own
+    requires: Sequence[str] = ()
+    when_to_use: str = ""
+    aliases: Sequence[str] = ()
+    keywords: Sequence[str] = ()
+    examples: Sequence[str] = ()
+    counter_examples: Sequence[str] = ()
+    limits: Sequence[str] = ()
+    source: Path | None = None
+    manual: bool = False  # only a person can activate it
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip() or "\n" in self.name:
+            raise ConfigError(f"A skill's name is one line of text, not {self.name!r:.80}.")
+        for field in LISTS:
+            given = getattr(self, field)
+            items = ([given] if given else []) if isinstance(given, str) else list(given)
+            if field == "tools":
+                items = [item if isinstance(item, str) else as_tool(item) for item in items]
+            elif not all(isinstance(item, str) for item in items):
+                raise ConfigError(f"The {field} of the skill {self.name} must be a list of texts.")
+            object.__setattr__(self, field, tuple(items))
+        object.__setattr__(self, "source", self.source and Path(self.source).absolute())
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool if isinstance(tool, str) else as_tool(tool).name for tool in self.tools]
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its bundled files are. Only a SKILL.md has any."""
+        bundled = self.source and self.source.name.lower() == "skill.md"
+        return self.source.parent if self.source and bundled else None
