@@ -24,6 +24,7 @@ from ..contracts.tools import Risk, ToolContext, ToolExample
 from ..threads import call_either
 from .base import Tool, ToolParameter, as_example
 from .direct import run_directly
+from .langchain import LangChainTool, is_langchain_tool
 from .output import OutputType
 from .schema import Schema
 from .signature import Signature, takes_self, wants_whole_dict
@@ -194,7 +195,9 @@ def tool(function: Any = None, /, **settings: Any) -> Any:
 
 
 def as_tool(source: Tool | Callable[..., Any]) -> Tool:
-    """A tool as it is, or a plain function as a tool."""
+    """A tool as it is, or a plain function or a LangChain tool as a tool."""
+    if not isinstance(source, Tool) and is_langchain_tool(source):
+        return LangChainTool(source)
     if isinstance(source, type) and issubclass(source, Tool):
         raise ConfigError(f"{source.__name__} is a class. Pass an instance: {source.__name__}().")
     made = source if isinstance(source, Tool) else FunctionTool(None, func=source)
