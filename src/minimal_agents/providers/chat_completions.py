@@ -1,107 +1,30 @@
 """The Chat Completions wire format, which nearly every server speaks."""
 
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
-from ..contracts.errors import ModelError
+from msgspec.structs import replace
+
 from ..contracts.messages import LLMResponse, Message
-from ..contracts.model import Emit, Request, Retrying
+from ..contracts.model import Emit, Request
+from ..contracts.tools import ToolSpec
 from .chat_reply import ChatReply
-from .endpoint import Endpoint
-from .failures import Failure, summarise
-from .history import EncodedHistory
-from .profiles import Profile
-from .retries import Patience, with_retries
-from .wire_json import encode
+from .failures import Failure
+from .history import Turn
+from .leaked_calls import recover_calls
+from .tool_menu import legal_name
+from .wire import Wire
 
 _REMEMBERED_SCHEMAS = 64
 
 
-class ChatCompletions:
-    """A model behind `POST {base_url}/chat/completions`."""
+class ChatCompletions(Wire):
+    path = "/chat/completions"
+    # What this server has taught us by refusing it.
+    _takes_stream_options = True
+    _refused_schemas: tuple[dict[str, Any] | None, ...] = ()
 
-    def __init__(
-        self,
-        model: str,
-        base_url: str,
-        api_key: str | None = None,
-        *,
-        profile: Profile | None = None,
-        patience: Patience | None = None,
-    ) -> None:
-        self.name = model
-        self._endpoint = Endpoint(base_url, api_key)
-        self._profile = profile or Profile()
-        self._patience = patience or Patience()
-        self._origin = f"{self._endpoint.shown} {model}"
-        self._checked = False
-        # What this server has taught us by refusing it.
-        self._takes_stream_options = True
-        self._cap_field = "max_tokens"
-        self._refused_schemas: list[dict[str, Any]] = []
-
-    async def respond(self, request: Request, emit: Emit) -> LLMResponse:
-        if not self._checked:
-            self._endpoint.check(self.name)
-            self._checked = True
-        attempt = partial(self._negotiate, request, emit)
-        return await with_retries(attempt, emit, self._patience, self._endpoint, self.name)
-
-    async def _negotiate(self, request: Request, emit: Emit) -> LLMResponse:
-        """Ask again without what we added of our own accord. The user's options stay."""
-        fields = self._fields(request)
-        schema_refused = False
-        while True:
-            try:
-                reply = await self._attempt(request, fields, emit)
-                break
-            except Failure as failure:
-                said = failure.detail.lower()
-                about_schema = any(word in said for word in ("schema", "grammar", "_format"))
-                if not failure.status or not (failure.fault == "bad_request" or about_schema):
-                    raise
-                if "stream_options" in fields and ("stream_options" in said or "_usage" in said):
-                    self._takes_stream_options = False
-                    del fields["stream_options"]
-                elif "max_tokens" in fields and "'max_completion_tokens' instead" in said:
-                    self._cap_field = "max_completion_tokens"
-                    fields[self._cap_field] = fields.pop("max_tokens")
-                elif "response_format" in fields and "response_format" not in request.options:
-                    schema_refused = True
-                    del fields["response_format"]
-                else:
-                    raise
-                emit(Retrying(summarise(failure, self._endpoint)))
-        if schema_refused and request.schema:
-            self._refused_schemas = [request.schema, *self._refused_schemas][:_REMEMBERED_SCHEMAS]
-        return reply
-
-    async def _attempt(self, request: Request, fields: dict[str, Any], emit: Emit) -> LLMResponse:
-        from .transport import post  # aiohttp is slow to import
-
-        offered, menu = self._menu(request)
-        history = request.memo.get((self._origin, "history"))
-        if history is None:
-            history = EncodedHistory(partial(_encode_message, self._origin))
-            request.memo[self._origin, "history"] = history
-        try:
-            head = encode(fields)[:-1]
-        except TypeError as error:
-            problem = f"A model option is not JSON ({error}); pass only plain values."
-            raise ModelError(problem, "bad_request") from None
-        body = [head + menu + b',"messages":[', *history.blocks(request.messages), b"]}"]
-        cap = fields.get("max_completion_tokens") or fields.get("max_tokens")
-        reply = ChatReply(
-            emit,
-            offered,
-            origin=self._origin,
-            output_cap=cap if isinstance(cap, int) else None,
-            starts_thinking=self._profile.starts_thinking,
-        )
-        headers = {"Authorization": f"Bearer {self._endpoint.key}"} if self._endpoint.key else {}
-        return await post(self._endpoint, "/chat/completions", headers, body, reply, self._patience)
-
-    def _fields(self, request: Request) -> dict[str, Any]:
+    def fields(self, request: Request) -> dict[str, Any]:
         fields: dict[str, Any] = {"model": self.name, "stream": True}
         if self._takes_stream_options and request.options.get("stream") is not False:
             fields["stream_options"] = {"include_usage": True}
@@ -109,32 +32,91 @@ class ChatCompletions:
         if request.schema and not request.tools and request.schema not in self._refused_schemas:
             wanted = {"name": "answer", "schema": request.schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": wanted}
-        options = {**request.options, **(request.options.get("extra_body") or {})}
-        left_out = ["extra_body", "messages", "tools"]
-        if not request.tools:
-            left_out += ["tool_choice", "parallel_tool_calls"]
-        for name, value in options.items():
-            if value is not None and name not in left_out:
-                fields[self._cap_field if name == "max_tokens" else name] = value
+        for name, value in self.options(request).items():
+            fields[self.profile.cap_field if name == "max_tokens" else name] = value
+        match fields.get("tool_choice"):
+            case {"function": {"name": str(name)}} as choice:
+                fields["tool_choice"] = {**choice, "function": {"name": legal_name(name)}}
         return fields
 
-    def _menu(self, request: Request) -> tuple[frozenset[str], bytes]:
-        """The tools' names, and their part of the body."""
-        if not request.tools:
-            return frozenset(), b""
-        known = request.memo.get((self._origin, "tools"))
-        if known is None or known[0] != request.tools:
-            menu = b',"tools":' + encode([tool.to_dict() for tool in request.tools])
-            known = request.tools, frozenset(tool.name for tool in request.tools), menu
-            request.memo[self._origin, "tools"] = known
-        return known[1], known[2]
+    def tool(self, tool: ToolSpec) -> dict[str, Any]:
+        return tool.to_dict()
+
+    def items(self, turn: Turn) -> list[Any]:
+        first, *results = turn
+        items = [self._assistant(first) if first.role == "assistant" else _entry(first)]
+        items += [result.to_dict() for result in results]
+        # A tool message holds only text, and nothing may come between the results of a batch.
+        for result in results:
+            if result.images:
+                caption = f"The images from {result.name} ({result.tool_call_id}):"
+                items.append(_entry(Message("user", caption, images=result.images)))
+        return items
+
+    def _assistant(self, message: Message) -> dict[str, Any]:
+        entry, profile = message.to_dict(), self.profile
+        if profile.returns_reasoning:
+            kept = message.opaque if isinstance(message.opaque, dict) else {}
+            if details := kept.get("reasoning_details"):
+                entry["reasoning_details"] = details
+            elif field := kept.get("reasoning_field"):
+                entry[field] = message.reasoning
+            elif profile.reasoning_filler is not None:
+                entry["reasoning_content"] = profile.reasoning_filler
+        if calls := entry.get("tool_calls"):
+            for sent, call in zip(calls, message.tool_calls, strict=True):
+                sent.update(call.opaque or {})
+            if profile.signature_filler and not any(call.opaque for call in message.tool_calls):
+                signature = {"thought_signature": profile.signature_filler}
+                calls[0]["extra_content"] = {"google": signature}
+            if not message.content.strip():
+                entry["content"] = None if profile.null_content else ""
+        return entry
+
+    def reader(self, emit: Emit, offered: Collection[str], output_cap: int | None) -> ChatReply:
+        thinking = self.profile.starts_thinking
+        return ChatReply(
+            emit, offered, origin=self.origin, output_cap=output_cap, starts_thinking=thinking
+        )
+
+    def finish(self, reply: LLMResponse, tools: dict[str, ToolSpec]) -> LLMResponse:
+        as_offered = [t if t.name == name else replace(t, name=name) for name, t in tools.items()]
+        return super().finish(recover_calls(reply, as_offered), tools)
+
+    def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
+        """Ask again without what we added of our own accord. The user's options stay."""
+        said, profile = failure.detail.lower(), self.profile
+        about_schema = any(word in said for word in ("schema", "grammar", "_format"))
+        if not failure.status or not (failure.fault == "bad_request" or about_schema):
+            return False
+        if "stream_options" in fields and ("stream_options" in said or "_usage" in said):
+            self._takes_stream_options = False
+            del fields["stream_options"]
+        elif "max_tokens" in fields and "'max_completion_tokens' instead" in said:
+            self.profile = replace(profile, cap_field="max_completion_tokens")
+            fields["max_completion_tokens"] = fields.pop("max_tokens")
+        elif "reasoning_content" in said:
+            if "missing" in said or "passed back" in said:
+                filler = profile.reasoning_filler or " "
+                self.profile = replace(profile, returns_reasoning=True, reasoning_filler=filler)
+            else:
+                self.profile = replace(profile, returns_reasoning=False)
+            return self.profile != profile
+        elif "text content blocks must" in said or "text field in the contentblock" in said:
+            self.profile = replace(profile, null_content=True)
+            return self.profile != profile
+        elif "response_format" in fields and "response_format" not in request.options:
+            if about_schema or "type is unavailable" in said:
+                earlier = self._refused_schemas[:_REMEMBERED_SCHEMAS]
+                self._refused_schemas = (request.schema, *earlier)
+            del fields["response_format"]
+        else:
+            return False
+        return True
 
 
-def _encode_message(origin: str, message: Message) -> bytes:
+def _entry(message: Message) -> dict[str, Any]:
     entry = message.to_dict()
-    if message.origin == origin:  # vendor data goes back only to where it came from
-        if isinstance(message.opaque, dict) and (field := message.opaque.get("reasoning_field")):
-            entry[field] = message.reasoning
-        for sent, call in zip(entry.get("tool_calls", ()), message.tool_calls, strict=True):
-            sent.update(call.opaque or {})
-    return encode(entry)
+    if isinstance(entry["content"], list) and not message.content.strip():
+        del entry["content"][0]  # an empty text part is refused
+    return entry

@@ -36,6 +36,7 @@ class ChatReply:
         self._reasoning: list[str] = []
         self._reasoning_field = self._stop = self._model = ""
         self._usage: dict[str, Any] = {}
+        self._details: list[dict[str, Any]] = []
 
     def event(self, data: bytes) -> None:
         if self.closed:
@@ -77,6 +78,8 @@ class ChatReply:
                 self._reasoning_field = field
                 self._show([ReasoningDelta(thought)])
                 break
+        for detail in delta.get("reasoning_details") or ():
+            self._add_detail(detail)
         if text := delta.get("content") or delta.get("refusal"):
             if isinstance(text, list):
                 text = "".join(part.get("text") or "" for part in text)
@@ -87,6 +90,21 @@ class ChatReply:
         self._usage = dict(choice.get("usage") or self._usage)  # where Moonshot puts it
         if (stop := choice.get("finish_reason")) and stop != "null":
             self._stop, self.finished = str(stop), True
+
+    def _add_detail(self, detail: dict[str, Any]) -> None:
+        """OpenRouter streams a signed block in fragments, and wants it back whole."""
+        self.progress += 1
+        kind, index = detail.get("type"), detail.get("index")
+        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(kind))
+        if field and detail.get(field) and not self._reasoning_field:
+            self._show([ReasoningDelta(detail[field])])
+        same = (d for d in self._details[::-1] if (d.get("type"), d.get("index")) == (kind, index))
+        block = next(same, None)
+        if not field or block is None or (block.get("signature") and detail.get(field)):
+            self._details.append(dict(detail))
+        else:
+            text = (block.get(field) or "") + (detail.get(field) or "")
+            block.update({key: value for key, value in detail.items() if value}, **{field: text})
 
     def _show(self, deltas: Iterable[TextDelta | ReasoningDelta]) -> None:
         for delta in deltas:
@@ -114,6 +132,7 @@ class ChatReply:
         reasoning, text = "".join(self._reasoning), "".join(self._text)
         if not reasoning:
             reasoning, text = split_unopened(text)
+        kept = {"reasoning_field": self._reasoning_field, "reasoning_details": self._details}
         return LLMResponse(
             whole_characters(text),
             calls,
@@ -123,7 +142,7 @@ class ChatReply:
             fault=_UNCLOSED if self._tags.thinking and not calls else "",
             model=self._model,
             origin=self._origin,
-            opaque={"reasoning_field": self._reasoning_field} if self._reasoning_field else None,
+            opaque={name: value for name, value in kept.items() if value} or None,
         )
 
 

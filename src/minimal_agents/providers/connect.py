@@ -8,8 +8,9 @@ from ..contracts.errors import ConfigError
 from ..contracts.model import Model
 from .chat_completions import ChatCompletions
 from .endpoint import Endpoint, is_loopback
-from .profiles import PROFILES, Profile, site, vendor_at
+from .profiles import PROFILES, Profile, profile_at, site, tailored, vendor_at
 from .retries import Patience
+from .wire import Wire
 
 _OPENAI_NAME = re.compile(r"gpt-\d|chatgpt-|o\d(-|$)")
 
@@ -30,12 +31,26 @@ def connect(
 
         return EmbeddedModel(spec.partition(":")[2], calling=calling)
     name, endpoint, known = locate(spec, base_url, api_key, os.environ)
-    model = ChatCompletions(name, endpoint.base_url, endpoint.key, profile=known, patience=patience)
+    known = tailored(known, name, profile)
+    speaker = _speaker(known.wire)
+    model = speaker(name, endpoint.base_url, endpoint.key, profile=known, patience=patience)
     if calling in ("auto", "native"):
         return model
     from .calling import with_calling
 
     return with_calling(model, calling)
+
+
+def _speaker(wire: str) -> type[Wire]:
+    if wire == "responses":
+        from .responses import Responses
+
+        return Responses
+    if wire == "messages":
+        from .anthropic import AnthropicMessages
+
+        return AnthropicMessages
+    return ChatCompletions
 
 
 def locate(
@@ -56,7 +71,7 @@ def locate(
     if moved and named is PROFILES["openai"] and not (base_url or general_url):
         # Whoever sets this keeps that server's key in OPENAI_API_KEY.
         key = api_key or environment.get("OPENAI_API_KEY") or environment.get("LLM_API_KEY")
-        return name, Endpoint(moved, key), vendor_at(moved) or Profile()
+        return name, Endpoint(moved, key), profile_at(moved)
     url = (base_url or general_url).strip()
     if named and not base_url and (not url or vendor_at(url) not in (None, named)):
         url = named.base_url
@@ -71,4 +86,4 @@ def locate(
         key = general_key or vendor_key
     else:  # LLM_API_KEY belongs to the server at LLM_BASE_URL
         key = vendor_key
-    return name, Endpoint(url, api_key or key), vendor or named or Profile()
+    return name, Endpoint(url, api_key or key), profile_at(url, named)

@@ -26,6 +26,10 @@ class Endpoint:
         scheme, slashes, rest = self.base_url.partition("?")[0].rpartition("://")
         return scheme + slashes + rest.rpartition("@")[2].rstrip("/")
 
+    @property
+    def bearer(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+
     @cached_property
     def key_remedy(self) -> str:
         vendor = vendor_at(self.base_url)

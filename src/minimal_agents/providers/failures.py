@@ -8,6 +8,7 @@ from typing import Any
 from ..contracts.errors import ModelError, ModelFault
 from ..contracts.redaction import redact
 from .endpoint import Endpoint
+from .limits import window_named
 from .wire_json import decode
 
 _LONGEST_DETAIL = 300
@@ -102,6 +103,8 @@ def classify(
     if isinstance(body, dict) and not isinstance(body.get("error"), dict):
         # A validation error names the refused field apart from its message.
         detail += "".join(f" [{value}]" for name, value in fields if name == "loc")
+    if fault == "overflow":  # llama.cpp gives the limit a field of its own
+        detail += "".join(f" (n_ctx: {value})" for name, value in fields if name == "n_ctx")
     retries = 0 if headers.get("x-should-retry") == "false" else None
     return Failure(fault, detail, status=status, retries=retries, wait=_wait(headers, text))
 
@@ -165,7 +168,8 @@ def explain(failure: Failure, endpoint: Endpoint, model: str) -> ModelError:
         key="the API key" if endpoint.key else "a request without an API key",
         key_remedy=endpoint.key_remedy,
     )
-    return ModelError(redact(sentence), failure.fault)
+    window = window_named(failure.detail) if failure.fault == "overflow" else None
+    return ModelError(redact(sentence), failure.fault, window)
 
 
 def summarise(failure: Failure, endpoint: Endpoint) -> str:
