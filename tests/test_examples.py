@@ -12,6 +12,7 @@ PRINTS = {
     "own_loop": "The Corner Leaf",
     "plan": "Brew Longjing for two minutes at 80 degrees.",
     "react": "They cost 216.",
+    "routed": "发票 A17 已付款。",
     "sub_agents": "name='Sencha' origin='Japan'",
 }
 

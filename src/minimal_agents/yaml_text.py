@@ -20,6 +20,7 @@ _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9_]{0,30})(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
 _FIXES = {
+    "nesting depth": "Flatten it.",
     "mapping values are not": 'Put quotes around a value that holds ": ", or fix the indentation.',
     "escape": "Put text with backslashes in single quotes.",
     "hexdecimal": "Put text with backslashes in single quotes.",
@@ -27,6 +28,11 @@ _FIXES = {
     "flow": "Close the bracket, and put quotes around items that hold brackets or ${...}.",
     "expected ':'": 'Write "key: value", with an ASCII colon and a space after it.',
     "cannot start any token": "Put quotes around the value.",
+}
+_PASTED = {
+    r"^ *\t": "Indent with spaces, not tabs.",
+    r"^```": "Remove the ``` lines around the YAML.",
+    r"(^ *|[:-])[\xa0\u3000]": "Replace the no-break or full-width space near here with a plain one.",
 }
 
 Keys = tuple[str | int, ...]
@@ -82,7 +88,7 @@ def _encodings(raw: bytes) -> list[str]:
 
 
 def parse_yaml(text: str, source: str = "the text", *, strings: bool = False) -> YamlDocument:
-    """Only true and false are booleans; yes, no, 007 and dates stay text. With `strings`, all do."""
+    """Only true and false are booleans: yes, no, 007 and dates stay text. `strings` keeps all."""
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than {MAX_BYTES // 2**20} MB. Split it.")
     if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
@@ -96,8 +102,8 @@ def parse_yaml(text: str, source: str = "the text", *, strings: bool = False) ->
         mark = error.context_mark if unclosed else error.problem_mark
         line = mark.line + 1 if mark else 1
         fix = next((f for sign, f in _FIXES.items() if sign in problem), "Check the indentation.")
-        if re.match(r" *\t", "".join(text.split("\n")[line - 1 : line])):
-            fix = "Indent with spaces, not tabs."
+        near = "\n".join(text.split("\n")[max(0, line - 2) : line])
+        fix = next((f for sign, f in _PASTED.items() if re.search(sign, near, re.MULTILINE)), fix)
         raise ConfigError(f"{source}, line {line}: {problem}. {fix}") from None
 
 

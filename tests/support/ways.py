@@ -8,9 +8,11 @@ from minimal_agents import (
     MinimalAgent,
     PlanAndExecuteAgent,
     ReActAgent,
+    RoutedAgent,
     ScriptedLLMBackend,
     tool,
 )
+from minimal_agents.skills import Skill
 from tests.support.scripts import call, calls
 
 PAY, WIRE, LOOK = call("pay", cents=1), call("wire", cents=2), call("look")
@@ -67,6 +69,13 @@ def team(tools):
     return MinimalAgent("boss", ScriptedLLMBackend([both, "ok"]), tools=[one, two])
 
 
+def routed(tools):
+    script = ["They want to pay.", '{"cents": 1}', call("load_skill", name="abroad"), WIRE, "ok"]
+    skills = [Skill("home", body="{input}", tools=["pay"]), Skill("abroad", tools=["wire"])]
+    llm = ScriptedLLMBackend(script)
+    return RoutedAgent("a", llm, tools=tools, skills=skills, skill_keywords={"home": ["go"]})
+
+
 def playing(kind, script):
     return lambda tools: kind("a", ScriptedLLMBackend(script), tools=tools)
 
@@ -80,6 +89,7 @@ WAYS = {
     "checklist": playing(
         ChecklistAgent, ['{"items": ["a"]}', PAY, "x", '{"passed": false}', WIRE, "y", PASSED, "ok"]
     ),
+    "routed": routed,
     "own async": playing(OwnAsync, [WIRE, "wired", "ok"]),
     "own blocking": playing(OwnBlocking, [calls(PAY, WIRE), "ok"]),
     "nested": playing(Nesting, [PAY, "o", WIRE, "k"]),

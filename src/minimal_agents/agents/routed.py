@@ -13,7 +13,7 @@ from ..contracts.errors import ConfigError, ModelError
 from ..contracts.messages import Message, ToolCall
 from ..contracts.observation import ToolResponse, as_text
 from ..core.agent_base import AgentBase
-from ..runtime.inference import Prompt
+from ..runtime.asking import Prompt
 from ..runtime.menu import menu_for
 from ..runtime.own_loop import complete
 from ..runtime.pipeline import call_tool
@@ -114,7 +114,7 @@ class RoutedAgent(AgentBase):
         return _joined(text, "" if placed else data, task)
 
     async def _call(self, run: Run, tools: Sequence[Tool], task: str) -> str:
-        """The results as a quoted block. A failure is there too, so that it is not retried blind."""
+        """The results as a quoted block. A failure is there too, so it is not retried blind."""
         scope, lines = run._scope, []
         for tool in tools:
             if (arguments := await self._arguments(run, tool, task)) is not None:

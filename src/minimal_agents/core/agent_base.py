@@ -170,15 +170,15 @@ class AgentBase:
             config.max_tool_calls,
             config.max_seconds,
             config.max_menu_tokens,
-            config.max_cost,
+            config.max_cost, config.context_window,
         )
-        offer = Offer(self.skills, self.name, job.options.get("skill"))
+        offer = Offer(self.skills, self.name, self.tool_registry, job.options.get("skill"))
         # A blocking agent writes its own requests from its registry, so nothing there is hidden.
         plain = job.blocking or not self.skills.list_skills()
         return Kit(
             llm._for_agent(),
             "\n\n".join(filter(None, (self._system_text(), "" if plain else offer.menu))),
-            lambda notes: self.tool_registry or () if plain else offer.tools(self.tool_registry, notes),
+            lambda notes: self.tool_registry or () if plain else offer.tools(notes),
             config._policy(default="auto" if nested else "ask"),
             limits,
             llm._with_defaults(job.model_options),

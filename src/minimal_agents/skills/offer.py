@@ -61,8 +61,10 @@ def activation(agent: str, skill: Skill) -> str:
 
 
 class Offer:
-    def __init__(self, loader: SkillLoader, agent: str, chosen: str | None) -> None:
-        self.loader, self.agent = loader, agent
+    def __init__(
+        self, loader: SkillLoader, agent: str, own: Iterable[Tool], chosen: str | None
+    ) -> None:
+        self.loader, self.agent, self._own = loader, agent, own
         self._chosen = loader.resolve(chosen) if chosen and loader.get_skill(chosen) else []
         listed = [skill for skill in loader if not skill.manual]
         self.menu, whole = menu(listed) if listed else ("", True)
@@ -72,9 +74,9 @@ class Offer:
         self._named = {name for skill in self._with_tools for name in skill.tool_names}
         self._bundles: dict[str, bool] = {}
 
-    def tools(self, own: Iterable[Tool], notes: Mapping[str, Any]) -> list[Tool]:
+    def tools(self, notes: Mapping[str, Any]) -> list[Tool]:
         """What activation adds comes last, so the start of the list stays as it was."""
-        known = {tool.name: tool for tool in own}
+        known = {tool.name: tool for tool in self._own}
         shown = [t for t in known.values() if t.name not in self._named or _is_built_in(t)]
         shown += self._ours
         known = {
