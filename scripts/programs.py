@@ -21,12 +21,15 @@ class Program(NamedTuple):
     conda: str = ""
     debian: str = ""
     npm: str = ""
+    pypi: str = ""  # requirements, for an environment of its own
     platforms: tuple[str, ...] = ("linux", "darwin")
 
 
 PROGRAMS = [
     Program("bwrap", conda="bubblewrap", debian="bubblewrap", platforms=("linux",)),
     Program("git", conda="git", debian="git"),
+    Program("mcp-server-everything", npm="@modelcontextprotocol/server-everything@2026.8.31"),
+    Program("mcp-server-time", pypi="mcp-server-time==2025.9.25 mcp==1.30.0"),  # the older protocol
 ]
 
 
@@ -38,10 +41,16 @@ def attempts(program: Program, prefix: Path) -> list[list[str]]:
         lines.append(["micromamba", "create", "--yes", "--quiet", "--prefix", str(prefix), *source])
     if program.npm:
         lines.append(["npm", "install", "--global", "--prefix", str(prefix), program.npm])
+    if program.pypi:
+        lines.append([sys.executable, "-m", "venv", str(prefix / "env")])
+        install = [str(prefix / "env/bin/python"), "-m", "pip", "install", "--quiet"]
+        lines.append([*install, *program.pypi.split()])
+        lines.append(["mkdir", str(prefix / "bin")])  # its python must stay off the PATH
+        lines.append(["ln", "-s", str(prefix / "env/bin" / program.command), str(prefix / "bin")])
     if program.debian and os.geteuid() == 0:
         lines.append(["apt-get", "update", "-qq"])
         lines.append(["apt-get", "install", "-qq", "--no-install-recommends", program.debian])
-    return [line for line in lines if shutil.which(line[0])]
+    return [line for line in lines if os.path.isabs(line[0]) or shutil.which(line[0])]
 
 
 def provide(program: Program) -> None:

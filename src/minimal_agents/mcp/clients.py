@@ -35,7 +35,7 @@ class ServerClient:
     ) -> None:
         self.name, self.timeout, self.untrusted = name, timeout, untrusted
         self._connection, self._remote = connection, remote
-        weakref.finalize(self, connection.abandon).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, connection.abandon).atexit = False
 
     def list_tools(self) -> list[MCPToolSpec]:
         return block_on(self._specs())

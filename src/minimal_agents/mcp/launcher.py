@@ -63,6 +63,8 @@ if __name__ == "__main__":
         del sys.argv[0]
         sys.path.insert(0, os.getcwd())
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    elif not os.path.isfile(sys.argv[0]):
+        sys.exit(f"There is no file {os.path.abspath(sys.argv[0])}. Correct `args` or `cwd`.")
     else:
         sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
         runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")

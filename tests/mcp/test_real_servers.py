@@ -1,0 +1,142 @@
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from minimal_agents import MinimalAgent, ScriptedLLMBackend, ToolRegistry
+from minimal_agents.mcp import HTTPMCPClient, StdioMCPClient, connect_servers, register_mcp_tools
+from tests.support.programs import require
+
+SERVERS = Path(__file__).parent / "servers"
+CURRENT = """
+import os, uvicorn
+from mcp.server.mcpserver import Context, MCPServer
+from starlette.responses import Response
+
+server = MCPServer("current")
+
+@server.tool()
+def version(ctx: Context) -> str:
+    return ctx.protocol_version
+
+async def gateway(scope, receive, send, app=server.streamable_http_app()):
+    headers = dict(scope.get("headers", ()))
+    if scope["type"] == "http" and headers.get(b"x-team") != b"blue":
+        app = Response(status_code=401)
+    elif headers.get(b"mcp-name") == b"slow":
+        app = Response(status_code=504)
+    await app(scope, receive, send)
+
+uvicorn.run(gateway, host="127.0.0.1", port=int(os.environ["PORT"]))
+"""
+# server-everything has no setting for its address, and would listen on every interface.
+ON_LOOPBACK = (
+    "import net from 'node:net'; const listen = net.Server.prototype.listen;"
+    "net.Server.prototype.listen = function (port, ...rest) {"
+    "return listen.call(this, port, '127.0.0.1', ...rest) }"
+)
+
+
+def program(name):
+    return require(shutil.which(name), f"{name} is not installed; scripts/test installs it")
+
+
+def everything(mode):
+    script = program("mcp-server-everything")
+    return [program("node"), "--import", f"data:text/javascript,{ON_LOOPBACK}", script, mode]
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(line, port):
+    env = {"PATH": os.environ["PATH"], "PORT": str(port)}
+    with subprocess.Popen(line, env=env, stdout=subprocess.DEVNULL) as process:
+        try:
+            while True:
+                assert process.poll() is None
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def test_an_agent_uses_the_time_server_over_stdio():
+    registry = ToolRegistry()
+    call = {"name": "mcp_get_current_time", "arguments": {"timezone": "Asia/Shanghai"}}
+    llm = ScriptedLLMBackend([{"tool_calls": [call]}, "Done."])
+    with StdioMCPClient(
+        command=program("mcp-server-time"), args=["--local-timezone=UTC"]
+    ) as client:
+        assert register_mcp_tools(client, registry) == ["mcp_get_current_time", "mcp_convert_time"]
+        assert MinimalAgent("clock", llm, tool_registry=registry).run("现在几点") == "Done."
+        refused = client.call_tool("get_current_time", {"timezone": "Mars/Olympus"})
+    assert "+08:00" in llm.calls[1]["messages"][-1]["content"]
+    assert not refused.ok and refused.text.startswith("Error processing")
+
+
+@pytest.mark.parametrize(("mode", "path"), [("streamableHttp", "/mcp"), ("sse", "/sse")])
+def test_tools_resources_and_prompts_of_server_everything(mode, path, port):
+    with serving(everything(mode), port) as url, connect_servers([{"url": url + path}]) as servers:
+        assert servers.errors == {}
+        run = ToolRegistry(servers.tools).execute_tool
+        assert "你好" in run("mcp_echo", {"message": "你好"}).text
+        image = run("mcp_get-tiny-image").to_message()
+        assert "[image/png, " in image and len(image) < 300
+        uri = json.loads(run("mcp_list_resources").text)[0]["uri"]
+        assert run("mcp_read_resource", {"uri": uri}).text.startswith("#")
+        assert not run("mcp_read_resource", {"uri": "demo://nothing"}).ok
+        assert "args-prompt" in run("mcp_list_prompts").text
+        asked = run("mcp_get_prompt", {"prompt": "args-prompt", "arguments": {"city": "北京"}})
+        assert asked.text.startswith("user: ") and "北京" in asked.text
+        assert not next(t for t in servers.tools if t.spec.name == "echo").outbound
+
+
+def test_a_restarted_server_gets_a_new_session(port):
+    with HTTPMCPClient(url=f"http://127.0.0.1:{port}/mcp") as client:
+        for word in ("before", "after"):
+            with serving(everything("streamableHttp"), port):
+                assert word in client.call_tool("echo", {"message": word}).text
+        for _ in range(2):
+            with pytest.raises(ConnectionError) as gone:
+                client.call_tool("echo", {"message": "anyone?"})
+        assert gone.type is ConnectionRefusedError
+
+
+def test_the_stateless_protocol_with_headers_behind_a_gateway(port):
+    with serving([sys.executable, "-c", CURRENT], port) as url:
+        errors = connect_servers({"shop": {"type": "http", "url": url + "/mcp"}}).errors
+        assert "HTTP 401. Check `headers`" in errors["shop"]
+        with HTTPMCPClient(url=url + "/mcp", headers={"X-Team": "blue"}) as client:
+            with pytest.raises(ConnectionError, match=r"may have run.*504"):
+                client.call_tool("slow")
+            assert client.call_tool("version").text >= "2026-07-28"
+            assert register_mcp_tools(client, ToolRegistry()) == ["mcp_version"]
+
+
+@pytest.mark.parametrize("args", [["old_sdk.py"], ["-u", "-m", "old_sdk"]])
+def test_a_file_for_the_old_sdk_still_works(args):
+    entry = {"name": "old", "command": "python3", "args": args, "transport": "stdio"}
+    with connect_servers([entry], folder=SERVERS) as servers:
+        assert servers.errors == {}
+        run = ToolRegistry(servers.tools).execute_tool
+        assert servers.tools[0].description == "统计字数"
+        assert run("mcp_count_chars", {"text": "你好"}).text == "2"
+        assert run("mcp_greet").text == "Hello, world"
+        assert "no such invoice" in run("mcp_fail").error_info["message"]
+        assert run("mcp_picture").text == "[image/png, 5 bytes, not shown]"
+        assert servers.clients["old"].read_resource("notes://tea") == "About tea"
+        assert servers.clients["old"].get_prompt("review", {"code": 1}) == "user: Review 1"
