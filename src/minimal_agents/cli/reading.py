@@ -9,7 +9,7 @@ import msgspec
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..providers.calling import as_sent
-from ..runtime.inference import request_of
+from ..runtime.asking import request_of
 from ..runtime.session_log import SessionLog, fold
 from ..session.state import State
 from .output import one_line, print_json, print_text, say

@@ -90,6 +90,17 @@ class ModelChanged(Event, frozen=True, tag="model_changed"):
     now: str
 
 
+class Compacted(Event, frozen=True, tag="compacted"):
+    """From now on the model sees less of a transcript. The numbers are positions in it."""
+
+    summarised: int  # messages before this one give way to the summary
+    shortened: int  # long results before this one give way to a reference
+    summary: str = ""
+    kept: list[int] = []  # those that stay although summarised
+    spared: list[int] = []  # those that are not shortened
+    own: bool = False  # of the messages that the agent's code keeps
+
+
 class Decided(Event, frozen=True, tag="decided"):
     decision: str
 
@@ -174,6 +185,7 @@ AnyEvent = (
     | ModelAnswered
     | ModelFailed
     | ModelChanged
+    | Compacted
     | Decided
     | ToolProposed
     | ToolJudged

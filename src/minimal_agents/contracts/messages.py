@@ -104,7 +104,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
                 f'A message is a dict with "role" and "content", not {message!r:.80}.'
             )
         content = message.get("content") or ""
-        parts = content if isinstance(content, list) else [{"text": content}]
+        parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
         images = tuple(Image(part["image_url"]["url"]) for part in parts if "image_url" in part)
         content = "\n".join(str(part["text"]) for part in parts if "text" in part)
         calls = tuple(

@@ -22,6 +22,7 @@ class AgentConfig:
     max_cost: float | None = None  # in the currency of `prices`
     # By model, for a million tokens: "input" and "output", and optionally "cached", "cache_write".
     prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    context_window: int | None = None  # in tokens; unset, the server or its profile says
     max_menu_tokens: int = 8000  # past it, tools that do not suit the task are found by search
     mode: Mode | None = None  # unset: "ask", or for a sub-agent whatever its parent allows
     allow: Sequence[str] = ()  # rules, such as "run_command(git *)" or "zone:files"
@@ -41,7 +42,7 @@ class AgentConfig:
                 )
         for name, value in vars(self).items():
             optional = getattr(AgentConfig, name, 0) is None
-            if "max_" not in name or (optional and value is None):
+            if not name.startswith(("max_", "plan_", "context_")) or (optional and value is None):
                 continue
             if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
                 raise ConfigError(f"{name} must be a number from 0 up, not {value!r}.")

@@ -12,7 +12,7 @@ from ..providers.backend import BackendModel
 from ..providers.connect import connect
 from ..providers.fallback import FallbackModel
 from ..providers.scripted import ScriptedLLMBackend
-from ..runtime.inference import Prompt
+from ..runtime.asking import Prompt
 from ..runtime.own_loop import complete, wait_for
 from ..runtime.scope import enclosing_scope
 from ..threads import block_on

@@ -125,6 +125,12 @@ class Session:
             return replace(result, output=output.parse(result.text))
         return result
 
+    def compact(self) -> None:
+        """Have the conversation summarised before the next request, whatever its size."""
+        with self._log.writing() as journal:
+            self._require(journal.state)
+            session_log.ask_to_compact(journal)
+
     def delete(self) -> None:
         """Remove the log, its artifacts and its snapshots for good."""
         from .rewind import delete

@@ -11,8 +11,9 @@ from ..contracts.errors import AgentError, ModelError
 from ..contracts.messages import Message
 from ..contracts.observation import as_text
 from ..tools.results import to_plain
+from .asking import Prompt
 from .budget import Limit
-from .inference import Prompt, infer
+from .inference import infer
 from .journal import Halted, Journal, Suspended, describe
 from .loop import Brief, loop
 from .parallel import foremost

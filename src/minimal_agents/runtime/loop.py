@@ -14,9 +14,10 @@ from ..contracts.messages import Message, ToolCall
 from ..contracts.observation import ToolResponse
 from ..tools.base import Tool
 from ..tools.output import OutputType
+from .asking import Prompt
 from .decide import CallTools, Decision, Fail, Finish, Repair, answer_format, conclude, decide
-from .inference import Prompt, guard, infer
-from .menu import Menu, menu_for
+from .inference import guard, infer
+from .menu import Menu, as_sent, menu_for
 from .parallel import together
 from .pipeline import call_tool
 from .scope import Scope
@@ -45,7 +46,7 @@ async def loop(scope: Scope, task: str, brief: Brief) -> Any:
         log_decision(scope, key, decision)
 
         if isinstance(decision, CallTools):
-            results = await act(scope, decision.calls, menu, brief.until)
+            results = await act(scope, decision.calls, as_sent(scope, key, menu), brief.until)
             decision = observe(decision, results, repairs, brief)
 
         match decision:
@@ -75,6 +76,8 @@ def prepare(
         news,
         system="\n\n".join(filter(None, parts)),
         tools=menu.specs,
+        task=task,
+        pages=brief.tools is not None,
         options={**kit.options, **brief.options},
         schema=output.schema if output and not menu.specs else None,
     )

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..context.shortlist import matching, shortlist
 from ..context.tokens import estimate_tools
-from ..contracts import events as ev
 from ..contracts.tools import ToolContext, ToolSpec
 from ..tools.base import Tool, ToolParameter
 from ..tools.builtin.artifacts import read_artifact
@@ -45,24 +44,34 @@ def menu_for(scope: Scope, key: str, first: Sequence[Tool] = (), task: str | Non
     """The menu of a step, by the notes as they stood then. With a task, a long one is cut."""
     step = scope.state.run.steps.get(key)
     notes = step.notes if step else scope.state.notes
-    last: list[Tool] = [read_artifact] if notes.get(HAS_ARTIFACTS) else []
     tools: dict[str, Tool] = {}
-    for tool in (*first, *scope.kit.tools(notes), *last):
+    for tool in (*first, *scope.kit.tools(notes)):
         tools.setdefault(tool.name, tool)
     policies = [agent.kit.policy for agent in scope.agents]
     specs = tuple(t.to_spec() for t in tools.values() if not any(p.bars(t) for p in policies))
 
+    ours = [*first, read_artifact]
     if task is not None:
         source = (specs, task, notes.get(_FOUND))
         if scope.last_cut[0] != source:
             scope.last_cut = source, _cut(scope, specs, tools, task, notes)
         if len(short := scope.last_cut[1]) < len(specs):
-            finder = tools["find_tools"] = _FindTools(specs)
-            specs, last = (*short, finder.to_spec()), [*last, finder]
+            ours.append(finder := _FindTools(specs))
+            specs = (*short, finder.to_spec())
+    tools = {tool.name: tool for tool in ours} | tools
+    return Menu(tools, with_pager(specs, notes), ours=tuple(ours))
 
-    answered = step and isinstance(step.outcome, ev.ModelAnswered)
-    sent = scope.state.menus[step.menu] if step and answered else specs
-    return Menu(tools, specs, frozenset(spec.name for spec in sent), (*first, *last))
+
+def with_pager(specs: tuple[ToolSpec, ...], notes: Mapping[str, Any]) -> tuple[ToolSpec, ...]:
+    """`read_artifact` is offered once there is something to read."""
+    needed = notes.get(HAS_ARTIFACTS) and all(spec.name != read_artifact.name for spec in specs)
+    return (*specs, read_artifact.to_spec()) if needed else specs
+
+
+def as_sent(scope: Scope, key: str, menu: Menu) -> Menu:
+    """The menu, knowing which tools the logged request really had."""
+    sent = scope.state.menus[scope.state.run.steps[key].menu]
+    return Menu(menu.tools, menu.specs, frozenset(spec.name for spec in sent), menu.ours)
 
 
 def _cut(
@@ -73,7 +82,8 @@ def _cut(
     notes: Mapping[str, Any],
 ) -> tuple[ToolSpec, ...]:
     """The loop's own tools, those of an active skill and those that were found are never cut."""
-    budget = scope.kit.limits.menu_tokens
+    limits = scope.kit.limits
+    budget = min(limits.menu_tokens, limits.window // 3) if limits.window else limits.menu_tokens
     if estimate_tools(specs) <= budget:
         return specs
     optional = {tool.name for tool in scope.kit.tools({}) if not tool.lasting}

@@ -1,10 +1,12 @@
 """Shapes a call's result for whoever will read it, and commits it."""
 
 import hashlib
+import sys
 
 from msgspec.structs import replace
 
 from ..context.excerpts import excerpt, whole_text
+from ..context.tokens import clip
 from ..contracts import events as ev
 from ..contracts.observation import ToolResponse
 from ..session.codec import clean
@@ -13,6 +15,7 @@ from ..tools.base import Tool
 from .attempt import Attempt
 from .menu import HAS_ARTIFACTS
 
+_LEAST_ROOM = 600  # characters, however small the window
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _CHECK_FIRST = {"retryable": False, "suggestion": "Check whether it took effect before you go on."}
 
@@ -37,7 +40,11 @@ def finish(attempt: Attempt, response: ToolResponse, unknown: bool = False) -> T
 def _fit(attempt: Attempt, response: ToolResponse) -> tuple[ToolResponse, str]:
     """Cut a result to the tool's budget, and keep the whole as an artifact."""
     journal, room = attempt.journal, (attempt.tool or Tool).max_output
-    if len(response.to_message()) <= room:
+    message, window = response.to_message(), attempt.scope.window
+    whole_or_nothing = room == sys.maxsize or (attempt.tool and attempt.tool.lasting)
+    if window and len(message) > window // 4 and not whole_or_nothing:
+        room = min(room, max(len(clip(message, window // 4)), _LEAST_ROOM))
+    if len(message) <= room:
         return response, ""
     whole = clean(whole_text(response))
     artifact = f"result-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from ..contracts.messages import LLMResponse, ToolCall
 from ..threads import block_on
 from ..tools.results import to_plain
-from .inference import Prompt, guard, infer
+from .asking import Prompt
+from .inference import guard, infer
 from .journal import Suspended
 from .menu import menu_for
 from .pipeline import call_tool

@@ -25,6 +25,7 @@ class Limits:
     seconds: float | None = None
     menu_tokens: int = 8000
     cost: float | None = None
+    window: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,7 @@ class Scope:
         self.keeps_messages = False  # the agent here builds its requests itself
         self.offered_calls: list[ToolCall] = []  # of the last reply to an agent's own messages
         self.last_cut: tuple[object, tuple[ToolSpec, ...]] = None, ()  # a menu, and its short form
+        self.window: int | None = None  # of the model that was last asked here
         self._steps = 0
 
     @property

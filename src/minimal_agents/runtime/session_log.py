@@ -15,6 +15,7 @@ from ..contracts.store import Store
 from ..session.state import State
 from .driver import Outcome
 from .journal import Halted, Journal, Watcher
+from .room import COMPACT_NOW
 
 
 class SessionLog:
@@ -136,6 +137,10 @@ def resume_run(journal: Journal, settings: dict[str, Any], answer: ev.HumanAnswe
     journal.add(ev.RunResumed(settings, step=run.started.step))
     if answer is not None:
         journal.add(replace(answer, step=answer.step or waiting[0]))
+
+
+def ask_to_compact(journal: Journal) -> None:
+    journal.add(ev.Noted(COMPACT_NOW, True))
 
 
 def end_run(journal: Journal, outcome: Outcome) -> None:

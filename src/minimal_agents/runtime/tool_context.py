@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from ..context.projection import HISTORY, as_history
 from ..contracts.messages import Message
 from ..tools.results import to_plain
-from .inference import Prompt, guard, infer
+from .asking import Prompt
+from .inference import guard, infer
 from .scope import Scope
 
 
@@ -24,6 +26,10 @@ class CallContext:
         return self.notes[key] if key in self.notes else self.scope.state.notes.get(key)
 
     def artifact(self, name: str) -> str | None:
+        if (caller := self.scope.parent) and name.startswith(HISTORY):
+            transcript = caller.state.transcript(caller.key, caller.keeps_messages)
+            # Not the latest reply: a search would find its own call.
+            return as_history(transcript.messages[: max(transcript.first_result - 1, 0)], name)
         return self.scope.journal.store.get_artifact(self.session, name)
 
     async def ask(self, prompt: str) -> str:

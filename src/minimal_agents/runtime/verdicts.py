@@ -62,7 +62,9 @@ def _validate(attempt: Attempt, tool: Tool) -> None:
 
 
 def _no_such_tool(name: str, menu: Menu) -> ToolResponse:
-    names = difflib.get_close_matches(name[:100], menu.offered, n=30, cutoff=0)
+    names = difflib.get_close_matches(
+        name[:100], menu.offered or [s.name for s in menu.specs], n=30, cutoff=0
+    )
     advice = f"Call one of: {', '.join(names)}." if names else "Answer without tools."
     message = f"There is no tool named {name[:100]!r}."
     return ToolResponse.error(ToolErrorCode.NOT_FOUND, message, suggestion=advice)

@@ -1,6 +1,6 @@
 """State is the log, folded one event at a time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,6 +53,7 @@ class RunState:
         self.transcripts: dict[tuple[str, bool], Transcript] = defaultdict(Transcript)
         self.histories: dict[str, list[Message]] = {}  # by the scope of each agent
         self.notes: dict[str, Any] = {}  # those made in this run
+        self.summaries: Counter[str] = Counter()  # by the step that needed them
         self.spoke = False  # whether its input has joined the conversation
         self.idle = started.time  # the moment it began, moved on by every pause
 
@@ -141,6 +142,11 @@ class State:
                 self._step(event).answer = event
             case ev.Recorded() | ev.LimitReached():
                 self._step(event).outcome = event
+            case ev.Compacted():
+                transcript = self.transcript(parent_of(event.step), event.own)
+                earlier = transcript.fold.summarised if transcript.fold else 0
+                self.run.summaries[event.step] += event.summarised != earlier
+                transcript.fold = event
             case ev.MenuDefined():
                 self.menus.append(event.tools)
             case ev.Noted():
@@ -207,6 +213,7 @@ class State:
             case ev.ModelAsked():
                 transcript.ask(event, self.run.started)
                 step.system, step.menu, step.outcome = transcript.system, event.menu, None
+                step.notes = self.notes
                 if event is step.opened:  # not a second try
                     tally = self.run.tallies[scope]
                     tally.turns += 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..contracts.events import ModelAsked, RunStarted
+from ..contracts.events import Compacted, ModelAsked, RunStarted
 from ..contracts.messages import LLMResponse, Message
 from ..contracts.observation import ToolErrorCode, ToolResponse
 
@@ -28,11 +28,14 @@ class Transcript:
     messages: list[Message] = field(default_factory=list)
     system: str = ""
     first_result: int = 0  # where the results of the latest reply begin
+    fold: Compacted | None = None
     memo: dict[Any, Any] = field(default_factory=dict)
 
     def ask(self, event: ModelAsked, run: RunStarted) -> None:
         if event.keep is not None:
             del self.messages[event.keep :]
+            if self.fold and self.fold.step != event.step and event.keep < self.fold.shortened:
+                self.fold = None  # the agent has rewritten what was folded
         if event.system is not None:
             self.system = event.system
         self.messages += event.added
