@@ -14,6 +14,7 @@ from minimal_agents.tools.builtin.blobs import name_of
 from minimal_agents.tools.builtin.restoring import Restoration
 from minimal_agents.tools.builtin.workspace import Workspace
 from tests.support.command import as_json, command
+from tests.support.ordinary_user import as_ordinary_user
 from tests.support.scripts import call, of_type, scripted
 
 EDIT = call("edit_file", path="a", old="one", new="two")
@@ -143,10 +144,24 @@ def test_the_state_before_a_call_survives_a_crash(root):
         asyncio.run(main())"""
     subprocess.run([sys.executable, "-c", program], cwd=root, check=True)
     os.utime(home() / "snapshots/k.open", (0, 0))  # so that b looks like a person's later work
+    (root / "mine").mkdir()
     plan = Restoration(snapshots.changes_of("k"))
     plan.apply()
     assert (root / "a").read_bytes() == b"one\r\n"
-    assert plan.kept == [root / "b"]
+    assert plan.kept == [root / "b", root / "mine"]
+
+
+def test_read_only_folders_go_and_come_back_for_an_ordinary_user(root, tmp_path):
+    subprocess.run("mkdir old; touch old/f; chmod 555 old", shell=True, cwd=root, check=True)
+    before = tree(root)
+    script = "chmod 755 old; rm -r old; mkdir -p new/deep; touch new/deep/g; chmod -R a-w new"
+    worked(root, call("shell", script=script), store=tmp_path / "s.db")
+    rewind = """if True:
+        import runpy, sys
+        sys.argv[1:] = "rewind s --store s.db --yes".split()
+        runpy.run_module("minimal_agents", run_name="__main__")"""
+    assert "Cannot be undone" not in as_ordinary_user(rewind, tmp_path)
+    assert tree(root) == before
 
 
 def test_deleting_a_session_removes_only_its_own_copies(root):

@@ -12,7 +12,9 @@ import pytest
 from minimal_agents.tools.builtin import command_tool
 from minimal_agents.tools.builtin.process import KEPT_BYTES, decode_output
 from minimal_agents.tools.direct import DirectContext, run_directly
+from tests.support.ordinary_user import as_ordinary_user
 from tests.support.programs import require
+from tests.support.scripts import call, results, scripted
 
 # A child of the shell that holds a lock for as long as it lives.
 HOLDER = "(flock 9; echo started; touch ready; sleep 60) 9>lock & "
@@ -228,3 +230,37 @@ def test_an_impossible_command_is_refused(root, command):
 def test_output_may_mix_utf8_and_the_code_page():
     raw = "提交\n".encode() + "找不到文件\r\n".encode("cp936") + b"\xff"
     assert decode_output(raw, "cp936") == "提交\n找不到文件\n\ufffd"
+
+
+@pytest.mark.parametrize(("folder", "mode"), [("sub", 311), ("sub", 644), (".", 311)])
+def test_a_folder_that_cannot_be_searched_gives_no_secret_away(boxed, root, folder, mode):
+    put(root / "sub/.env", "hunter2")
+    program = f"""if True:
+        from minimal_agents.tools.builtin import command_tool
+        from minimal_agents.tools.direct import run_directly
+        for command in ("chmod {mode} {folder}", "chmod 755 {folder}; cat sub/.env"):
+            print(run_directly(command_tool("."), dict(command=command)).text)"""
+    output = as_ordinary_user(program, root)
+    (root / folder).chmod(0o755)
+    assert output.startswith("Exit code 0\n")
+    assert "hunter2" not in output
+
+
+def test_a_command_approved_with_a_sandbox_does_not_run_without_one(boxed, root, monkeypatch):
+    arguments, notes = {"command": "echo > ran"}, {}
+    boxed().preview_call(arguments, DirectContext(notes))
+    monkeypatch.setenv("PATH", "")
+    assert "Nothing ran" in run_directly(command_tool(root), arguments, notes).text
+    assert not (root / "ran").exists()
+    assert "No sandbox" in command_tool(root).preview_call(arguments, DirectContext(notes))
+    assert run_directly(command_tool(root), arguments, notes).text == "Exit code 0"
+
+
+def test_a_rule_sees_the_command_whichever_argument_the_model_sends_first(root):
+    put(root / "a", "")
+    replies = [call("run_command", timeout=5, command="rm a"), "Done."]
+    tools = [command_tool(root, sandbox=False)]
+    agent, backend = scripted(replies, tools, mode="auto", deny=["run_command(rm *)"])
+    agent.run("Go")
+    assert "the rule deny" in results(backend)[0]["text"]
+    assert (root / "a").exists()

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.tools import ToolRegistry
 from minimal_agents.tools.builtin import file_tools, files
 
@@ -116,3 +117,20 @@ def test_a_catastrophic_pattern_is_stopped(root, call, monkeypatch):
     write(root, {"a": "a" * 80 + "!"})
     assert call("search", pattern="(a|aa)+$").error_info["code"] == "timeout"
     assert call("search", pattern="(a{9999}){9999}").error_info["code"] == "invalid_input"
+
+
+@pytest.mark.parametrize(("more", "found"), [("", ["a.py"]), ("*", ["a.py", "b.log", "out/c"])])
+def test_a_subfolder_follows_the_ignores_of_a_repository_that_tracks_it(root, call, more, found):
+    write(root.parent, {".git/HEAD": "", ".gitignore": f"*.log\n/work/out/\n{more}"})
+    write(root, dict.fromkeys(["a.py", "b.log", "out/c"], "kite"))
+    assert call("list_files", path=".").text.split() == found
+
+
+def test_our_own_state_is_hidden_unasked_and_is_no_workspace(root, monkeypatch):
+    monkeypatch.setenv("MINIMAL_AGENTS_HOME", str(root / "ours"))
+    write(root, {"ours/log": "kite"})
+    execute = ToolRegistry(file_tools(root)).execute_tool
+    assert "hidden" in execute("read_file", {"path": "ours/log"}).text
+    assert "hidden" in execute("write_file", {"path": "ours/snapshots/k", "content": ""}).text
+    with pytest.raises(ConfigError, match="MINIMAL_AGENTS_HOME"):
+        file_tools(root / "ours")

@@ -12,6 +12,7 @@ from ...contracts.tools import ToolContext, ToolExample
 from ...threads import in_thread
 from ..base import Tool
 from ..schema import Schema
+from .blobs import name_of
 from .process import run_shell
 from .sandbox import Sandbox
 from .snapshots import Snapshots
@@ -48,9 +49,8 @@ def command_tool(
     sandbox: bool = True,
 ) -> Tool:
     """`run_command`. Where no sandbox can be had it asks each time, unless `sandbox` is false."""
-    read_only = [read_only] if isinstance(read_only, str | Path) else read_only
     folder = Workspace(workspace, hidden, read_only)
-    return _CommandTool(folder, Sandbox(folder, read_only, network) if sandbox else None, network)
+    return _CommandTool(folder, Sandbox(folder, network) if sandbox else None, network)
 
 
 class _CommandTool(Tool):
@@ -82,7 +82,11 @@ class _CommandTool(Tool):
 
     @property
     def outbound(self) -> bool:  # type: ignore[override]
-        return self._network or not self._sandbox or bool(self._sandbox.obstacle)
+        return self._network or not self._confined
+
+    @property
+    def _confined(self) -> bool:
+        return bool(self._sandbox and not self._sandbox.obstacle)
 
     def get_schema(self) -> Schema:
         seconds = {"type": "number", "description": "Seconds", "default": _DEFAULT_SECONDS}
@@ -94,12 +98,17 @@ class _CommandTool(Tool):
         # Escaped, or a control character could make a terminal show another command.
         command = _command(self._prepare(arguments))
         shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in command)
+        context.note(_promise(command), self._confined)
         if self._sandbox and (obstacle := self._sandbox.obstacle):
             return f"$ {shown}\nNo sandbox: {obstacle}. Your files and network are open to it."
         return f"$ {shown}"
 
     async def _invoke(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
         command, seconds = _command(values), values.get("timeout") or _DEFAULT_SECONDS
+        if self._sandbox and not self._confined and context.noted(_promise(command)):
+            message = "It was approved to run in the sandbox, and now there is none. Nothing ran."
+            advice = "Call it again, and the user will be asked."
+            raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
         async with self._snapshots.around(context.idempotency_key):
             with contextlib.ExitStack() as cleanup:
                 prefix = await in_thread(self._confinement, cleanup)
@@ -112,8 +121,7 @@ class _CommandTool(Tool):
         return ToolResponse.success(f"Exit code {code}\n{output}".removesuffix("\n"))
 
     def _confinement(self, cleanup: contextlib.ExitStack) -> list[str]:
-        sandbox = self._sandbox
-        return sandbox.prepare(cleanup) if sandbox and not sandbox.obstacle else []
+        return self._sandbox.prepare(cleanup) if self._sandbox and self._confined else []
 
     def _environment(self) -> dict[str, str]:
         kept = {name: os.environ[name] for name in _INHERITED.split() if name in os.environ}
@@ -121,6 +129,11 @@ class _CommandTool(Tool):
             kept |= {n: v for n in _PROXIES.split() if "@" not in (v := os.environ.get(n, "@"))}
         folders = [*project_programs(self._root), *os.get_exec_path(), Path(sys.executable).parent]
         return kept | _UNATTENDED | {"PATH": os.pathsep.join(map(str, folders))}
+
+
+def _promise(command: str) -> str:
+    """The note that says whether the person who was asked could count on a sandbox."""
+    return f"sandboxed:{name_of(command.encode(errors='replace'))[:16]}"
 
 
 def _command(values: dict[str, Any]) -> str:

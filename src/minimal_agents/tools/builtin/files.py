@@ -12,7 +12,9 @@ from typing import Any
 from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
 from ...contracts.tools import ToolContext, ToolExample
 from ..base import Tool
-from .workspace import MAX_FILE_BYTES, Patterns, Workspace, as_text
+from .disk import MAX_FILE_BYTES, as_text, read_bytes
+from .ignores import Patterns
+from .workspace import Workspace
 from .writing import FileTool, remember, writers
 
 _PAGE = 8_000
@@ -73,7 +75,7 @@ class _Files:
     ) -> ToolResponse:
         """Read a text file."""
         real = self._workspace.find(path)
-        raw = self._workspace.read_bytes(real, path)
+        raw = read_bytes(real, path)
         text, _ = as_text(raw, path)
         remember(context, real, raw)
         if not text:
@@ -107,12 +109,8 @@ class _Files:
     def search(self, pattern: str, path: str = "") -> ToolResponse:
         """Find lines in files by text or regex."""
         deadline = time.monotonic() + _SEARCH_SECONDS
-        matchers, lines, notes, skipped = (
-            _compile(pattern.replace("\xa0", " ")),
-            list[str](),
-            [],
-            [],
-        )
+        matchers = _compile(pattern.replace("\xa0", " "))
+        lines, notes, skipped = list[str](), [], []
         for entry in self._select(path):
             if time.monotonic() > deadline:
                 notes.append(f"[Out of time at {entry}. Give a folder or glob as path]")
@@ -124,7 +122,7 @@ class _Files:
                 real = str(self._workspace.resolve(entry)) if os.path.islink(real) else real
                 if os.path.getsize(real) > MAX_FILE_BYTES:
                     skipped.append(entry)
-                text, _ = self._workspace.read(real, entry)
+                text, _ = as_text(read_bytes(real, entry), entry)
             except ToolError:
                 continue
             except OSError:

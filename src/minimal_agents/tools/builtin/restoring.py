@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from .disk import MAX_FILE_BYTES, replace_file
 from .edits import diff
 from .snapshots import ABSENT, Change, Entry, blobs, examine
-from .workspace import MAX_FILE_BYTES, replace_file
 
 
 class Restoration:
@@ -48,7 +48,7 @@ class Restoration:
             self.steps[path] = now, goal
 
     def _empties(self, folder: Path) -> bool:
-        return all(child in self.steps for child in folder.iterdir())
+        return os.access(folder, os.R_OK) and all(child in self.steps for child in folder.iterdir())
 
     def diff(self) -> str:
         parts = []
@@ -60,22 +60,15 @@ class Restoration:
         return "".join(parts)
 
     def apply(self) -> None:
-        """Clear the way from the leaves up, then rebuild from the top down."""
-        for action, paths in ((self._clear, reversed), (self._build, iter)):
+        """Clear from the leaves up and rebuild from the top down, with folders unlocked."""
+        passes = (_unlock, reversed), (_clear, reversed), (self._build, iter), (_lock, reversed)
+        for action, paths in passes:
             for path in paths(list(self.steps)):
                 try:
                     action(path, *self.steps[path])
                 except OSError as error:
                     self.lost[path] = error.strerror or str(error)
                     del self.steps[path]
-
-    def _clear(self, path: Path, now: Entry, goal: Entry) -> None:
-        if _look(path) != now:
-            raise OSError("it changed during the rewind")
-        if now.kind == "folder" != goal.kind:
-            path.rmdir()
-        elif now.kind == "link" or now.kind == "file" != goal.kind:
-            path.unlink()
 
     def _build(self, path: Path, now: Entry, goal: Entry) -> None:
         if _behind_link(path) and goal != ABSENT:
@@ -87,7 +80,25 @@ class Restoration:
             path.symlink_to(goal.content)
         elif goal.kind == "folder":
             path.mkdir(parents=True, exist_ok=True)
-            path.chmod(goal.mode)
+
+
+def _unlock(path: Path, now: Entry, goal: Entry) -> None:
+    if _look(path) != now:
+        raise OSError("it changed during the rewind")
+    if now.kind == "folder" and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        path.chmod(now.mode | 0o700)
+
+
+def _clear(path: Path, now: Entry, goal: Entry) -> None:
+    if now.kind == "folder" != goal.kind:
+        path.rmdir()
+    elif now.kind == "link" or now.kind == "file" != goal.kind:
+        path.unlink()
+
+
+def _lock(path: Path, now: Entry, goal: Entry) -> None:
+    if goal.kind == "folder":
+        path.chmod(goal.mode)
 
 
 def _look(path: Path) -> Entry:

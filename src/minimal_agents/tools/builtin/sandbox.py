@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -31,12 +31,9 @@ _MAX_MOUNTS = 2_000  # bubblewrap takes 9,000 arguments
 
 
 class Sandbox:
-    def __init__(
-        self, workspace: Workspace, read_only: Sequence[str | Path], network: bool
-    ) -> None:
+    def __init__(self, workspace: Workspace, network: bool) -> None:
         self._workspace, self._root, self._network = workspace, workspace.root, network
         self._hidden = [real(self._root / os.path.expanduser(entry)) for entry in workspace.hidden]
-        self._read_only = [real(self._root / os.path.expanduser(entry)) for entry in read_only]
 
     @cached_property
     def obstacle(self) -> str:
@@ -64,7 +61,7 @@ class Sandbox:
 
     def _locate(self, wanted: Iterable[Path]) -> tuple[set[Path], set[Path]]:
         """Real paths, so that a mask has one place to cover, and the links that lead to them."""
-        home, places, links = real(Path.home()), set(), set()
+        home, places, links = real(Path.home()), set[Path](), set[Path]()
         for path in set(wanted):
             place = real(path)
             too_wide = home.is_relative_to(place) or self._root.is_relative_to(place)
@@ -80,7 +77,7 @@ class Sandbox:
         stand_ins = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", "masks-", state)))
         secrets, read_only = self._workspace.protected()
         secrets += [p for git in read_only if git.name == ".git" for p in _submodule_configs(git)]
-        read_only += self._read_only  # which may not exist yet
+        read_only += self._workspace.read_only  # which may not exist yet
         named = [*secrets, *self._hidden, state, *map(Path, _NOT_TOOLCHAINS)]
         # A hidden folder around the workspace hides only the neighbours.
         around = {p for p in map(real, named) if p in root.parents}

@@ -19,7 +19,8 @@ from ...contracts.observation import ToolError
 from ...paths import home
 from ...threads import in_thread
 from .blobs import Blobs, name_of
-from .workspace import MAX_FILE_BYTES, Workspace, contents, holds_key, replace_file, stamp
+from .disk import MAX_FILE_BYTES, contents, holds_key, replace_file, stamp
+from .workspace import Workspace
 
 _BUDGET = {False: 2**30, True: 64 * 2**20}  # bytes copied at once, by whether git ignores them
 _LEAST_COST = 8192  # of one file, so that the budget limits their number too
@@ -95,7 +96,8 @@ class Snapshots:
         for path in before.keys() | after.keys():
             (then, old), (now, new) = before.get(path, ("", ABSENT)), after.get(path, ("", ABSENT))
             if tuple(old) != new and not (then == now and "uncopied" in (old[0], new.kind)):
-                late = until and now and new.kind != "folder" and int(now.split()[2]) / 1e9 > until
+                stayed = old[0] == new.kind == "folder"  # its time tells only of its children
+                late = until and now and not stayed and int(now.split()[2]) / 1e9 > until
                 yield os.path.join(record["root"], path), old, _LATER if late else new
 
     def _with_parents(self, paths: Sequence[str | Path]) -> Iterator[str]:
@@ -108,15 +110,16 @@ class Snapshots:
         """A file whose origin is in `uncopied` stays so, as it may be a secret that was moved."""
         if self._pruned != (pruned := _load("pruned", "mark")):
             self._known, self._pruned = {}, pruned
-        root, ours = str(self._workspace.root), str(_folder())
+        root = self._workspace.root
         listed: Iterable[tuple[str, Any, bool, bool]] = (
-            self._workspace.everything() if paths is None else [(p, 0, False, False) for p in paths]
+            self._workspace.everything(root)
+            if paths is None
+            else [(p, 0, False, False) for p in paths]
         )
         found, budget, recent = _Scan(), dict(_BUDGET), time.time() - 2
         batch, size, stored = list[bytes](), 0, True
         for path, _, closed, ignored in listed:
-            if (real := os.path.join(root, path)).startswith(ours):
-                continue
+            real = os.path.join(root, path)
             try:
                 status = os.lstat(real)
             except OSError:

@@ -2,63 +2,28 @@
 
 import contextlib
 import difflib
-import fnmatch
 import os
 import re
 import stat
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from ...contracts.errors import ConfigError
 from ...contracts.observation import ToolError, ToolErrorCode
-from .encoding import decode
+from ...paths import home
+from .disk import contents, hidden_error, holds_key, stamp
+from .ignores import Patterns, inherited
 
-MAX_FILE_BYTES = 32 * 2**20
 SECRETS = (
     ".env .env.* *.env .envrc !.env.example !.env.sample !.env.template "
     "id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem !cacert.pem *.key *.p12 *.pfx *.ppk *.jks "
     ".ssh .gnupg .aws .netrc .npmrc .pypirc .pgpass .git-credentials **/.git/config"
 )
-_PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[\w+/]{40}|[\w-]+: )")
-_OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 _NEAR_MATCH_SCAN = 5_000
 _KEY_SCAN_BYTES = 2**20
 _INSTALLED = re.compile(r"(?:^|/)(?:site-packages|node_modules)/")
-
-
-class Patterns:
-    """Lines in the syntax of .gitignore."""
-
-    def __init__(self, lines: Iterable[str]) -> None:
-        from pathspec import GitIgnoreSpec
-
-        rules: list[Any] = []
-        endings = ["(?!)"]
-        for line in lines:
-            try:
-                parsed = GitIgnoreSpec.from_lines([line]).patterns
-            except (ValueError, re.error):
-                continue  # as git does
-            if parsed and parsed[0].include is not None:
-                rules += parsed
-                last = line.strip().removeprefix("!").rstrip("/").rpartition("/")[2]
-                odd = re.search(r"\\|\[[\[^]|^\s", last) or line[0].isspace()
-                endings.append(fnmatch.translate("*" if odd else last))
-        self._spec = GitIgnoreSpec(rules)
-        self._ending = re.compile("|".join(endings))
-
-    def verdict(self, path: str) -> bool | None:
-        """Whether the last part of a path is matched, or None if no line speaks of it."""
-        # One look at the name spares most entries the rule-by-rule check.
-        if not self._ending.match(path.rstrip("/").rpartition("/")[2]):
-            return None
-        return self._spec.check_file(path).include
-
-
-Ignores = tuple[tuple[str, Patterns], ...]
 
 
 class Workspace:
@@ -73,9 +38,11 @@ class Workspace:
         self.root = Path(os.path.realpath(os.path.expanduser(root)))
         if not self.root.is_dir():
             raise ConfigError(f"The workspace {root} is not a folder. Name one that exists.")
-        self.hidden = hidden = [hidden] if isinstance(hidden, str | Path) else hidden
+        hidden = [hidden] if isinstance(hidden, str | Path) else hidden
+        # Whoever can write our own state can forge what a rewind puts back, and where.
+        self.hidden = hidden = list(dict.fromkeys([*hidden, home()]))
         read_only = [read_only] if isinstance(read_only, str | Path) else read_only
-        self._read_only = [self._real(os.path.expanduser(entry)) for entry in read_only]
+        self.read_only = [self._real(os.path.expanduser(entry)) for entry in read_only]
         self._keys: dict[str, tuple[str, bool]] = {}  # by path: its stamp, and whether it holds one
         # Compared in lower case, because many file systems ignore case.
         patterns = [entry.lower() for entry in hidden if isinstance(entry, str)]
@@ -85,6 +52,11 @@ class Workspace:
             for entry in hidden
             if (real := self._real(os.path.expanduser(entry))).is_relative_to(self.root)
         }
+        if "." in self._hidden_paths:
+            raise ConfigError(
+                f"The workspace {self.root} is itself hidden, or is MINIMAL_AGENTS_HOME. "
+                "Work in another folder."
+            )
 
     def resolve(self, path: str) -> Path:
         """The real location of a path that the model may use, whether or not it exists."""
@@ -102,7 +74,7 @@ class Workspace:
         if self._is_hidden(real) or (
             written.is_relative_to(self.root) and self._is_hidden(written)
         ):
-            raise _hidden(path)
+            raise hidden_error(path)
         return real
 
     def writable(self, path: str) -> Path:
@@ -112,7 +84,7 @@ class Workspace:
         names = (part.partition(":")[0].rstrip(". ") for part in self.relative(real).split("/"))
         folded = Path(str(real).lower())
         if any(name.lower() == ".git" for name in names) or any(
-            folded.is_relative_to(str(entry).lower()) for entry in self._read_only
+            folded.is_relative_to(str(entry).lower()) for entry in self.read_only
         ):
             message, advice = f"{path} is read-only.", "Leave it, or ask the user to change it."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
@@ -120,10 +92,14 @@ class Workspace:
 
     def protected(self) -> tuple[list[Path], list[Path]]:
         """The existing paths that a command must not see, and those that it must not change."""
+        if not _searchable(self.root):
+            message = "The workspace cannot be listed, so its secrets cannot be found and hidden."
+            advice = "Ask the user to run chmod u+rx on it."
+            raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
         hidden: list[Path] = []
-        read_only = [self.root for path in self._read_only if self.root.is_relative_to(path)]
-        read_only += [path for path in self._read_only if self.root in path.parents]
-        for path, entry, secret, ignored in self.everything():
+        read_only = [self.root for path in self.read_only if self.root.is_relative_to(path)]
+        read_only += [path for path in self.read_only if self.root in path.parents]
+        for path, entry, secret, ignored in self.everything(self.root):
             if entry.name == ".git":
                 if (real := self._real(path)).is_relative_to(self.root):
                     read_only.append(real)
@@ -131,30 +107,12 @@ class Workspace:
             elif secret:
                 if self.root in (real := self._real(path)).parents:
                     hidden.append(real)
+            elif entry.is_dir(follow_symlinks=False):
+                if not _searchable(entry.path):  # a command could open it up, and read it
+                    hidden.append(self.root / path)
             elif not (ignored and _INSTALLED.search(path)) and self._holds_key(entry):
                 hidden.append(self.root / path)
         return _existing(hidden), _existing(read_only)
-
-    def everything(self) -> Iterator[tuple[str, os.DirEntry[str], bool, bool]]:
-        """Each path and entry, whether it is hidden or `.git` (so not entered), and if ignored."""
-        waiting = deque([("", Ignores(), False)])
-        while waiting:
-            prefix, ignores, within_ignored = waiting.popleft()
-            try:
-                with os.scandir(self.root / prefix) as scan:
-                    entries = {entry.name: entry for entry in scan}
-            except OSError:
-                continue
-            if ".gitignore" in entries and not within_ignored:
-                ignores = self._with_gitignore(ignores, prefix)
-            for name, entry in entries.items():
-                is_folder = entry.is_dir(follow_symlinks=False)
-                path = prefix + name + "/" * is_folder
-                closed = name == ".git" or self._hides(path)
-                ignored = within_ignored or _ignored(path, ignores)
-                if is_folder and not closed and self._real(path) == self.root / path:
-                    waiting.append((path, ignores, ignored))
-                yield prefix + name, entry, closed, ignored
 
     def find(self, path: str) -> Path:
         """Like `resolve`, for something that must exist."""
@@ -174,49 +132,45 @@ class Workspace:
     def relative(self, real: Path) -> str:
         return real.relative_to(self.root).as_posix()
 
-    def read(self, real: str | Path, label: str) -> tuple[str, str]:
-        """A resolved file's text, with plain line ends, and its encoding."""
-        return as_text(self.read_bytes(real, label), label)
-
-    def read_bytes(self, real: str | Path, label: str) -> bytes:
-        status = os.stat(real)
-        if not stat.S_ISREG(status.st_mode):
-            kind = (
-                "a folder: use list_files" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
-            )
-            raise _unreadable(f"{label} is {kind}.")
-        if status.st_size > MAX_FILE_BYTES:
-            limit = MAX_FILE_BYTES // 2**20
-            raise _unreadable(f"{label} has {status.st_size} bytes, over the limit of {limit} MiB.")
-        return contents(real)
-
     def walk(self, folder: Path) -> Iterator[str]:
-        """What is under a folder, shallowest first. Links to folders are not entered."""
-        prefix, ignores = "", Ignores()
-        for part in folder.relative_to(self.root).parts:
-            ignores, prefix = self._with_gitignore(ignores, prefix), f"{prefix}{part}/"
-        waiting = deque([(prefix, ignores)])
+        """What the model may see under a folder."""
+        for path, entry, closed, ignored in self.everything(folder, enter_ignored=False):
+            if closed or ignored:
+                continue
+            is_folder = entry.is_dir(follow_symlinks=False)
+            if is_folder or entry.is_symlink():  # a Windows junction passes for a folder
+                real = self._real(path)
+                if not real.is_relative_to(self.root) or self._is_hidden(real):
+                    continue
+            yield path + "/" * is_folder
+
+    def everything(
+        self, folder: Path, enter_ignored: bool = True
+    ) -> Iterator[tuple[str, os.DirEntry[str], bool, bool]]:
+        """Each path and entry, whether it is hidden or `.git` (so not entered), and if ignored.
+
+        Shallowest first. Links to folders are not entered.
+        """
+        start = "" if folder == self.root else f"{self.relative(folder)}/"
+        waiting = deque([(start, inherited(folder, self.root), False)])
         while waiting:
-            prefix, ignores = waiting.popleft()
+            prefix, ignores, within_ignored = waiting.popleft()
             try:
                 with os.scandir(self.root / prefix) as scan:
-                    entries = {entry.name: entry for entry in scan if entry.name != ".git"}
+                    entries = {entry.name: entry for entry in scan}
             except OSError:
                 continue
-            if ".gitignore" in entries:
-                ignores = self._with_gitignore(ignores, prefix)
+            if ".gitignore" in entries and not within_ignored:
+                ignores = ignores.adding(self.root / prefix / ".gitignore")
             for name, entry in sorted(entries.items()):
-                is_folder = entry.is_dir(follow_symlinks=False)
-                path = prefix + name + "/" * is_folder
-                if self._hides(path) or _ignored(path, ignores):
-                    continue
-                if is_folder or entry.is_symlink():  # a Windows junction passes for a folder
-                    real = self._real(path)
-                    if not real.is_relative_to(self.root) or self._is_hidden(real):
-                        continue
-                if is_folder:
-                    waiting.append((path, ignores))
-                yield path
+                slash = "/" * entry.is_dir(follow_symlinks=False)
+                path = prefix + name + slash
+                closed = name == ".git" or self._hides(path)
+                ignored = within_ignored or ignores.match(name + slash)
+                wanted = slash and not closed and (enter_ignored or not ignored)
+                if wanted and self._real(path) == self.root / path:
+                    waiting.append((path, ignores.down(name + slash), ignored))
+                yield prefix + name, entry, closed, ignored
 
     def _holds_key(self, entry: os.DirEntry[str]) -> bool:
         with contextlib.suppress(OSError):
@@ -241,71 +195,10 @@ class Workspace:
         own = self.relative(location) + "/" * os.path.isdir(location)
         return any(map(self._hides, (*parents, own)))
 
-    def _with_gitignore(self, ignores: Ignores, prefix: str) -> Ignores:
-        try:
-            text, _ = self.read(self.root / prefix / ".gitignore", ".gitignore")
-        except (OSError, ToolError):
-            return ignores
-        return ((prefix, Patterns(text.split("\n"))), *ignores)
 
-
-def contents(real: str | Path) -> bytes:
-    with open(os.open(real, os.O_RDONLY | _OPEN_FLAGS), "rb", buffering=0) as file:
-        return file.readall()
-
-
-def as_text(raw: bytes, label: str) -> tuple[str, str]:
-    if (decoded := decode(raw)) is None:
-        raise _unreadable(f"{label} is a binary file of {len(raw)} bytes, not text.")
-    text, encoding = decoded
-    if _PRIVATE_KEY.search(text):
-        raise _hidden(label)
-    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
-
-
-def holds_key(raw: bytes) -> bool:
-    raw = raw.replace(b"\0", b"")  # UTF-16
-    return b"PRIVATE KEY" in raw and bool(_PRIVATE_KEY.search(raw.decode("latin-1")))
-
-
-def stamp(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def replace_file(real: Path, raw: bytes, mode: int | None = None) -> None:
-    """Write all of it or none. An existing file keeps its owner, and its mode if none is given."""
-    real.parent.mkdir(parents=True, exist_ok=True)
-    draft = real.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(OSError, AttributeError):  # a new file, or not ours to give
-                status = real.stat()
-                mode = stat.S_IMODE(status.st_mode) if mode is None else mode
-                os.chown(draft, status.st_uid, status.st_gid)
-            if mode is not None:
-                draft.chmod(mode)
-            file.write(raw)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)
+def _searchable(folder: str | Path) -> bool:
+    return os.access(folder, os.R_OK | os.X_OK)
 
 
 def _existing(paths: list[Path]) -> list[Path]:
     return sorted(set(filter(os.path.exists, paths)))
-
-
-def _ignored(path: str, ignores: Ignores) -> bool:
-    for prefix, patterns in ignores:  # the nearest file decides
-        if (verdict := patterns.verdict(path[len(prefix) :])) is not None:
-            return verdict
-    return False
-
-
-def _hidden(path: str) -> ToolError:
-    return ToolError(ToolErrorCode.PERMISSION_DENIED, f"{path} is hidden, as it may hold secrets.")
-
-
-def _unreadable(message: str) -> ToolError:
-    return ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion="Choose a text file.")

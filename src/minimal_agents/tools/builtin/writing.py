@@ -11,9 +11,10 @@ from ...contracts.tools import ToolContext, ToolExample
 from ...threads import in_thread
 from ..function import FunctionTool
 from .blobs import name_of
+from .disk import MAX_FILE_BYTES, as_text, read_bytes, replace_file
 from .edits import diff, edited
 from .snapshots import Snapshots, changes_of
-from .workspace import MAX_FILE_BYTES, Workspace, as_text, replace_file
+from .workspace import Workspace
 
 _MAX_LOGGED_DIFF = 20_000
 _WRITE = ToolExample(
@@ -85,7 +86,7 @@ class _Writer(FileTool):
                 message = f"{path} names a folder, or lies under a file."
                 raise ToolError(ToolErrorCode.INVALID_PARAM, message)
             return real, None, _result(None, values)
-        before = self._workspace.read_bytes(real, path)
+        before = read_bytes(real, path)
         if not os.access(real, os.W_OK):
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, f"{path} is marked read-only.")
         if context.noted(f"file:{real}") not in (None, _version(before)):
@@ -99,7 +100,7 @@ class _Writer(FileTool):
         changes = [c for c in changes_of(context.idempotency_key) or () if c.path == real]
         if not changes:
             return None
-        before, now = changes[0].before.read(), self._workspace.read_bytes(real, values["path"])
+        before, now = changes[0].before.read(), read_bytes(real, values["path"])
         if now != _result(before, values):
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, "Something else has changed the file.")
         return self._report(context, real, before, now)
