@@ -32,7 +32,7 @@ _FIXES = {
 _PASTED = {
     r"^ *\t": "Indent with spaces, not tabs.",
     r"^```": "Remove the ``` lines around the YAML.",
-    r"(^ *|[:-])[\xa0\u3000]": "Replace the no-break or full-width space near here with a plain one.",
+    r"(^ *|[:-])[\xa0\u3000]": "Replace the no-break or full-width space here with a plain one.",
 }
 
 Keys = tuple[str | int, ...]

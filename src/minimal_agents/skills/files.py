@@ -17,6 +17,7 @@ _PROSE = ("description", "when_to_use", "examples", "counter_examples", "limits"
 _FIELDS = ("name", "description", "when_to_use", "disable_model_invocation", *LISTS)
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$", re.MULTILINE)
+_WORD = re.compile(r"[\w-]+")
 _KEY = re.compile(r"""^["']?(\w[\w-]*)["']?[ \t]*[:：]""", re.MULTILINE)
 
 
@@ -57,7 +58,7 @@ def read_skill(path: Path) -> Skill:
                 item.strip() for item in re.split("[,，、]", fields[key]) if item.strip()
             ]
     if path.suffix.lower() not in _YAML:  # published skills list programs here too: "node >= 18"
-        fields["requires"] = [r for r in fields.get("requires", ()) if re.fullmatch(r"[\w-]+", r)]
+        fields["requires"] = [r for r in fields.get("requires", ()) if _WORD.fullmatch(r)]
     name = fields.pop("name", "") or default_name(path)
     return Skill(name, **fields, source=path, manual=manual)
 
@@ -109,6 +110,8 @@ def _value(field: str, raw: str) -> Any:
     marks = ("'", '"', "|", ">", "- ", "#", *("[" if field in LISTS else ""))
     if field in _PROSE and not plain.startswith(marks):
         return plain  # YAML would cut "fix issue #12" at the #
+    if _WORD.fullmatch(plain):
+        return plain
     try:
         value = parse_yaml(f"key: {raw}", strings=True).data["key"]
     except ConfigError:
