@@ -18,7 +18,8 @@ class Endpoint:
     def url(self, path: str) -> str:
         """People paste the whole URL as often as the base, and some gateways need a query."""
         base, mark, query = self.base_url.partition("?")
-        return base.rstrip("/").removesuffix(path) + path + mark + query
+        base = base.rstrip("/").removesuffix(path)
+        return base.removesuffix("/v1" if path.startswith("/v1/") else "") + path + mark + query
 
     @cached_property
     def shown(self) -> str:
