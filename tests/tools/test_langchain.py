@@ -20,7 +20,7 @@ def test_the_model_sees_no_injected_argument_and_calls_are_checked():
     assert shown["description"] == "Repeat a text."
     assert list(shown["parameters"]["properties"]) == ["text", "times"]
     refused, done = map(str, results(backend))
-    assert "INVALID_PARAM" in refused
+    assert "text: missing" in refused
     assert "好好好" in done
 
 

@@ -1,17 +1,27 @@
 """The `minimal-agents` command. It submits input and reads events, and has no loop of its own."""
 
+import argparse
 import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..contracts.errors import AgentError, ConfigError
-from .arguments import parser
+from .arguments import parser, script_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
+    return _execute(parser().parse_args(argv))
+
+
+def folder_main(folder: Path, argv: Sequence[str] | None = None) -> int:
+    """What an agent folder's agent.py does when it is run."""
+    return _execute(script_parser().parse_args(argv, argparse.Namespace(folder=folder)))
+
+
+def _execute(arguments: argparse.Namespace) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

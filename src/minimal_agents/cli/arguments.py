@@ -29,13 +29,10 @@ def parser() -> argparse.ArgumentParser:
     run = command("run", "running:run", "Work on a task.", id=False)
     run.add_argument("task", metavar="TASK")
     run.add_argument("--session", metavar="ID", help="continue or name a session")
-    run.add_argument("--workspace", metavar="DIR", help="the folder that tools may see (default .)")
-    run.add_argument(
-        "--db", metavar="FILE", action="append", help="a SQLite or CSV file to query (repeatable)"
-    )
-    run.add_argument(
-        "--strategy", choices=["minimal", "react", "plan", "checklist"], help="the way of working"
-    )
+    run.add_argument("--skill", metavar="NAME", help="use this skill")
+    strategies = ["minimal", "react", "plan", "checklist", "routed"]
+    run.add_argument("--strategy", choices=strategies, help="the way of working")
+    _places(run)
     _overrides(run)
 
     _overrides(command("resume", "running:resume", "Go on with a run that was cut short."))
@@ -58,7 +55,29 @@ def parser() -> argparse.ArgumentParser:
     )
     rewind.add_argument("--yes", action="store_true", help="do not ask first")
     command("delete", "reading:delete", "Remove a session and its artifacts for good.")
+
+    init = command("init", "folders:init", "Write a working agent into a folder.", id=False)
+    init.add_argument("path", metavar="DIR")
+    for name in ("tools", "skills"):
+        summary = f"List the {name} that load, and those that do not."
+        _places(command(name, f"folders:{name}", summary, id=False))
     return top
+
+
+def script_parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(description="Chat with this folder's agent.", allow_abbrev=False)
+    top.set_defaults(command="agent_script:main", json=False, store=None, session=None)
+    top.add_argument("--mcp", action="store_true", help="connect the MCP servers")
+    top.add_argument("--test", action="store_true", help="run cases.yaml, with the servers")
+    _overrides(top)
+    return top
+
+
+def _places(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--agent", dest="folder", metavar="DIR", help="an agent folder")
+    sub.add_argument("--workspace", metavar="DIR", help="the folder that tools may see (default .)")
+    summary = "a SQLite or CSV file to query (repeatable)"
+    sub.add_argument("--db", dest="databases", metavar="FILE", action="append", help=summary)
 
 
 def _overrides(sub: argparse.ArgumentParser) -> None:
@@ -74,7 +93,8 @@ def _overrides(sub: argparse.ArgumentParser) -> None:
         ("--hide", "PATTERN", "hide these files from every tool"),
         ("--domain", "DOMAIN", "let fetch_url reach this domain"),
     ):
-        limits.add_argument(flag, metavar=metavar, action="append", help=summary)
+        key = "domains" if flag == "--domain" else flag[2:]
+        limits.add_argument(flag, dest=key, metavar=metavar, action="append", help=summary)
     switch = argparse.BooleanOptionalAction
     limits.add_argument("--network", action=switch, help="for commands (default: no)")
     limits.add_argument("--sandbox", action=switch, help="for commands (default: yes)")

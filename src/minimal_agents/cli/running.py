@@ -1,51 +1,62 @@
 """Commands that advance a session."""
 
+import contextlib
 import shlex
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.result import Result
 from ..core import Session
+from ..folder.assembly import with_model
 from ..threads import block_on
+from .loading import open_agent
 from .output import print_json, print_text, say
-from .settings import agent_for, log_of, settings_for, store_for
+from .settings import log_of, settings_for, store_for
 from .timeline import call_line, show_progress
 
 _EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130}
 
 
 def run(arguments: Namespace) -> int:
-    if not arguments.task.strip():
+    if not (task := arguments.task).strip():
         raise ConfigError("The task is empty; say what you want done.")
-    return _advance(arguments, _open(arguments, new=True), lambda s: s.send(arguments.task))
+    chosen = {"skill": arguments.skill, "skill_args": task} if arguments.skill else {}
+    with open_session(arguments, new=True) as session:
+        return advance(arguments, session, lambda s: s.send(task, **chosen))
 
 
 def resume(arguments: Namespace) -> int:
-    return _advance(arguments, _open(arguments), Session.resume)
+    with open_session(arguments) as session:
+        return advance(arguments, session, Session.resume)
 
 
 def approve(arguments: Namespace) -> int:
     step, answer = arguments.step, arguments.answer
-    return _advance(arguments, _open(arguments), lambda s: s.approve(step, answer=answer))
+    with open_session(arguments) as session:
+        return advance(arguments, session, lambda s: s.approve(step, answer=answer))
 
 
 def deny(arguments: Namespace) -> int:
     step, reason = arguments.step, arguments.reason
-    return _advance(arguments, _open(arguments), lambda s: s.deny(reason, step=step))
+    with open_session(arguments) as session:
+        return advance(arguments, session, lambda s: s.deny(reason, step=step))
 
 
 def replay(arguments: Namespace) -> int:
-    session = _open(arguments)
-    block_on(session.replay())
-    result = Result("done", "Every step matches the log.", session.id)
-    return _report(arguments, result)
+    with open_session(arguments) as session:
+        block_on(session.replay())
+    return _report(arguments, Result("done", "Every step matches the log.", session.id))
 
 
-def _open(arguments: Namespace, new: bool = False) -> Session:
+@contextlib.contextmanager
+def open_session(
+    arguments: Namespace, new: bool = False, connect: bool = True
+) -> Iterator[Session]:
     store = store_for(arguments, create=new)
     if new:
         events = store.read(arguments.session) if arguments.session else []
@@ -56,13 +67,20 @@ def _open(arguments: Namespace, new: bool = False) -> Session:
                 f"Session {arguments.session!r} was started by a program, whose tools this command "
                 "does not have. Continue it there, through agent.session(id)."
             )
-    settings = settings_for(arguments, events)
-    session = agent_for(settings, store).session(arguments.session)
-    session._settings = settings
-    return session
+    settings, remembered = settings_for(arguments, events)
+    if not settings.model:
+        settings = with_model(settings, say)
+        remembered["model"] = settings.model
+    if not new:  # a run can only go on in the way that it began, whatever config.yaml says now
+        began = next(e for e in reversed(events) if isinstance(e, ev.RunStarted) and e.settings)
+        settings = replace(settings, strategy=began.settings.get("began_as", settings.strategy))
+    with open_agent(settings, store, connect) as agent:
+        session = agent.session(arguments.session)
+        session._settings = remembered | {"began_as": settings.way_of_working}
+        yield session
 
 
-def _advance(
+def advance(
     arguments: Namespace, session: Session, begin: Callable[[Session], Coroutine[Any, Any, Result]]
 ) -> int:
     try:
