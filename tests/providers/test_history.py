@@ -1,10 +1,12 @@
 import json
+import re
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from minimal_agents.contracts.messages import Message, ToolCall
-from minimal_agents.providers.history import EncodedHistory, repaired
+from minimal_agents.providers.history import EncodedHistory
 
 
 def asks(*ids):
@@ -15,8 +17,8 @@ def result(id, text="ok"):
     return Message("tool", text, "read", id)
 
 
-def encode(message):
-    return json.dumps(message.to_dict()).encode()
+def encode(turn):
+    return [message.to_dict() for message in turn]
 
 
 def sent(history, messages):
@@ -24,16 +26,36 @@ def sent(history, messages):
 
 
 def test_a_call_without_a_result_gets_one_and_a_stray_result_becomes_text():
-    fixed = list(repaired([asks("a", "b"), result("b"), Message("user", "hi"), result("z", "42")]))
-    assert [m.role for m in fixed] == ["assistant", "tool", "tool", "user", "user"]
-    assert "No result" in fixed[1].content
-    assert fixed[2] == result("b")
-    assert "42" in fixed[4].content
+    messages = [asks("a", "b"), result("b"), Message("user", "hi"), result("z", "42")]
+    fixed = sent(EncodedHistory(encode), messages)
+    assert [m["role"] for m in fixed] == ["assistant", "tool", "tool", "user", "user"]
+    assert "No result" in fixed[1]["content"]
+    assert fixed[2] == result("b").to_dict()
+    assert "42" in fixed[4]["content"]
+
+
+def test_there_is_one_leading_system_message_and_at_least_one_from_the_user():
+    a, b, said = Message("system", "a"), Message("system", "b"), Message("assistant", "x")
+    fixed = sent(EncodedHistory(encode), [a, b, said, b])
+    assert [m["role"] for m in fixed] == ["system", "user", "assistant", "user"]
+    assert (fixed[0]["content"], fixed[3]["content"]) == ("a\n\nb", "b")
+
+
+def test_odd_and_repeated_ids_stay_for_their_origin_and_are_mapped_for_others():
+    ids = ["functions.read:0", "functions.read:0", "c1", "c1", "x" * 41]
+    messages = [Message("user", "go")]
+    for id in ids:
+        messages += [replace(asks(id), origin="kimi"), result(id)]
+    own, other = (sent(EncodedHistory(encode, to), messages) for to in ("kimi", "claude"))
+    assert [m["tool_call_id"] for m in own[2::2]] == ids
+    mapped = [m["tool_call_id"] for m in other[2::2]]
+    assert mapped == [m["tool_calls"][0]["id"] for m in other[1::2]]
+    assert len(set(mapped)) == 5 and all(re.fullmatch(r"\w{1,40}", id) for id in mapped)
 
 
 def test_each_message_is_encoded_once():
     seen = []
-    history = EncodedHistory(lambda message: seen.append(message) or encode(message))
+    history = EncodedHistory(lambda turn: seen.extend(turn) or encode(turn))
     messages = [Message("user", "go")]
     for turn in range(20):
         messages = [*messages, asks(f"c{turn}"), result(f"c{turn}", "x" * 20_000)]
@@ -41,10 +63,11 @@ def test_each_message_is_encoded_once():
     assert seen == messages
 
 
+ROLES = st.sampled_from(["system", "user", "assistant"])
 IDS = st.sampled_from(["a", "b", ""])
 MESSAGES = st.lists(
     st.one_of(
-        st.builds(Message, st.sampled_from(["user", "assistant"]), st.sampled_from(["", "x"])),
+        st.builds(Message, ROLES, st.sampled_from(["", "x"])),
         st.lists(IDS, max_size=3).map(lambda ids: asks(*ids)),
         st.builds(result, IDS),
     ),
@@ -55,11 +78,12 @@ MESSAGES = st.lists(
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(MESSAGES, MESSAGES)
 def test_any_transcript_is_valid_and_the_same_whatever_was_sent_before(earlier, messages):
-    history = EncodedHistory(encode)
+    history = EncodedHistory(encode, "here")
     sent(history, earlier)
     for length in range(len(messages) + 1):
         body = sent(history, messages[:length])
-        assert body == sent(EncodedHistory(encode), messages[:length])
+        assert body == sent(EncodedHistory(encode, "here"), messages[:length])
+    assert "system" not in [message["role"] for message in body[1:]]
     waiting = []
     for message in body:
         if message["role"] == "tool":
@@ -68,5 +92,5 @@ def test_any_transcript_is_valid_and_the_same_whatever_was_sent_before(earlier, 
         assert not waiting
         waiting = [call["id"] for call in message.get("tool_calls", ())]
         assert len(set(waiting) - {""}) == len(waiting)
-        assert message["role"] == "user" or waiting or message["content"]
+        assert message["role"] != "assistant" or waiting or message["content"]
     assert not waiting

@@ -73,9 +73,13 @@ def _halves(text):
 
 
 class ModelServer:
-    """Keeps each request's decoded body in `requests`, beside `headers` and `paths`."""
+    """Keeps each request's decoded body in `requests`, beside `headers` and `paths`.
 
-    def __init__(self, replies):
+    `pages` maps other paths, such as /props, to their answers. Visits are kept in `visited`.
+    """
+
+    def __init__(self, replies, pages=None):
+        self.pages, self.visited = pages or {}, []
         self.requests, self.headers, self.paths = [], [], []
         self.connections = []
         self._replies = replies if callable(replies) else list(replies)
@@ -98,6 +102,10 @@ class ModelServer:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _answer(self, path, headers, body):
+        if body is None or path in self.pages:
+            self.visited.append(path)
+            page = self.pages.get(path, error(404, "No such page"))
+            return page if isinstance(page, Raw) else Raw(page)
         with self._lock:
             self.requests.append(body)
             self.headers.append(headers)
@@ -125,7 +133,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         script = self.server.script
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         raw = script._answer(self.path, self.headers, body)
         is_json = isinstance(raw.body, dict)
         content = json.dumps(raw.body).encode() if is_json else raw.body
@@ -143,6 +151,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"0\r\n\r\n")
         else:
             self.close_connection = True
+
+    do_GET = do_POST
 
     def log_message(self, *_):
         pass

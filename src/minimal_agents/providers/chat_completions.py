@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse, Message
 from ..contracts.model import Emit, Request
 from ..contracts.tools import ToolSpec
@@ -24,6 +25,14 @@ class ChatCompletions(Wire):
     _takes_stream_options = True
     _refused_schemas: tuple[dict[str, Any] | None, ...] = ()
 
+    async def respond(self, request: Request, emit: Emit) -> LLMResponse:
+        refused = self._refused_schemas
+        try:
+            return await super().respond(request, emit)
+        except ModelError:
+            self._refused_schemas = refused  # so the schema was not the trouble
+            raise
+
     def fields(self, request: Request) -> dict[str, Any]:
         fields: dict[str, Any] = {"model": self.name, "stream": True}
         if self._takes_stream_options and request.options.get("stream") is not False:
@@ -35,8 +44,8 @@ class ChatCompletions(Wire):
         for name, value in self.options(request).items():
             fields[self.profile.cap_field if name == "max_tokens" else name] = value
         match fields.get("tool_choice"):
-            case {"function": {"name": str(name)}} as choice:
-                fields["tool_choice"] = {**choice, "function": {"name": legal_name(name)}}
+            case {"function": {"name": str(name)}}:
+                fields["tool_choice"] = {"type": "function", "function": {"name": legal_name(name)}}
         return fields
 
     def tool(self, tool: ToolSpec) -> dict[str, Any]:
@@ -45,7 +54,8 @@ class ChatCompletions(Wire):
     def items(self, turn: Turn) -> list[Any]:
         first, *results = turn
         items = [self._assistant(first) if first.role == "assistant" else _entry(first)]
-        items += [result.to_dict() for result in results]
+        named = self.profile.names_results
+        items += [(result if named else replace(result, name=None)).to_dict() for result in results]
         # A tool message holds only text, and nothing may come between the results of a batch.
         for result in results:
             if result.images:
@@ -101,14 +111,12 @@ class ChatCompletions(Wire):
                 self.profile = replace(profile, returns_reasoning=True, reasoning_filler=filler)
             else:
                 self.profile = replace(profile, returns_reasoning=False)
-            return self.profile != profile
+            return False
         elif "text content blocks must" in said or "text field in the contentblock" in said:
             self.profile = replace(profile, null_content=True)
-            return self.profile != profile
+            return False
         elif "response_format" in fields and "response_format" not in request.options:
-            if about_schema or "type is unavailable" in said:
-                earlier = self._refused_schemas[:_REMEMBERED_SCHEMAS]
-                self._refused_schemas = (request.schema, *earlier)
+            self._refused_schemas = (request.schema, *self._refused_schemas[:_REMEMBERED_SCHEMAS])
             del fields["response_format"]
         else:
             return False

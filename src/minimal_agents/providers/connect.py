@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ..contracts.errors import ConfigError
 from ..contracts.model import Model
+from .calling import with_calling
 from .chat_completions import ChatCompletions
 from .endpoint import Endpoint, is_loopback
 from .profiles import PROFILES, Profile, profile_at, site, tailored, vendor_at
@@ -34,10 +35,6 @@ def connect(
     known = tailored(known, name, profile)
     speaker = _speaker(known.wire)
     model = speaker(name, endpoint.base_url, endpoint.key, profile=known, patience=patience)
-    if calling in ("auto", "native"):
-        return model
-    from .calling import with_calling
-
     return with_calling(model, calling)
 
 

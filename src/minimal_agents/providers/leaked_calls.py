@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from ..contracts.messages import LLMResponse, ToolCall
 from ..contracts.tools import ToolSpec
 from .call_assembly import with_ids
+from .tool_menu import simplified
 from .wire_json import decode
 
 REISSUE = (
     "Your tool call was not complete, or not in your reply itself, so nothing ran. Make it again."
 )
 
-_DSML = r"[｜|]{1,2}\s?DSML\s?[｜|]{1,2}\s?"  # noqa: RUF001
+_DSML = r"[｜|]{1,2}\s?DSML\s?[｜|]{1,2}\s?"
 _WRAPPER = re.compile(
     rf"</?{_DSML}(?:tool_|function_)?calls>|<\|tool_calls_section_(?:begin|end)\|>|</?tool_call>"
 )
@@ -40,7 +41,7 @@ _TAGGED = {  # one argument, and the end of the call
     ),
 }
 _JSON_END = re.compile(r"\s*(</tool_call>|</tools>|<\|tool_call_end\|>)")
-_BARE_OPENING = re.compile(r"(?:^|\n)\s*(?:<tool_call>|<[｜|]+DSML[^\n]*|<\|tool_call[^\n]*)\s*\Z")  # noqa: RUF001
+_BARE_OPENING = re.compile(rf"^\s*<(tool_call>|\|tool_call|{_DSML})[^<\n]*\s*\Z", re.MULTILINE)
 
 
 def recover_calls(reply: LLMResponse, tools: Sequence[ToolSpec]) -> LLMResponse:
@@ -122,7 +123,7 @@ def _blocks(text: str) -> Iterator[tuple[int, int, str, Any]]:
 
 def _typed(text: str, key: str, tool: ToolSpec) -> Any:
     """Markup has only text, so a value is decoded unless its parameter takes a string."""
-    schema = tool.parameters.get("properties", {}).get(key)
+    schema = simplified(tool.parameters, "simple")["properties"].get(key)
     if not isinstance(schema, dict):
         return text
     options = [schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())]

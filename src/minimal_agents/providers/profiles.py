@@ -25,13 +25,14 @@ class Profile(msgspec.Struct, frozen=True):
     window: _Tokens | None = None
     max_tokens: _Tokens | None = None  # the output cap to send when the user sets none
     cap_field: str = "max_tokens"
-    images: bool = True  # until the server refuses one
+    images: bool = True
     schemas: Literal["whole", "simple", "grammar"] = "whole"
     starts_thinking: bool = False  # the chat template opens <think> in the prompt
     returns_reasoning: bool = True
     reasoning_filler: str | None = None  # for assistant messages whose reasoning we lack
     signature_filler: str | None = None  # likewise for Gemini's thought signature
     null_content: bool = False  # null, not "", beside tool calls
+    names_results: bool = False  # a tool message has a `name`, which OpenAI does not define
     headers: dict[str, str] = {}
     timeouts: dict[_Wait, _Seconds] = {}
 
@@ -71,7 +72,7 @@ _OTHER_SITES = {
 # (the provider, or "" for any; a pattern in the model's name; fields). Later rows win.
 # Windows are on the low side, which only makes compaction start sooner.
 _FAMILIES: list[tuple[str, str, dict[str, Any]]] = [
-    ("", r"gemini|kimi|moonshot", {"schemas": "simple"}),
+    ("", r"gemini|kimi|moonshot", {"schemas": "simple", "names_results": True}),
     ("openai", r"^(gpt-4o|gpt-4\.1|gpt-4-turbo|gpt-[5-9]|o[1-9])", {"window": 128_000}),
     ("anthropic", r"^claude", {"window": 200_000}),
     ("deepseek", r"^deepseek", {"window": 128_000}),

@@ -87,7 +87,7 @@ class Wire(ABC):
         """Reads one attempt's reply. Its calls keep their wire names."""
 
     def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
-        """Change `fields`, or what this object will send, and say whether to ask again."""
+        """Change `fields` and say whether to ask again. A change of `profile` always does."""
         return False
 
     def finish(self, reply: LLMResponse, tools: dict[str, ToolSpec]) -> LLMResponse:
@@ -109,11 +109,11 @@ class Wire(ABC):
 
     def history(self, request: Request) -> list[bytes]:
         """The inside of the history's JSON array, in pieces."""
-        key = self.origin, self.path, self.profile.images, self.profile.returns_reasoning
-        kept = (*key, self.profile.reasoning_filler, self.profile.null_content)
-        if kept not in request.memo:
-            request.memo[kept] = EncodedHistory(self.items, self.origin, self.profile.images)
-        blocks: list[bytes] = request.memo[kept].blocks(request.messages)
+        profile, images = self.profile, self._shows_images(request)
+        style = images, profile.returns_reasoning, profile.reasoning_filler, profile.null_content
+        if (key := (self.origin, self.path, style)) not in request.memo:
+            request.memo[key] = EncodedHistory(self.items, self.origin, images)
+        blocks: list[bytes] = request.memo[key].blocks(request.messages)
         return blocks
 
     async def window(self) -> int | None:
@@ -143,6 +143,7 @@ class Wire(ABC):
     async def _negotiate(self, request: Request, emit: Emit) -> LLMResponse:
         fields, before, concessions = self.fields(request), self.profile, 0
         while True:
+            used = self.profile
             try:
                 return await self._attempt(request, fields, emit)
             except Failure as failure:
@@ -150,8 +151,9 @@ class Wire(ABC):
                 refused = failure.fault in ("bad_request", "overflow", "server", "unreachable")
                 if not (refused and concessions <= _MAX_CONCESSIONS) or not (
                     self._lower_cap(failure, fields)
+                    or self._send_less(failure, request, used)
                     or self.concede(failure, request, fields)
-                    or self._send_less(failure, request)
+                    or self.profile != used  # perhaps amended by a call running beside this one
                 ):
                     self._give_up(failure, request, before)
                     raise
@@ -165,23 +167,30 @@ class Wire(ABC):
             fields[field] = self._output_cap = most
         return bool(cap and fields[field] < cap)
 
-    def _send_less(self, failure: Failure, request: Request) -> bool:
-        said, profile = failure.detail.lower(), self.profile
+    def _send_less(self, failure: Failure, request: Request, used: Profile) -> bool:
+        said = failure.detail.lower()
         if failure.fault == "overflow" or not failure.status:
             return False
-        if _ABOUT_IMAGES.search(said) and any(message.images for message in request.messages):
-            self.profile = replace(profile, images=False)
-        elif _ABOUT_SCHEMAS.search(said) and request.tools:
-            refused = self._menu(request).encoded
-            self.profile = replace(profile, schemas="grammar")
-            return self._menu(request).encoded != refused
-        return self.profile != profile
+        has_images = self._shows_images(request) and any(m.images for m in request.messages)
+        if has_images and _ABOUT_IMAGES.search(said):
+            # For this transcript only, since the fault may lie in one of its images.
+            request.memo[self.origin, "images"] = False
+            return True
+        if request.tools and used.schemas != "grammar" and _ABOUT_SCHEMAS.search(said):
+            self.profile = replace(self.profile, schemas="grammar")
+            return True
+        return False
+
+    def _shows_images(self, request: Request) -> bool:
+        return bool(request.memo.get((self.origin, "images"), self.profile.images))
 
     def _give_up(self, failure: Failure, request: Request, before: Profile) -> None:
-        if failure.fault == "overflow":
-            self.profile = replace(before, window=window_named(failure.detail) or before.window)
-            return
         self.profile = before  # the concessions did not help, so they taught us nothing
+        request.memo.pop((self.origin, "images"), None)
+        if failure.fault == "overflow" and (window := window_named(failure.detail)):
+            self.profile = replace(before, window=min(window, before.window or window))
+        if failure.fault not in ("bad_request", "server"):
+            return
         said = failure.detail
         at = re.search(r"(?:tools|function_declarations)[.\[](\d+)(?!\]\.function_decl)", said)
         if request.tools and (at or _ABOUT_SCHEMAS.search(said.lower())):

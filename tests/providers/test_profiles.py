@@ -1,0 +1,60 @@
+import pytest
+
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.providers.connect import locate
+from minimal_agents.providers.profiles import PROFILES, Profile, tailored
+
+
+def profile(spec, base_url=None, wanted=None):
+    name, _, found = locate(spec, base_url, None, {})
+    return tailored(found, name, wanted)
+
+
+@pytest.mark.parametrize("name", sorted(PROFILES.keys() - {"vllm", "llamacpp"}))
+def test_a_profile_is_recognised_from_its_base_url(name):
+    assert profile("m", PROFILES[name].base_url) == profile(f"{name}:m") == PROFILES[name]
+
+
+@pytest.mark.parametrize(
+    ("spec", "base_url", "field", "expected"),
+    [
+        ("m", "http://127.0.0.1:8080/v1", "server", ""),
+        ("llamacpp:m", "http://127.0.0.1:9/v1", "server", "llamacpp"),
+        ("openai:gpt-4o", None, "wire", "responses"),
+        ("openai:gpt-4o", "https://gateway.invalid/v1", "wire", "chat"),
+        ("m", "https://api.deepseek.com/anthropic", "wire", "messages"),
+        ("kimi-k2", "https://api.moonshot.ai/v1", "reasoning_filler", " "),
+        ("openrouter:moonshotai/Kimi-K2", None, "schemas", "simple"),
+        ("lmstudio:kimi-k2", None, "schemas", "grammar"),
+        ("deepseek:deepseek-chat", None, "window", 128_000),
+        ("ollama:deepseek-r1", None, "window", None),
+        ("zhipu:glm-4.6", None, "images", False),
+        ("zhipu:glm-4.6v", None, "images", True),
+    ],
+)
+def test_the_endpoint_and_the_model_family_decide_together(spec, base_url, field, expected):
+    assert getattr(profile(spec, base_url), field) == expected
+
+
+def test_the_user_has_the_last_word():
+    assert profile("m", wanted="vllm") == PROFILES["vllm"]
+    assert profile("m", wanted={"images": False}) == Profile(images=False)
+    mine = profile("deepseek-chat", wanted={"name": "deepseek", "window": 9000})
+    assert (mine.window, mine.reasoning_filler) == (9000, " ")
+
+
+@pytest.mark.parametrize(
+    ("wanted", "words"),
+    [
+        ("olama", "choose from openai"),
+        ({"windw": 1}, "no field 'windw'.*window"),
+        ({"base_url": "x"}, "no field"),
+        ({"window": -1}, r"\$.window"),
+        ({"wire": "grpc"}, "grpc"),
+        ({"timeouts": {"first": 1}}, "first"),
+        (7, "name or a mapping"),
+    ],
+)
+def test_a_wrong_profile_is_refused_with_the_reason(wanted, words):
+    with pytest.raises(ConfigError, match=words):
+        profile("m", wanted=wanted)
