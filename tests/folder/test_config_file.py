@@ -33,7 +33,7 @@ def load(tmp_path):
         ("mode: ask\npermissions: {mode: auto}", 2, "second time"),
         ("workspace: /", 1, "not a key"),
         ("model:x", 1, "space after the colon"),
-        ("name: a\nmodel: [", 2, "."),
+        ("name: a\nmodel: [a", 2, "Close the bracket"),
     ],
 )
 def test_a_fault_names_the_file_the_line_and_a_fix(load, text, line, fix):

@@ -48,7 +48,8 @@ def read_as(kind: Any, path: Path) -> Any:
 
 
 def hint(name: str, known: Collection[str]) -> str:
-    near = difflib.get_close_matches(name, known, 1)
+    swapped = [word for word in known if sorted(word) == sorted(name)]
+    near = swapped or difflib.get_close_matches(name, known, 1)
     return f"Did you mean {near[0]}?" if near else f"Use one of: {', '.join(known) or 'none'}."
 
 
