@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents import MinimalAgent, ScriptedLLMBackend, ToolRegistry
+from minimal_agents import AgentConfig, MinimalAgent, ScriptedLLMBackend, ToolRegistry
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.redaction import redact
 from minimal_agents.mcp import (
@@ -216,6 +216,9 @@ def test_clashing_tools_are_qualified_and_reach_their_own_server(tmp_path):
             "mcp_a_mine": "a:mine",
             "mcp_b_search": "b:search",
         }
+        policy = AgentConfig(deny=["mcp_a_own"], ask=["mcp_search"])._policy("auto")
+        actions = [policy.judge(tool, {}).action for tool in servers.tools]
+        assert actions == ["ask", "deny", "allow", "ask"]  # rules know both forms of a name
 
 
 def test_registering_a_second_server_replaces_nothing():

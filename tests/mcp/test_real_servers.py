@@ -94,7 +94,9 @@ def test_tools_resources_and_prompts_of_server_everything(mode, path, port):
         assert servers.errors == {}
         run = ToolRegistry(servers.tools).execute_tool
         assert "你好" in run("mcp_echo", {"message": "你好"}).text
-        image = run("mcp_get-tiny-image").to_message()
+        picture = run("mcp_get-tiny-image")
+        image = picture.to_message()
+        assert picture.images[0].inline[0] == "image/png"
         assert "[image/png, " in image and len(image) < 300
         uri = json.loads(run("mcp_list_resources").text)[0]["uri"]
         assert run("mcp_read_resource", {"uri": uri}).text.startswith("#")
@@ -137,6 +139,6 @@ def test_a_file_for_the_old_sdk_still_works(args):
         assert run("mcp_count_chars", {"text": "你好"}).text == "2"
         assert run("mcp_greet").text == "Hello, world"
         assert "no such invoice" in run("mcp_fail").error_info["message"]
-        assert run("mcp_picture").text == "[image/png, 5 bytes, not shown]"
+        assert run("mcp_picture").text == "[image/png, 5 bytes]"
         assert servers.clients["old"].read_resource("notes://tea") == "About tea"
         assert servers.clients["old"].get_prompt("review", {"code": 1}) == "user: Review 1"

@@ -30,6 +30,9 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("task", metavar="TASK")
     run.add_argument("--session", metavar="ID", help="continue or name a session")
     run.add_argument("--skill", metavar="NAME", help="use this skill")
+    run.add_argument(
+        "--image", metavar="FILE", action="append", default=[], help="attach a picture"
+    )
     strategies = ["minimal", "react", "plan", "checklist", "routed"]
     run.add_argument("--strategy", choices=strategies, help="the way of working")
     _places(run)
@@ -46,6 +49,7 @@ def parser() -> argparse.ArgumentParser:
     command("sessions", "reading:sessions", "List sessions, the latest first.", id=False)
     show = command("show", "reading:show", "Print a session's log.")
     show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")
+    show.add_argument("--tokens", action="store_true", help="that request's size, by source")
     _overrides(command("replay", "running:replay", "Check today's agent against a session's log."))
     fork = command("fork", "reading:fork", "Branch a session, and print the new id.")
     fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
@@ -55,6 +59,10 @@ def parser() -> argparse.ArgumentParser:
     )
     rewind.add_argument("--yes", action="store_true", help="do not ask first")
     command("delete", "reading:delete", "Remove a session and its artifacts for good.")
+
+    doctor = command("doctor", "doctor:run", "Check the setup, and test the model.", id=False)
+    _places(doctor)
+    _overrides(doctor)
 
     init = command("init", "folders:init", "Write a working agent into a folder.", id=False)
     init.add_argument("path", metavar="DIR")
@@ -85,6 +93,9 @@ def _overrides(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--base-url", metavar="URL", help="a Chat Completions server")
     sub.add_argument("--mode", choices=["read-only", "ask", "auto"], help="default: ask")
     sub.add_argument("--max-turns", type=_count, metavar="N", help="default: 50")
+    sub.add_argument("--context-window", type=_count, metavar="TOKENS", help="default: the model's")
+    ways = ["auto", "native", "text", "constrained"]
+    sub.add_argument("--calling", choices=ways, help="how tools are offered (default: auto)")
     limits = sub.add_argument_group("boundaries (the first five can be repeated)")
     for flag, metavar, summary in (
         ("--allow", "RULE", "run these calls unasked, as in 'run_command(pytest *)'"),

@@ -1,10 +1,8 @@
 """What the command gives an agent: tools, servers, skills and the workspace's instructions."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from ..contracts.errors import ConfigError
 from ..contracts.observation import ToolError
@@ -14,14 +12,13 @@ from ..core import AgentBase
 from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ..folder import assembly
 from ..folder.settings import Settings
-from ..folder.toolbox import Toolbox, hidden, scan_tools
+from ..folder.toolbox import Toolbox, hidden, scan_tools, skill_places
 from ..skills import SkillLoader
 from ..tools.builtin.workspace import Workspace
 from ..yaml_text import read_text
 from .output import say
 
 _MAX_INSTRUCTIONS = 32_000  # characters
-_SKILL_FOLDERS = (".agents/skills", ".claude/skills")
 
 
 @contextlib.contextmanager
@@ -48,10 +45,7 @@ def open_tools(
 
 
 def skills_for(settings: Settings) -> SkillLoader:
-    """The agent folder's win over the workspace's, and those over the user's."""
-    places = [settings.folder / "skills"] if settings.folder else []
-    places += [root / name for root in (settings.workspace, Path.home()) for name in _SKILL_FOLDERS]
-    return SkillLoader(*filter(os.path.isdir, places))
+    return SkillLoader(*skill_places(settings))
 
 
 def _instructions(settings: Settings, store: Store) -> str:

@@ -8,10 +8,8 @@ import msgspec
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
-from ..providers.calling import as_sent
-from ..runtime.asking import request_of
-from ..runtime.session_log import SessionLog, fold
-from ..session.state import State
+from ..runtime.requests import PastRequest
+from ..runtime.session_log import SessionLog
 from .output import one_line, print_json, print_text, say
 from .settings import log_of, store_for
 from .timeline import describe
@@ -31,10 +29,10 @@ def sessions(arguments: Namespace) -> int:
 
 def show(arguments: Namespace) -> int:
     events = log_of(store_for(arguments), arguments.session)
+    if arguments.tokens and not arguments.request:
+        raise ConfigError("--tokens breaks down one request; say which with --request N.")
     if arguments.request:
-        print_json(
-            _request(events, arguments.request, arguments.session), None if arguments.json else 2
-        )
+        _show_request(PastRequest(events, arguments.request, arguments.session), arguments)
         return 0
     began, requests = events[0].time, 0
     for event in events:
@@ -50,22 +48,18 @@ def show(arguments: Namespace) -> int:
     return 0
 
 
-def _request(events: list[ev.Event], number: int, session: str) -> dict[str, object]:
-    asked = [event for event in events if isinstance(event, ev.ModelAsked)]
-    if number > len(asked):
-        raise ConfigError(f"This session made {len(asked)} model calls, so there is no {number}.")
-    event = asked[number - 1]
-    request = request_of(fold(State(), events[: event.seq], session), event)
-    replies = (e for e in events[event.seq :] if isinstance(e, ev.ModelAnswered))
-    calling = next((e.response.calling for e in replies if e.step == event.step), "native")
-    request = as_sent(request, calling)
-    return {
-        "model": event.model,
-        "messages": [message.to_dict() for message in request.messages],
-        "tools": [tool.to_dict() for tool in request.tools],
-        **({"schema": request.schema} if request.schema else {}),
-        **request.options,
+def _show_request(request: PastRequest, arguments: Namespace) -> None:
+    if not arguments.tokens:
+        return print_json(request.to_dict(), None if arguments.json else 2)
+    tokens = request.tokens()
+    if arguments.json:
+        return print_json(tokens)
+    totals = {
+        "in all, estimated": tokens["estimated"],
+        "reported by the server": tokens["reported"],
     }
+    rows = (tokens["sources"] | totals).items()
+    return print_text("\n".join(f"{count:8,}  {source}" for source, count in rows if count))
 
 
 def fork(arguments: Namespace) -> int:

@@ -17,7 +17,7 @@ from ..threads import block_on
 from .loading import open_agent
 from .output import print_json, print_text, say
 from .settings import log_of, settings_for, store_for
-from .timeline import call_line, show_progress
+from .timeline import call_line, show_progress, spent
 
 _EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130}
 
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
         raise ConfigError("The task is empty; say what you want done.")
     chosen = {"skill": arguments.skill, "skill_args": task} if arguments.skill else {}
     with open_session(arguments, new=True) as session:
-        return advance(arguments, session, lambda s: s.send(task, **chosen))
+        return advance(arguments, session, lambda s: s.send(task, images=arguments.image, **chosen))
 
 
 def resume(arguments: Namespace) -> int:
@@ -131,5 +131,5 @@ def _report(arguments: Namespace, result: Result) -> int:
         case "limit":
             say(f"Stopped at a limit, so this is partial. Session {result.session}.")
         case "done":
-            say(f"Session {result.session}, {result.usage.total_tokens:,} tokens.")
+            say(f"Session {result.session}, {spent(result.usage)}.")
     return _EXIT_CODES[result.status]

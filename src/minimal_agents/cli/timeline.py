@@ -1,6 +1,7 @@
 """Events as lines for people."""
 
 from ..contracts import events as ev
+from ..contracts.messages import Usage
 from ..contracts.model import Delta, Retrying
 from ..contracts.observation import as_text
 from .output import one_line, say
@@ -8,6 +9,13 @@ from .output import one_line, say
 
 def call_line(tool: str, arguments: dict[str, object]) -> str:
     return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+
+
+def spent(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return f"{usage.total_tokens:,} tokens{cached}" + (
+        f", cost {usage.cost:.4f}" if usage.cost else ""
+    )
 
 
 def describe(event: ev.Event) -> str:
@@ -29,6 +37,10 @@ def describe(event: ev.Event) -> str:
             return f"model ({reply.usage.input_tokens} in, {reply.usage.output_tokens} out): {said}"
         case ev.ModelFailed():
             return f"model failed: {event.message}"
+        case ev.ModelChanged():
+            return f"the model changed from {event.was} to {event.now}"
+        case ev.Compacted():
+            return f"compacted: {event.summarised} messages summarised, old results put away"
         case ev.Decided():
             return f"decided: {event.decision}"
         case ev.ToolProposed():
@@ -61,7 +73,7 @@ def show_progress(event: ev.Event | Delta) -> None:
     match event:
         case ev.ToolProposed():
             say(f"{indent}> {one_line(describe(event), 200)}")
-        case ev.ToolFinished() | ev.LimitReached():
+        case ev.ToolFinished() | ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
             say(f"{indent}  {one_line(describe(event))}")
         case Retrying():
             say(f"{indent}Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")

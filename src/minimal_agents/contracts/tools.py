@@ -43,6 +43,7 @@ class Gated(Protocol):
     name: str
     risk: Risk | None
     confirm: bool
+    also_called: tuple[str, ...]
     zone: str
     outbound: bool
 

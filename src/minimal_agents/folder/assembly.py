@@ -100,7 +100,7 @@ def build_agent(
         keep_secret(model.api_key)
     return _STRATEGIES[settings.way_of_working](
         settings.name,
-        HelloAgentsLLM(**{field.name: getattr(settings, field.name) for field in fields(Model)}),
+        llm_for(settings),
         system_prompt=settings.system_prompt,
         tools=[*tools, *(_sub_agent(sub, settings, tools) for sub in settings.sub_agents)],
         skills=skills,
@@ -108,6 +108,11 @@ def build_agent(
         store=store,
         **options,
     )
+
+
+def llm_for(settings: Settings) -> HelloAgentsLLM:
+    names = {field.name for field in fields(Model)}
+    return HelloAgentsLLM(**{k: v for k, v in _given(settings).items() if k in names})
 
 
 def _routes(settings: Settings, tools: list[Any]) -> dict[str, Any]:

@@ -28,6 +28,9 @@ class Model:
     api_key: str | None = field(default=None, repr=False)
     temperature: Amount | None = None
     max_tokens: Count | None = None
+    calling: Literal["auto", "native", "text", "constrained"] | None = None
+    profile: Any = None
+    fallbacks: Texts | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,8 @@ class Limits:
     max_tool_calls: Count | None = None
     max_total_tokens: Count | None = None
     max_seconds: Amount | None = None
+    max_cost: Amount | None = None
+    context_window: Count | None = None
     max_menu_tokens: Count | None = None
     plan_max_steps: Count | None = None
 
@@ -93,6 +98,7 @@ class Settings(Model, Limits, Permissions):
     system_prompt: str | None = None
     strategy: Strategy | None = None
     thinking: bool = True
+    prices: dict[str, dict[str, Amount]] = field(default_factory=dict)
     builtin_tools: Texts = ()
     databases: Texts = ()
     skill_keywords: dict[str, Texts] = field(default_factory=dict)

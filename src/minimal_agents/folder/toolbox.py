@@ -1,6 +1,7 @@
 """An agent's tools with where each came from, and those that did not load."""
 
 import contextlib
+import os
 import sys
 import traceback
 import zlib
@@ -19,6 +20,7 @@ from .settings import Settings
 
 _PACKAGES = {"PIL": "pillow", "bs4": "beautifulsoup4", "cv2": "opencv-python"}
 _PACKAGES |= {"dotenv": "python-dotenv", "sklearn": "scikit-learn", "docx": "python-docx"}
+_SKILL_FOLDERS = (".agents/skills", ".claude/skills")
 _NEEDS = {"query_database": "databases", "fetch_url": "permissions.domains"}
 
 
@@ -103,7 +105,13 @@ def builtin_tools(settings: Settings, store: object) -> list[Tool]:
     tools = [
         builtin.CalculatorTool(),
         *builtin.file_tools(root, **fences),
-        builtin.command_tool(root, network=settings.network, sandbox=settings.sandbox, **fences),
+        builtin.command_tool(
+            root,
+            network=settings.network,
+            sandbox=settings.sandbox,
+            visible=skill_places(settings),
+            **fences,
+        ),
         builtin.summary_tool(),
         *asked,
     ]
@@ -114,6 +122,13 @@ def builtin_tools(settings: Settings, store: object) -> list[Tool]:
             raise ConfigError(f"builtin_tools in config.yaml cannot have {name}. {fix}")
     wanted = settings.builtin_tools or known
     return [tool for tool in tools if tool.name in wanted or tool in asked]
+
+
+def skill_places(settings: Settings) -> list[Path]:
+    """The agent folder's skills win over the workspace's, and those over the user's."""
+    places = [settings.folder / "skills"] if settings.folder else []
+    places += [root / name for root in (settings.workspace, Path.home()) for name in _SKILL_FOLDERS]
+    return list(filter(os.path.isdir, places))
 
 
 def hidden(settings: Settings, store: object) -> list[str | Path]:

@@ -89,6 +89,8 @@ def assign_names(
 ) -> None:
     """Give each tool the shortest name that every vendor accepts and no other tool resembles."""
     used = {_folded(name) for name in taken}
+    for tool in tools:  # a rule must hold whether or not the server that clashes is up
+        tool.also_called = (prefix + tool.spec.name, f"{prefix}{tool.server}_{tool.spec.name}")
     for form in ("{name}", "{server}_{name}"):
         wanted = [_legal(prefix + form.format(server=t.server, name=t.spec.name)) for t in tools]
         counts, left = Counter(map(_folded, wanted)), []

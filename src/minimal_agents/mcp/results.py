@@ -1,8 +1,12 @@
 """What a server answers, as a response that a model can read."""
 
+import base64
 import json
 from typing import Any
 
+from msgspec.structs import replace
+
+from ..contracts.images import Image
 from ..contracts.observation import ToolErrorCode, ToolResponse, as_text
 
 
@@ -16,7 +20,17 @@ def tool_response(result: dict[str, Any]) -> ToolResponse:
     if result.get("isError"):
         message = text or "The tool failed and gave no reason."
         return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message, data=data)
-    return ToolResponse.success(text or "The tool returned nothing.", data)
+    response = ToolResponse.success(text or "The tool returned nothing.", data)
+    return replace(response, images=tuple(filter(None, map(_image, result.get("content", ())))))
+
+
+def _image(block: dict[str, Any]) -> Image | None:
+    try:
+        return (
+            Image.from_bytes(base64.b64decode(block["data"])) if block["type"] == "image" else None
+        )
+    except (ValueError, KeyError):  # not a picture that vendors take, so the marker must do
+        return None
 
 
 def block_text(block: dict[str, Any]) -> str:
@@ -27,7 +41,7 @@ def block_text(block: dict[str, Any]) -> str:
     if block.get("type") == "resource_link":
         return f"[resource {block.get('name', '')}: {block['uri']}]"
     size = len((block.get("data") or block.get("blob") or "").rstrip("=")) * 3 // 4
-    return f"[{block.get('mimeType', 'binary data')}, {size} bytes, not shown]"
+    return f"[{block.get('mimeType', 'binary data')}, {size} bytes]"
 
 
 def _restates(structured: Any, texts: list[str]) -> bool:

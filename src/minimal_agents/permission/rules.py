@@ -22,7 +22,8 @@ class Rule:
     pattern: str | None
 
     def covers(self, tool: Gated) -> bool:
-        return _matches(self.name, tool.zone if self.of_zone else tool.name)
+        names = [tool.zone] if self.of_zone else [tool.name, *tool.also_called]
+        return any(_matches(self.name, name) for name in names)
 
     def fits(self, arguments: Mapping[str, Any]) -> bool:
         """A pattern is for the argument that it names, or else for the first."""

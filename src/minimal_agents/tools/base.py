@@ -52,6 +52,7 @@ class Tool:
 
     risk: Risk | None = None  # undeclared: runs unasked, one at a time, and is unsafe to repeat
     confirm: bool = False  # ask a person in every mode
+    also_called: tuple[str, ...] = ()  # other names by which rules know it
     zone: str = ""  # a group that rules can name, such as "files"
     untrusted: bool = False  # its results come from outside, and may try to instruct the model
     outbound: bool = False  # it can send data out; a tool whose risk is "network" always can

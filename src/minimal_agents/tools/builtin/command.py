@@ -45,12 +45,13 @@ def command_tool(
     *,
     hidden: Sequence[str | Path] = (),
     read_only: Sequence[str | Path] = (),
+    visible: Sequence[Path] = (),
     network: bool = False,
     sandbox: bool = True,
 ) -> Tool:
     """`run_command`. Where no sandbox can be had it asks each time, unless `sandbox` is false."""
     folder = Workspace(workspace, hidden, read_only)
-    return _CommandTool(folder, Sandbox(folder, network) if sandbox else None, network)
+    return _CommandTool(folder, Sandbox(folder, network, visible) if sandbox else None, network)
 
 
 class _CommandTool(Tool):

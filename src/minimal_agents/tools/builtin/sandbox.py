@@ -31,7 +31,8 @@ _MAX_MOUNTS = 2_000  # bubblewrap takes 9,000 arguments
 
 
 class Sandbox:
-    def __init__(self, workspace: Workspace, network: bool) -> None:
+    def __init__(self, workspace: Workspace, network: bool, visible: Iterable[Path] = ()) -> None:
+        self._visible = [path.absolute() for path in visible]
         self._workspace, self._root, self._network = workspace, workspace.root, network
         self._hidden = [real(self._root / os.path.expanduser(entry)) for entry in workspace.hidden]
 
@@ -82,7 +83,7 @@ class Sandbox:
         # A hidden folder around the workspace hides only the neighbours.
         around = {p for p in map(real, named) if p in root.parents}
         hidden = _outermost(p for p in map(real, named) if p not in around and os.path.exists(p))
-        places, links = self._locate(toolchains.for_project(root))
+        places, links = self._locate([*toolchains.for_project(root), *self._visible])
         places = _outermost(p for p in places | self._toolchains[0] if not _under(p, hidden))
         locked = {
             p for p in map(real, read_only) if p.is_relative_to(root) and not _under(p, hidden)

@@ -1,0 +1,146 @@
+"""Checks a setup from end to end, and measures which way of calling tools suits its model."""
+
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..agents import MinimalAgent
+from ..context.tokens import estimate, estimate_tools
+from ..contracts import events as ev
+from ..contracts.errors import AgentError
+from ..contracts.model import window_of
+from ..contracts.redaction import redact
+from ..core import AgentConfig, HelloAgentsLLM
+from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
+from ..folder import assembly
+from ..folder.settings import Settings
+from ..folder.toolbox import Toolbox
+from ..providers.calling import CALLINGS
+from ..threads import block_on
+from ..tools import Tool, ToolExample, tool
+from ..tools.builtin.sandbox import Sandbox
+from ..tools.builtin.workspace import Workspace
+from .loading import open_tools, skills_for
+from .output import print_json, print_text, say
+from .settings import settings_for, store_for
+
+# A task, the tools that it needs, and what the answer must hold.
+_PROBES = (
+    ("Where is parcel 4417?", ["track_parcel"], "Tromso"),
+    ("Who lives in flat 12?", ["find_tenant"], "Okafor"),
+    ("包裹 9052 现在在哪里？", ["track_parcel"], "Lyon"),
+    ("What is the capital of Italy?", [], "Rome"),
+)
+
+
+class Finding(NamedTuple):
+    name: str
+    status: str  # ok, warning or error
+    detail: str
+
+
+def run(arguments: Namespace) -> int:
+    findings = []
+    for finding in _examine(arguments):
+        findings.append(finding._replace(detail=redact(finding.detail)))
+        if not arguments.json:
+            print_text("{status:8}{name}: {detail}".format(**findings[-1]._asdict()))
+    if arguments.json:
+        print_json([finding._asdict() for finding in findings])
+    return int(any(finding.status == "error" for finding in findings))
+
+
+def _examine(arguments: Namespace) -> Iterator[Finding]:
+    name = "store"
+    try:
+        store = store_for(arguments, create=True)
+        yield Finding(name, "ok", f"{len(store.sessions())} sessions")
+        name = "config"
+        settings = assembly.with_model(settings_for(arguments)[0], say)
+        with open_tools(settings, store) as tools:
+            yield from _loaded(settings, tools)
+            specs = [made.to_spec() for made in tools]
+        yield _sandbox(settings)
+        name = "endpoint"
+        llm = assembly.llm_for(settings)
+        began = time.monotonic()
+        reply = llm.complete([{"role": "user", "content": "Say OK."}])
+        took = time.monotonic() - began
+        yield Finding(name, "ok", f"{reply.model or llm.model} answered in {took:.1f} s")
+    except AgentError as error:
+        yield Finding(name, "error", str(error))
+        return
+    fixed = estimate(settings.system_prompt or DEFAULT_SYSTEM_PROMPT) + estimate_tools(specs)
+    yield _context(settings.context_window or block_on(window_of(llm._model())), fixed)
+    yield from _callings(settings)
+
+
+def _loaded(settings: Settings, tools: Toolbox) -> Iterator[Finding]:
+    skills = skills_for(settings)
+    yield Finding("config", "ok", f"{len(tools.sources)} tools, {len(skills.list_skills())} skills")
+    faults = [*tools.errors, *assembly.faults_of_skills(settings, skills, tools)]
+    for fault in faults:
+        yield Finding(f"{fault.name} ({fault.source})", "error", fault.error)
+    for server in settings.mcp_servers:
+        if count := list(tools.sources.values()).count(f"MCP server {server.name}"):
+            yield Finding(f"MCP server {server.name}", "ok", f"{count} tools")
+
+
+def _sandbox(settings: Settings) -> Finding:
+    if not settings.sandbox:
+        return Finding("sandbox", "warning", "switched off, so commands can do whatever you can")
+    if obstacle := Sandbox(Workspace(settings.workspace), settings.network).obstacle:
+        return Finding("sandbox", "warning", f"{obstacle}, so every command will ask first")
+    return Finding("sandbox", "ok", "bubblewrap works")
+
+
+def _context(window: int | None, fixed: int) -> Finding:
+    used = f"the system prompt and tools take about {fixed:,}"
+    if window is None:
+        return Finding(
+            "context", "warning", f"the window is unknown (see --context-window); {used}"
+        )
+    cramped = fixed > window // 2
+    return Finding("context", "warning" if cramped else "ok", f"{window:,} tokens; {used}")
+
+
+def _callings(settings: Settings) -> Iterator[Finding]:
+    scores = {}
+    for calling in CALLINGS:
+        llm = assembly.llm_for(replace(settings, calling=calling, fallbacks=()))
+        began = time.monotonic()
+        scores[calling] = sum(block_on(_solves(llm, *probe)) for probe in _PROBES)
+        detail = f"{scores[calling]} of {len(_PROBES)} tasks in {time.monotonic() - began:.0f} s"
+        yield Finding(f"{calling} calls", "ok" if scores[calling] else "warning", detail)
+    best = max(scores, key=scores.__getitem__)  # on a tie, the first and plainest
+    if scores[best] > 1:  # one task needs no tool
+        yield Finding("advice", "ok", f"use --calling {best}")
+    else:
+        yield Finding("advice", "error", "this model used no tool well in any way; try another")
+
+
+async def _solves(llm: HelloAgentsLLM, task: str, needed: list[str], expected: str) -> bool:
+    config = AgentConfig(max_tool_iterations=3)
+    session = MinimalAgent("doctor", llm, tools=_probe_tools(), config=config).session()
+    result = await session.send(task)
+    called = [event.tool for event in session.events() if isinstance(event, ev.ToolProposed)]
+    return result.status == "done" and called == needed and expected.lower() in result.text.lower()
+
+
+def _probe_tools() -> list[Tool]:
+    parcel = ToolExample({"number": 7}, "Find parcel 7.", "It is in Cork.", "It is in Cork.")
+    tenant = ToolExample({"flat": 3}, "Whose is flat 3?", "The Lund family", "The Lund family's.")
+
+    @tool(risk="read", examples=[parcel])
+    def track_parcel(number: int) -> str:
+        """Where a parcel is."""
+        return {4417: "It is in Tromso.", 9052: "It is in Lyon."}.get(number, "No such parcel.")
+
+    @tool(risk="read", examples=[tenant])
+    def find_tenant(flat: int) -> str:
+        """Who lives in a flat."""
+        return "The Okafor family" if flat == 12 else "Nobody"
+
+    return [track_parcel, find_tenant]

@@ -1,0 +1,62 @@
+"""Rebuilds a past request from the log."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ..context.projection import SUMMARY_CALL
+from ..context.tokens import estimate_messages, estimate_tools
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError
+from ..contracts.messages import Message
+from ..providers.calling import as_sent
+from ..session.state import State
+from .asking import request_of
+from .session_log import fold
+
+_SOURCES = {"system": "system prompt", "user": "user messages", "assistant": "model's replies"}
+
+
+class PastRequest:
+    """Model call `number` of a session, counted from 1."""
+
+    def __init__(self, events: Sequence[ev.Event], number: int, session: str) -> None:
+        asked = [event for event in events if isinstance(event, ev.ModelAsked)]
+        if not 1 <= number <= len(asked):
+            raise ConfigError(
+                f"This session made {len(asked)} model calls, so there is no {number}."
+            )
+        self.asked = event = asked[number - 1]
+        self._request = request_of(fold(State(), events[: event.seq], session), event)
+        replies = (
+            e for e in events[event.seq :] if isinstance(e, ev.ModelAnswered | ev.ModelFailed)
+        )
+        outcome = next((e for e in replies if e.step == event.step), None)
+        self._reply = outcome.response if isinstance(outcome, ev.ModelAnswered) else None
+        self._sent = as_sent(self._request, self._reply.calling if self._reply else "native")
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the model saw, in Chat Completions form."""
+        return {
+            "model": self.asked.model,
+            "messages": [message.to_dict() for message in self._sent.messages],
+            "tools": [tool.to_dict() for tool in self._sent.tools],
+            **({"schema": self._sent.schema} if self._sent.schema else {}),
+            **self._sent.options,
+        }
+
+    def tokens(self) -> dict[str, Any]:
+        """Our estimate for each source, beside the total that the server reported."""
+        sources: Counter[str] = Counter()
+        for message in self._request.messages:
+            sources[_source(message)] += estimate_messages([message])
+        whole = estimate_messages(self._sent.messages) + estimate_tools(self._sent.tools)
+        sources["tool definitions"] = whole - sources.total()  # however they were offered
+        reported = self._reply.usage.input_tokens if self._reply else 0
+        return {"sources": dict((+sources).most_common()), "estimated": whole, "reported": reported}
+
+
+def _source(message: Message) -> str:
+    if message.tool_call_id == SUMMARY_CALL.id or SUMMARY_CALL in message.tool_calls:
+        return "summary"
+    return _SOURCES.get(message.role) or f"results of {message.name or 'tools'}"

@@ -1,0 +1,49 @@
+import json
+import re
+
+from tests.support.command import as_json, command, served_by
+from tests.support.model_server import ModelServer, error
+from tests.support.scripts import call
+
+
+def only_obeys_a_schema(body):
+    """Like a small model whose template drops the tools."""
+    if "response_format" not in body:
+        return "I cannot know that, but Rome is nice."
+    last = body["messages"][-1]["content"]
+    if "Result" in last or not (number := re.search(r"\d+", last)):
+        return json.dumps({"answer": f"{last} Rome"})
+    name, key = ("find_tenant", "flat") if "flat" in last else ("track_parcel", "number")
+    return json.dumps({"tool": name, "arguments": {key: int(number[0])}})
+
+
+def test_doctor_measures_the_three_ways_and_names_the_best(tmp_path):
+    with ModelServer(only_obeys_a_schema) as server:
+        found = as_json("doctor", "--context-window", 32000, *served_by(server), cwd=tmp_path)
+    details = {finding["name"]: finding["detail"] for finding in found}
+    assert details["native calls"].startswith("1 of 4")
+    assert details["constrained calls"].startswith("4 of 4")
+    assert details["advice"] == "use --calling constrained"
+    assert details["context"].startswith("32,000 tokens")
+    assert "sandbox" in details
+
+
+def test_doctor_names_a_dead_server_and_a_wrong_key(tmp_path):
+    (tmp_path / "config.yaml").write_text("mcp_servers: [{name: clock, command: no-such-program}]")
+    with ModelServer([error(401, "Bad key")]) as server:
+        done = command("doctor", "--agent", tmp_path, *served_by(server), cwd=tmp_path)
+    errors = [line for line in done.stdout.splitlines() if line.startswith("error")]
+    assert (done.returncode, "clock" in errors[0], "LLM_API_KEY" in errors[1]) == (1, True, True)
+
+
+def test_a_request_is_broken_down_by_source_and_a_run_shows_its_cost(tmp_path):
+    config = "builtin_tools: [read_file]\nprices: {scripted: {input: 1000, output: 2000}}"
+    (tmp_path / "config.yaml").write_text(config)
+    (tmp_path / "big.txt").write_text("字" * 3000, encoding="utf-8")
+    with ModelServer([call("read_file", path="big.txt"), "ok"]) as server:
+        flags = ("--session", "s", "--agent", ".", *served_by(server))
+        assert "cost 0.0400" in command("run", "go", *flags, cwd=tmp_path).stderr
+    tokens = as_json("show", "s", "--request", 2, "--tokens")
+    assert next(iter(tokens["sources"])) == "results of read_file"
+    assert (sum(tokens["sources"].values()), tokens["reported"]) == (tokens["estimated"], 10)
+    assert tokens["estimated"] > 3000
