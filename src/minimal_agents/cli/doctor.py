@@ -3,7 +3,6 @@
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..agents import MinimalAgent
@@ -27,7 +26,7 @@ from .output import print_json, print_text, say
 from .settings import settings_for, store_for
 
 # A task, the tools that it needs, and what the answer must hold.
-_PROBES = (
+_PROBES: tuple[tuple[str, list[str], str], ...] = (
     ("Where is parcel 4417?", ["track_parcel"], "Tromso"),
     ("Who lives in flat 12?", ["find_tenant"], "Okafor"),
     ("包裹 9052 现在在哪里？", ["track_parcel"], "Lyon"),
@@ -109,7 +108,7 @@ def _context(window: int | None, fixed: int) -> Finding:
 def _callings(settings: Settings) -> Iterator[Finding]:
     scores = {}
     for calling in CALLINGS:
-        llm = assembly.llm_for(replace(settings, calling=calling, fallbacks=()))
+        llm = assembly.llm_for(settings.overridden({"calling": calling, "fallbacks": ()}))
         began = time.monotonic()
         scores[calling] = sum(block_on(_solves(llm, *probe)) for probe in _PROBES)
         detail = f"{scores[calling]} of {len(_PROBES)} tasks in {time.monotonic() - began:.0f} s"

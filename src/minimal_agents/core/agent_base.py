@@ -170,7 +170,8 @@ class AgentBase:
             config.max_tool_calls,
             config.max_seconds,
             config.max_menu_tokens,
-            config.max_cost, config.context_window,
+            config.max_cost,
+            config.context_window,
         )
         offer = Offer(self.skills, self.name, self.tool_registry, job.options.get("skill"))
         # A blocking agent writes its own requests from its registry, so nothing there is hidden.
