@@ -39,6 +39,7 @@ class RunStarted(Event, frozen=True, tag="run_started"):
     history: list[Message] | None = None  # replaces the conversation so far
     settings: dict[str, Any] = {}  # what the command needs to build this agent again
     images: tuple[Image, ...] = ()
+    key: str = ""  # the sender's idempotency key
 
 
 class RunResumed(Event, frozen=True, tag="run_resumed"):

@@ -76,7 +76,7 @@ class Session:
         """Stop the run, or withdraw its questions, from any thread. The session can continue."""
         with self._log.lock:
             if running := self._log.journal:
-                running.cancelled = True
+                running.cancelled, running.leaving = True, False
                 if task := self._task:
                     task.get_loop().call_soon_threadsafe(task.cancel)
                 return
@@ -137,26 +137,32 @@ class Session:
 
         delete(self._log.store, self.id)
 
-    async def _start(
-        self, text: str, options: dict[str, Any], history: list[Message] | None = None
-    ) -> tuple[Result, Outcome]:
+    def _opening(
+        self, text: str, options: dict[str, Any], key: str = ""
+    ) -> tuple[ev.RunStarted, Assignment]:
         agent, options = self._agent, dict(options)
         images = read_images(options.pop("images", ()))
         job = working.assign(agent, text, options, working.overrides_run(agent))
         agent._kit(job, nested=False)  # so that a bad setting is raised, and logs nothing
+        started = ev.RunStarted(
+            agent.name,
+            text,
+            options=to_plain(job.options),
+            guidance=job.guidance,
+            output_schema=job.output.schema if job.output else None,
+            settings=self._settings,
+            images=images,
+            key=key,
+        )
+        return started, job
+
+    async def _start(
+        self, text: str, options: dict[str, Any], history: list[Message] | None = None
+    ) -> tuple[Result, Outcome]:
+        started, job = self._opening(text, options)
         await self._let_cancelled_run_end()
         with self._log.writing() as journal:
-            started = ev.RunStarted(
-                agent.name,
-                text,
-                options=to_plain(job.options),
-                guidance=job.guidance,
-                output_schema=job.output.schema if job.output else None,
-                history=None if _carries_on(journal.state, history) else history,
-                settings=self._settings,
-                images=images,
-            )
-            session_log.start_run(journal, started)
+            session_log.start_run(journal, started, history)
             self._given = journal.state.run.started, job
             return await self._advance(journal)
 
@@ -236,14 +242,3 @@ class Session:
     def _require(self, state: State) -> None:
         if not state.seq:
             raise ConfigError(f"There is no session {self.id!r} in this store.")
-
-
-def _carries_on(state: State, history: list[Message] | None) -> bool:
-    """Whether the logged conversation is still what `agent.history` shows.
-
-    A turn that gave no answer is not in the history. It stays in the conversation only if it
-    started a tool, since the model must know what may have been done.
-    """
-    run = state.run
-    ghost = state.seq and not run.finished and not any(s.started for s in run.steps.values())
-    return history is None or (history == state.turns and not ghost)

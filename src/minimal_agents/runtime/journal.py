@@ -48,6 +48,7 @@ class Journal:
         self.visited: set[str] = set()
         self.open = True
         self.cancelled = False  # set from any thread; nothing new starts afterwards
+        self.leaving = False  # cancelled only in this process: the run stays open
         self.fault: AgentError | None = None  # why it halted
         self._watchers = watchers
         self._unwritten: list[ev.Event] = []
@@ -86,6 +87,10 @@ class Journal:
         if self.store.on_disk:
             with self.storing():
                 await in_thread(self.store.sync)
+
+    def leave(self) -> None:
+        if not self.cancelled:
+            self.cancelled = self.leaving = True
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled:

@@ -1,5 +1,6 @@
 """One session's log: its lease, its state, and the events that open and close its runs."""
 
+import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from ..context.projection import shared_prefix
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
+from ..contracts.messages import Message
 from ..contracts.result import Result
 from ..contracts.store import Store
 from ..session.state import State
@@ -115,15 +117,27 @@ def halts_explained(journal: Journal) -> Iterator[None]:
         journal.open = False
 
 
-def start_run(journal: Journal, started: ev.RunStarted) -> None:
+def start_run(journal: Journal, started: ev.RunStarted, history: list[Message] | None) -> None:
     run = journal.state.run
     if run.pending:
         raise ConfigError(
             f"Session {journal.session!r} is waiting for a person: {run.pending[0].question} "
             "Approve, deny or cancel that before you send more."
         )
-    journal.add(replace(started, step=str(int(run.started.step) + 1)))
+    history = None if _carries_on(journal.state, history) else history
+    journal.add(replace(started, history=history, step=str(int(run.started.step) + 1)))
     journal.commit()
+
+
+def _carries_on(state: State, history: list[Message] | None) -> bool:
+    """Whether the logged conversation is still what `agent.history` shows.
+
+    A turn that gave no answer is not in the history. It stays in the conversation only if it
+    started a tool, since the model must know what may have been done.
+    """
+    run = state.run
+    ghost = state.seq and not run.finished and not any(s.started for s in run.steps.values())
+    return history is None or (history == state.turns and not ghost)
 
 
 def resume_run(journal: Journal, settings: dict[str, Any], answer: ev.HumanAnswered | None) -> None:
@@ -144,6 +158,9 @@ def ask_to_compact(journal: Journal) -> None:
 
 
 def end_run(journal: Journal, outcome: Outcome) -> None:
+    if journal.leaving and outcome.status == "cancelled":
+        journal.commit()
+        raise asyncio.CancelledError
     ended = ev.RunEnded(outcome.status, outcome.text, step=journal.state.run.started.step)
     if outcome.history is not None:
         keep = shared_prefix(journal.state.turns, outcome.history)

@@ -97,6 +97,7 @@ class State:
         self.menus: list[tuple[ToolSpec, ...]] = [()]
         self.notes: Mapping[str, Any] = {}  # replaced, never changed, so that steps can keep them
         self.doubts: set[str] = set()  # unsafe calls that may or may not have taken effect
+        self.keys: dict[str, ev.RunStarted] = {}  # by their senders' idempotency keys
         for event in events:
             self.apply(event)
 
@@ -166,6 +167,8 @@ class State:
             case ev.RunStarted():
                 self._close_unfinished()
                 self.run = RunState(event)
+                if event.key:
+                    self.keys[event.key] = event
                 if event.history is not None:
                     self.turns = list(event.history)
                     self.conversation = Transcript(list(event.history))
