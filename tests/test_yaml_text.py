@@ -68,3 +68,9 @@ def test_data_comes_back_and_noise_raises_only_our_error(data, noise):
     assert parse_yaml(yaml.safe_dump(data, allow_unicode=True)).data == data
     with contextlib.suppress(ConfigError):
         parse_yaml(noise)
+
+
+@pytest.mark.parametrize("newline", ["\r", "\r\n", "\r\r\n"])
+def test_an_empty_line_is_kept_whatever_ends_it(tmp_path, newline):
+    (tmp_path / "a.yaml").write_bytes("a: |\n  b\n\n  c\n".replace("\n", newline).encode())
+    assert read_yaml(tmp_path / "a.yaml").data == {"a": "b\n\nc\n"}

@@ -71,7 +71,7 @@ def read_text(path: str | Path) -> str:
     for encoding in _encodings(raw):
         with contextlib.suppress(UnicodeError):
             if "\0" not in (text := raw.decode(encoding)):
-                return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+                return re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
     raise ConfigError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 
 

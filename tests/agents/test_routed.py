@@ -1,7 +1,7 @@
 import pytest
 
 from minimal_agents import ConfigError, RoutedAgent, ScriptedLLMBackend
-from minimal_agents.skills import Skill
+from minimal_agents.skills import Skill, SkillLoader
 from tests.support.scripts import tool_names
 from tests.support.ways import bank
 
@@ -74,3 +74,25 @@ def test_without_a_usable_route_it_is_the_normal_loop():
 def test_a_bad_route_is_refused(route):
     with pytest.raises(ConfigError, match="look"):
         make([], tool_routes={"look": route})
+
+
+def test_a_skill_without_tools_gets_the_request_as_its_input_once():
+    agent, backend = make(["ok"], skills=[Skill("t", body="Translate: {input}", keywords=["译"])])
+    agent.run("译：茶")
+    assert said(backend) == "Translate: 译：茶"
+
+
+def test_a_skill_whose_arguments_are_not_found_leaves_its_tools_to_the_model():
+    skill = Skill("bills", body="From this data: {input}", tools=["pay"], keywords=["付"])
+    agent, backend = make(["I cannot say.", "How much?"], bank([]), skills=[skill])
+    agent.run("付钱")
+    assert "No tool has run" in said(backend) and said(backend).count("付钱") == 1
+    assert "pay" in tool_names(backend)
+
+
+def test_an_agents_keywords_outlast_a_reload_and_stay_out_of_a_shared_loader():
+    loader = SkillLoader(Skill("t", body="Be brief."))
+    agent, backend = make(["ok"], skills=loader, skill_keywords={"t": ["short"]})
+    agent.skills.reload()
+    agent.run("short please")
+    assert said(backend).startswith("Be brief.") and loader.get_skill("t").keywords == ()

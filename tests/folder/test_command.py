@@ -99,12 +99,14 @@ def test_the_workspace_gives_instructions_and_skills_but_never_code(folder):
 def test_the_agent_cannot_change_its_own_folder(folder):
     config = "builtin_tools: [write_file]\nmcp_servers: [{args: [lib/s.js], disabled: true}]"
     write(folder, {"config.yaml": config})
-    paths = ["config.yaml", "tools/new.py", "skills/new.yaml", "mcp_server.py", "lib/s.js", "a.txt"]
+    paths = ["config.yaml", "tools/new.py", "skills/new.yaml", "mcp_server.py", "lib/s.js"]
+    paths += ["cases.yaml", "a.txt"]
     writes = calls(*(call("write_file", path=path, content="mine") for path in paths))
     with ModelServer([writes, "ok"]) as server:
-        command("run", "go", "--agent", ".", "--mode", "auto", *served_by(server), cwd=folder)
+        flags = ("--agent", ".", "--mode", "auto", *served_by(server))
+        assert "can add a module" in command("run", "go", *flags, cwd=folder).stderr
     told = [m["content"] for m in server.requests[1]["messages"] if m["role"] == "tool"]
-    assert ["read-only" in result for result in told] == [True] * 5 + [False]
+    assert ["read-only" in result for result in told] == [True] * 6 + [False]
     assert (folder / "a.txt").read_text() == "mine"
 
 
@@ -137,3 +139,31 @@ def test_a_sub_agent_has_its_own_prompt_and_tools(folder):
         assert command("run", "go", "--agent", folder, *served_by(server)).stdout == "Two.\n"
     assert server.requests[1]["messages"][0]["content"] == "You add."
     assert names(server.requests[1]) == {"calculator"}
+
+
+def test_a_routed_call_waits_for_approval_and_goes_on_in_a_new_process(folder):
+    with ModelServer(["A sum.", '{"expression": "6*7"}', "It is 42."]) as server:
+        write(folder, {"config.yaml": "skill_keywords: {math_tutor: [计算]}\nask: [calculator]"})
+        waiting = as_json("run", "计算六乘七", "--agent", folder, *served_by(server))
+        assert (waiting["status"], len(server.requests)) == ("waiting", 2)
+        done = as_json("approve", waiting["session"])
+    assert (done["text"], done["thinking"], done["skill"]) == ("It is 42.", "A sum.", "math_tutor")
+    assert "42" in server.requests[2]["messages"][-1]["content"]
+
+
+def test_keywords_activate_a_skill_in_any_strategy(folder):
+    write(folder, {"config.yaml": "strategy: minimal\nskill_keywords: {math_tutor: [计算]}"})
+    with ModelServer(["ok"]) as server:
+        result = as_json("run", "计算", "--agent", folder, *served_by(server))
+    assert result["skill"] == "math_tutor" and "calculator" in names(server.requests[0])
+
+
+def test_a_skill_may_name_a_sub_agent(folder):
+    config = "thinking: false\nsub_agents: [{name: clerk}]\n"
+    config += "tool_routes: {clerk: {patterns: '(?P<task>.+)'}}"
+    skill = "prompt: 'Report: {input}'\ntools: [clerk]\nkeywords: [file]"
+    write(folder, {"config.yaml": config, "skills/filing.yaml": skill})
+    with ModelServer(["Filed.", "ok"]) as server:
+        done = command("run", "file it", "--agent", folder, *served_by(server))
+    assert done.stdout == "ok\n" and "Warning" not in done.stderr
+    assert "Filed." in server.requests[1]["messages"][-1]["content"]

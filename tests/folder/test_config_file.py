@@ -1,4 +1,5 @@
 import contextlib
+import json
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -31,6 +32,10 @@ def load(tmp_path):
         ("sub_agents:\n  - description: x", 2, "needs the key name"),
         ("\nmodel: ${NOBODY_SET_THIS}", 2, "NOBODY_SET_THIS"),
         ("mode: ask\npermissions: {mode: auto}", 2, "second time"),
+        ("tool_routes:\n  a:\n    patterns:\n      - a\n      - (", 5, "(?P<argument>"),
+        ("mcp_servers: [{name: a}]\nmcpServers:\n  a: {url: x}", 3, "two servers named a"),
+        ('name: a\n{\n  "mcpServers": {\n    "a": {"comand": "x"}}\n}', 4, "mean command?"),
+        ("system_prompt: Write ${price}", 1, "$${price}"),
         ("workspace: /", 1, "not a key"),
         ("model:x", 1, "space after the colon"),
         ("name: a\nmodel: [a", 2, "Close the bracket"),
@@ -59,10 +64,22 @@ system_prompt: ${NOBODY_SET_THIS:-你好} $${HOME}
     assert (read.system_prompt, read.way_of_working) == ("你好 ${HOME}", "routed")
 
 
-def test_a_pasted_block_may_have_another_programs_keys(load):
-    block = '{"mcpServers": {"t": {"command": "uvx", "args": ["x", 1], "autoApprove": []}}}'
-    (server,) = load(block).mcp_servers
+@pytest.mark.parametrize("indent", [None, 2, "\t"])
+@pytest.mark.parametrize(
+    "around", ["%s", "mcp_servers: [{name: a}]\n%s\nname: b", "mcp_servers: %s"]
+)
+def test_a_block_is_pasted_whole_with_another_programs_keys(load, around, indent):
+    entry = {"command": "uvx", "args": ["x", 1], "autoApprove": [], "transportType": "stdio"}
+    server = load(around % json.dumps({"mcpServers": {"t": entry}}, indent=indent)).mcp_servers[-1]
     assert (server.name, server.command, server.args) == ("t", "uvx", ("x", "1"))
+
+
+def test_a_route_may_be_named_like_a_rule_and_its_arguments_expand_at_any_depth(load):
+    text = (
+        "tool_routes: {ask: {keywords: [问 一下], arguments: {to: [{a: '${NOBODY_SET:-b}'}, 1]}}}"
+    )
+    route = load(text).tool_routes["ask"]
+    assert (route.keywords, route.arguments) == (("问 一下",), {"to": [{"a": "b"}, 1]})
 
 
 def test_flags_add_to_rules_and_a_key_stays_with_its_server():

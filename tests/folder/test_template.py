@@ -93,3 +93,10 @@ def test_the_weather_is_looked_up_and_an_outage_is_explained(folder, monkeypatch
     assert '"rain"' in found.to_message() and "3.5" in found.to_message()
     assert "No city is named Xyz" in unknown.text
     assert "Is the network up?" in tools.execute_tool("get_weather", "北京").text
+
+
+def test_the_tools_of_a_server_that_was_not_started_are_not_called_missing(folder):
+    (folder / "skills" / "clock.yaml").write_text("tools: [mcp_get_current_time, absent]")
+    with ModelServer([]) as server:
+        said = python(folder / "agent.py", *served_by(server), input="").stderr
+    assert "absent" in said and "mcp_get_current_time" not in said

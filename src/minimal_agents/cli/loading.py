@@ -28,6 +28,11 @@ def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterat
         skills = skills_for(settings)
         for fault in (*tools.errors, *assembly.faults_of_skills(settings, skills, tools)):
             say(f"Warning: {redact(fault.error)}")
+        if settings.mode == "auto" and _can_add_modules(settings, tools):
+            say(
+                "Warning: the workspace is the agent's own folder, where it can add a module that "
+                "runs at the next start, outside the sandbox. Work in another folder."
+            )
         if notes := _instructions(settings, store):
             prompt = settings.system_prompt or DEFAULT_SYSTEM_PROMPT
             settings = replace(settings, system_prompt=f"{prompt}\n\nFrom AGENTS.md:\n{notes}")
@@ -46,6 +51,11 @@ def open_tools(
 
 def skills_for(settings: Settings) -> SkillLoader:
     return SkillLoader(*skill_places(settings))
+
+
+def _can_add_modules(settings: Settings, tools: Toolbox) -> bool:
+    writes = "write_file" in tools or "run_command" in tools
+    return writes and settings.workspace.resolve() == settings.folder
 
 
 def _instructions(settings: Settings, store: Store) -> str:

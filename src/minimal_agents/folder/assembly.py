@@ -51,6 +51,7 @@ def gather_tools(
     settings: Settings, own: Iterable[Any], servers: "Connections | None", store: object = None
 ) -> Toolbox:
     box = Toolbox()
+    box.servers_skipped = bool(settings.mcp_servers) and servers is None
     if isinstance(own, Toolbox):
         box.errors += own.errors
         for tool in own:
@@ -70,14 +71,20 @@ def gather_tools(
                 fault = f"route_keywords names {name}, which the {source} does not have."
                 box.errors.append(Fault(name, source, f"{fault} {hint(name, tools)}"))
     for name in settings.tool_routes:
-        if name not in box:
+        if not _may_exist(name, settings, box):
             fault = f"tool_routes names {name}, which is not loaded. {hint(name, box.sources)}"
             box.errors.append(Fault(name, "config.yaml", fault))
     return box
 
 
+def _may_exist(name: str, settings: Settings, tools: Toolbox) -> bool:
+    unknowable = tools.servers_skipped and name.startswith("mcp_")
+    return unknowable or name in tools or any(sub.name == name for sub in settings.sub_agents)
+
+
 def faults_of_skills(settings: Settings, skills: SkillLoader, tools: Toolbox) -> list[Fault]:
-    errors = (*skills.errors, *skills.missing_tools(tools))
+    known = {n for skill in skills for n in skill.tool_names if _may_exist(n, settings, tools)}
+    errors = (*skills.errors, *skills.missing_tools(known))
     faults = [Fault(error.name, str(error.path), error.cause) for error in errors]
     for name in settings.skill_keywords:
         if not skills.get_skill(name) and all(error.name != name for error in errors):
@@ -93,9 +100,7 @@ def build_agent(
     limits = {k: v for k, v in _given(settings).items() if k in AgentConfig.__dataclass_fields__}
     turns, options = settings.max_turns, dict[str, Any]()
     if settings.way_of_working == "routed":
-        keywords = {k: v for k, v in settings.skill_keywords.items() if skills.get_skill(k)}
-        options |= {"skill_keywords": keywords, "tool_routes": _routes(settings, tools)}
-        options["thinking"] = settings.thinking
+        options = {"tool_routes": _routes(settings, tools), "thinking": settings.thinking}
     for model in (settings, *settings.sub_agents):
         keep_secret(model.api_key)
     return _STRATEGIES[settings.way_of_working](
@@ -103,7 +108,7 @@ def build_agent(
         llm_for(settings),
         system_prompt=settings.system_prompt,
         tools=[*tools, *(_sub_agent(sub, settings, tools) for sub in settings.sub_agents)],
-        skills=skills,
+        skills=skills._with_keywords(settings.skill_keywords),
         config=AgentConfig(max_tool_iterations=turns, max_react_steps=turns, **limits),
         store=store,
         **options,

@@ -17,10 +17,11 @@ from ..contracts.errors import ConfigError
 from ..contracts.redaction import keep_secret
 from ..permission.rules import read_rule
 from ..yaml_text import Keys, parse_yaml, read_text
-from .settings import Amount, Count, Limits, Permissions, Route, Settings
+from .settings import Amount, Count, Limits, Permissions, Route, Server, Settings
 
 _SECTIONS = {"limits": Limits, "permissions": Permissions}
 _PASTED = "mcpServers"
+_RULE_KEYS = {(*at, key) for at in ((), ("permissions",)) for key in ("allow", "ask", "deny")}
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 _UNSET = ("", "~", "null")
@@ -43,8 +44,16 @@ def load_settings(folder: Path) -> Settings:
 
 
 def read_as(kind: Any, path: Path) -> Any:
-    reader = _Reader(read_text(path), str(path))
+    reader = _Reader(_admit_json(read_text(path)), str(path))
     return reader.read(kind, reader.document.data or "", ())
+
+
+def _admit_json(text: str) -> str:
+    """Among YAML's keys a pasted block needs a key too, and no tab before a closing bracket."""
+    if not re.search(r"(?m)^\w", text):
+        return text
+    text = re.sub(rf'(?m)^(?=\{{\s*"{_PASTED}")', f"{_PASTED}: ", text)
+    return re.sub(r"(?m)^\t+(?=[\]}])", " ", text)
 
 
 def hint(name: str, known: Collection[str]) -> str:
@@ -58,6 +67,7 @@ class _Reader:
         # The wanted type decides what a value means, so a keyword such as 3.10 stays as written.
         self.document = parse_yaml(text, source, strings=True)
         self._guessed = parse_yaml(text, source).data
+        self._servers: set[str] = set()
 
     def read(self, kind: Any, value: Any, keys: Keys) -> Any:
         if get_origin(kind) in (Union, UnionType):
@@ -78,6 +88,8 @@ class _Reader:
     def _list(self, kind: Any, value: Any, keys: Keys) -> tuple[Any, ...]:
         if isinstance(value, list):
             return tuple(self.read(kind, item, (*keys, i)) for i, item in enumerate(value))
+        if kind is Server and isinstance(value, dict) and _PASTED in value:
+            return self._list(kind, value[_PASTED], (*keys, _PASTED))
         if isinstance(value, dict) and "name" in getattr(kind, "__dataclass_fields__", ()):
             named = ((name, self._mapping(item, (*keys, name))) for name, item in value.items())
             return tuple(self.read(kind, {"name": n, **item}, (*keys, n)) for n, item in named)
@@ -90,6 +102,16 @@ class _Reader:
         for field in fields(kind):
             if field.name not in values and field.default is field.default_factory is MISSING:
                 raise self._error(f"needs the key {field.name}.", keys)
+        for number, pattern in enumerate(values.get("patterns", ())):
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                fault = f"has a bad pattern: {error}. Write (?P<argument>...)."
+                raise self._error(fault, (*keys, "patterns", number)) from None
+        if kind is Server and values.get("name"):
+            if values["name"] in self._servers:
+                raise self._error(f"has two servers named {values['name']}. Rename one.", keys)
+            self._servers.add(values["name"])
         return kind(**values)
 
     def _fields(self, kind: type, value: Any, keys: Keys) -> dict[str, Any]:
@@ -99,7 +121,7 @@ class _Reader:
         for key, item in self._mapping(value, keys).items():
             here = (*keys, key)
             if key not in known and key not in extra:
-                if keys[:1] == (_PASTED,) and not difflib.get_close_matches(key, known, 1, 0.8):
+                if _PASTED in keys and not difflib.get_close_matches(key, known, 1, 0.85):
                     continue  # a setting of the program that the block was copied from
                 raise self._error(f"is not a key here. {hint(key, [*known, *extra])}", here)
             if item in _UNSET:
@@ -126,7 +148,7 @@ class _Reader:
             raise self._error("must be one value. Put quotes around text with brackets.", keys)
         text = self._expand(value, keys)
         try:
-            if {"allow", "ask", "deny"} & set(keys[:2]) and keys[0] != "skill_keywords":
+            if {keys[:1], keys[:2]} & _RULE_KEYS:
                 read_rule(text)
             plain = _SWITCH.get(text.lower(), text) if kind is bool else text
             return msgspec.convert(plain, kind, strict=False)
@@ -143,12 +165,16 @@ class _Reader:
             if escaped:
                 return found[0][1:]
             if default is None and name not in os.environ:
-                fix = f"Set it, or write ${{{name}:-default}}."
+                fix = f"Set it, or write ${{{name}:-default}}, or $${{{name}}} for that text."
                 raise self._error(f"uses the variable {name}, which is not set. {fix}", keys)
             text = os.environ.get(name) or default or ""
             keep_secret(text if _SECRET_NAME.search(name) else None)
             return text
 
+        if isinstance(value, list):
+            return [self._expand(item, keys) for item in value]
+        if isinstance(value, dict):
+            return {key: self._expand(item, keys) for key, item in value.items()}
         return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
 
     def _error(self, fault: str, keys: Keys) -> ConfigError:

@@ -35,6 +35,7 @@ class Toolbox(ToolRegistry):
         super().__init__()
         self.sources: dict[str, str] = {}
         self.errors: list[Fault] = []
+        self.servers_skipped = False  # so a name that starts with mcp_ cannot be checked
 
     def add(self, tools: Iterable[Any], source: str) -> None:
         for given in tools:
@@ -147,7 +148,8 @@ def _own_code(settings: Settings) -> Iterator[Path]:
         return
     if not settings.workspace.resolve().is_relative_to(folder):
         yield folder
-    yield from (folder / name for name in ("config.yaml", "tools", "skills", "__pycache__"))
+    for name in ("config.yaml", "cases.yaml", "tools", "skills", "__pycache__"):
+        yield folder / name
     for pattern in ("*.py", "tools/*", "skills/*"):  # any of them may be a link to elsewhere
         yield from folder.glob(pattern)
     for server in settings.mcp_servers:

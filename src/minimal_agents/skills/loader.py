@@ -1,7 +1,9 @@
 """A collection of skills, and what could not be loaded."""
 
+import copy
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,8 @@ class SkillError(NamedTuple):
 
 class SkillLoader:
     """Takes folders, files and `Skill` values. Where two have one name, the earlier wins."""
+
+    _more_keywords: tuple[tuple[str, Sequence[str]], ...] = ()
 
     def __init__(self, *sources: Source, skills_dir: Source | None = None) -> None:
         self.sources = sources if skills_dir is None else (skills_dir, *sources)
@@ -49,6 +53,7 @@ class SkillLoader:
             except ConfigError as error:
                 self.errors.append(_error(skill, str(error)))
         self._skills = usable
+        self._add_keywords()
 
     def __iter__(self) -> Iterator[Skill]:
         return iter(self._skills.values())
@@ -97,6 +102,22 @@ class SkillLoader:
             for name in skill.tool_names
             if name not in available and name not in brought
         ]
+
+    def _with_keywords(self, keywords: Mapping[str, Sequence[str]]) -> "SkillLoader":
+        """A loader in which the named skills have more keywords. This one is left as it is."""
+        if not keywords:
+            return self
+        other = copy.copy(self)
+        other._more_keywords = (*self._more_keywords, *keywords.items())
+        other._skills, other._index = dict(self._skills), None
+        other._add_keywords()
+        return other
+
+    def _add_keywords(self) -> None:
+        for name, words in self._more_keywords:
+            if skill := self.get_skill(name):
+                merged = tuple(dict.fromkeys((*skill.keywords, *words)))
+                self._skills[skill.name] = replace(skill, keywords=merged)
 
     def _read(self, source: str | os.PathLike[str], seen: set[Path]) -> Iterator[Skill]:
         from .files import default_name, read_skill, skill_files
