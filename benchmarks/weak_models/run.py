@@ -18,9 +18,9 @@ from pathlib import Path
 import held_out
 import tuning
 
-from minimal_agents import HelloAgentsLLM
-from minimal_agents.cli.settings import agent_for
+from minimal_agents.cli.loading import open_agent
 from minimal_agents.contracts import events as ev
+from minimal_agents.folder.settings import Settings
 from minimal_agents.session.stores import open_store
 from minimal_agents.threads import block_on
 
@@ -35,20 +35,20 @@ def attempt(task, files, options, folder):
         (workspace / name).parent.mkdir(parents=True, exist_ok=True)
         (workspace / name).write_text(text, "utf-8")
     os.environ["MINIMAL_AGENTS_HOME"] = str(folder / "home")
-    settings = {
-        "workspace": str(workspace),
-        "db": [options.chinook] if task.database else [],
-        "model": options.model,
-        "mode": "auto" if task.writes else "ask",
-        "max_turns": MAX_TURNS,
-    }
-    store = open_store(folder / "log.db")
-    agent = agent_for(settings, store)
-    agent.llm = HelloAgentsLLM(
-        options.model, calling=options.calling, temperature=0, max_tokens=MAX_TOKENS
+    settings = Settings(
+        workspace=workspace,
+        databases=(options.chinook,) if task.database else (),
+        mode="auto" if task.writes else "ask",
+        model=options.model,
+        calling=options.calling,
+        temperature=0,
+        max_tokens=MAX_TOKENS,
+        max_turns=MAX_TURNS,
     )
+    store = open_store(folder / "log.db")
     began = time.monotonic()
-    result = block_on(agent.session().send(task.question))
+    with open_agent(settings, store) as agent:
+        result = block_on(agent.session().send(task.question))
     events = store.read(result.session)
     calls = [[e.tool, e.arguments] for e in events if isinstance(e, ev.ToolProposed)]
     replies = [e.response for e in events if isinstance(e, ev.ModelAnswered)]

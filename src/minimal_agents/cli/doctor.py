@@ -17,6 +17,7 @@ from ..folder import assembly
 from ..folder.settings import Settings
 from ..folder.toolbox import Toolbox
 from ..providers.calling import CALLINGS
+from ..runtime.accounts import price_of
 from ..threads import block_on
 from ..tools import Tool, ToolExample, tool
 from ..tools.builtin.sandbox import Sandbox
@@ -32,6 +33,7 @@ _PROBES: tuple[tuple[str, list[str], str], ...] = (
     ("包裹 9052 现在在哪里？", ["track_parcel"], "Lyon"),
     ("What is the capital of Italy?", [], "Rome"),
 )
+_SECONDS_A_PROBE = 120
 
 
 class Finding(NamedTuple):
@@ -63,21 +65,33 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
             specs = [made.to_spec() for made in tools]
         yield _sandbox(settings)
         name = "endpoint"
-        llm = assembly.llm_for(settings)
-        began = time.monotonic()
-        reply = llm.complete([{"role": "user", "content": "Say OK."}])
-        took = time.monotonic() - began
-        yield Finding(name, "ok", f"{reply.model or llm.model} answered in {took:.1f} s")
+        llm = assembly.llm_for(settings.overridden({"fallbacks": ()}))  # they would hide an outage
+        yield _answers(name, llm)
+        for spare in assembly.llm_for(settings)._stand_ins():
+            try:
+                yield _answers(f"fallback {spare.model}", spare)
+            except AgentError as error:
+                yield Finding(f"fallback {spare.model}", "error", str(error))
     except AgentError as error:
         yield Finding(name, "error", str(error))
         return
+    if settings.max_cost is not None and not price_of(settings.prices, llm._model().name):
+        yield Finding("prices", "error", f"max_cost is set, but {llm.model} has no price")
     fixed = estimate(settings.system_prompt or DEFAULT_SYSTEM_PROMPT) + estimate_tools(specs)
-    yield _context(settings.context_window or block_on(window_of(llm._model())), fixed)
+    yield _context(settings.context_window, block_on(window_of(llm._model())), fixed)
     yield from _callings(settings)
+
+
+def _answers(name: str, llm: HelloAgentsLLM) -> Finding:
+    began = time.monotonic()
+    reply = llm.complete([{"role": "user", "content": "Say OK."}])
+    took = time.monotonic() - began
+    return Finding(name, "ok", f"{reply.model or llm.model} answered in {took:.1f} s")
 
 
 def _loaded(settings: Settings, tools: Toolbox) -> Iterator[Finding]:
     skills = skills_for(settings)
+    assembly.build_agent(settings, tools, skills)  # which checks rules, prices and sub-agents
     yield Finding("config", "ok", f"{len(tools.sources)} tools, {len(skills.list_skills())} skills")
     faults = [*tools.errors, *assembly.faults_of_skills(settings, skills, tools)]
     for fault in faults:
@@ -95,14 +109,18 @@ def _sandbox(settings: Settings) -> Finding:
     return Finding("sandbox", "ok", "bubblewrap works")
 
 
-def _context(window: int | None, fixed: int) -> Finding:
+def _context(given: int | None, told: int | None, fixed: int) -> Finding:
     used = f"the system prompt and tools take about {fixed:,}"
-    if window is None:
-        return Finding(
-            "context", "warning", f"the window is unknown (see --context-window); {used}"
-        )
-    cramped = fixed > window // 2
-    return Finding("context", "warning" if cramped else "ok", f"{window:,} tokens; {used}")
+    if not (window := given or told):
+        status, detail = "warning", f"the window is unknown (see --context-window); {used}"
+    elif fixed > window // 2:
+        status = "error" if fixed >= window else "warning"
+        detail = f"{window:,} tokens, and {used}; use a larger window or fewer tools"
+    elif told and told < window:
+        status, detail = "warning", f"set to {window:,} tokens, but the model may have {told:,}"
+    else:
+        status, detail = "ok", f"{window:,} tokens; {used}"
+    return Finding("context", status, detail)
 
 
 def _callings(settings: Settings) -> Iterator[Finding]:
@@ -110,22 +128,26 @@ def _callings(settings: Settings) -> Iterator[Finding]:
     for calling in CALLINGS:
         llm = assembly.llm_for(settings.overridden({"calling": calling, "fallbacks": ()}))
         began = time.monotonic()
-        scores[calling] = sum(block_on(_solves(llm, *probe)) for probe in _PROBES)
+        solved, failures = zip(*(block_on(_try(llm, *probe)) for probe in _PROBES), strict=True)
+        scores[calling] = sum(solved)
         detail = f"{scores[calling]} of {len(_PROBES)} tasks in {time.monotonic() - began:.0f} s"
-        yield Finding(f"{calling} calls", "ok" if scores[calling] else "warning", detail)
+        status = "ok" if scores[calling] > 1 else "warning"  # one task needs no tool
+        yield Finding(f"{calling} calls", status, "; ".join(filter(None, (detail, max(failures)))))
     best = max(scores, key=scores.__getitem__)  # on a tie, the first and plainest
-    if scores[best] > 1:  # one task needs no tool
+    if scores[best] > 1:
         yield Finding("advice", "ok", f"use --calling {best}")
     else:
         yield Finding("advice", "error", "this model used no tool well in any way; try another")
 
 
-async def _solves(llm: HelloAgentsLLM, task: str, needed: list[str], expected: str) -> bool:
-    config = AgentConfig(max_tool_iterations=3)
+async def _try(llm: HelloAgentsLLM, task: str, needs: list[str], answer: str) -> tuple[bool, str]:
+    """Whether the model solved the task, and the error if the run failed."""
+    config = AgentConfig(max_tool_iterations=3, max_seconds=_SECONDS_A_PROBE)
     session = MinimalAgent("doctor", llm, tools=_probe_tools(), config=config).session()
     result = await session.send(task)
     called = [event.tool for event in session.events() if isinstance(event, ev.ToolProposed)]
-    return result.status == "done" and called == needed and expected.lower() in result.text.lower()
+    solved = result.status == "done" and called == needs and answer.lower() in result.text.lower()
+    return solved, result.text if result.status == "failed" else ""
 
 
 def _probe_tools() -> list[Tool]:

@@ -9,7 +9,7 @@ from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..providers.backend import BackendModel
-from ..providers.connect import connect
+from ..providers.connect import connect, is_bare_name
 from ..providers.fallback import FallbackModel
 from ..providers.scripted import ScriptedLLMBackend
 from ..runtime.asking import Prompt
@@ -96,9 +96,18 @@ class HelloAgentsLLM:
         # The attributes are public, so they may have been changed since the last call.
         source = (self.backend, self.model, self.base_url, self.api_key)
         if self._connected is None or self._connected[0] != source:
-            models = [self._first_choice(), *(as_llm(llm)._for_agent() for llm in self._fallbacks)]
+            models = [self._first_choice(), *(llm._for_agent() for llm in self._stand_ins())]
             self._connected = source, FallbackModel(models) if models[1:] else models[0]
         return self._connected[1]
+
+    def _stand_ins(self) -> list["HelloAgentsLLM"]:
+        """A name without a provider is another model on this one's server."""
+        here: dict[str, Any] = {"base_url": self.base_url, "api_key": self.api_key}
+        here |= {"calling": self._calling, "profile": self._profile}
+        return [
+            HelloAgentsLLM(llm, **here) if self.base_url and is_bare_name(llm) else as_llm(llm)
+            for llm in self._fallbacks
+        ]
 
     def _first_choice(self) -> Model:
         if self.backend is not None:

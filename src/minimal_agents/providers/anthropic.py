@@ -1,7 +1,6 @@
 """The Anthropic Messages wire format, for Anthropic itself and for compatible gateways."""
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,6 +23,7 @@ _BAD_THINKING = re.compile(r"signature|thinking.*(modified|bound|invalid)|invali
 
 class AnthropicMessages(Wire):
     path = "/v1/messages"
+    reader = AnthropicReply
     # What this server has taught us by refusing it.
     _takes_cache_markers = True
     _refused_schema: dict[str, Any] | None = None
@@ -71,9 +71,14 @@ class AnthropicMessages(Wire):
                 for block in kept
                 if block["type"] != "text" or block.get("text", "").strip()
             ]
+        # The text was changed, as when a call was recovered from it. That may void a signature.
         filler = self.profile.reasoning_filler
-        thinking = [{"type": "thinking", "thinking": filler, "signature": ""}]
-        return [*([] if filler is None else thinking), *_text(message.content), *uses]
+        thinking = [block for block in kept if block["type"] == "thinking"]
+        if filler is None:
+            thinking = [block for block in thinking if not block.get("signature")]
+        elif not thinking:
+            thinking = [{"type": "thinking", "thinking": filler, "signature": ""}]
+        return [*thinking, *_text(message.content), *uses]
 
     def history(self, request: Request) -> list[bytes]:
         """The cache marker is spliced into the last block, so that what is kept has none."""
@@ -86,11 +91,6 @@ class AnthropicMessages(Wire):
     def _marker(self, request: Request) -> Any:
         marker = self.options(request).get("cache_control", {"type": "ephemeral"})
         return self._takes_cache_markers and marker
-
-    def reader(
-        self, emit: Emit, offered: Collection[str], output_cap: int | None
-    ) -> AnthropicReply:
-        return AnthropicReply(emit, self.origin, output_cap)
 
     def _bindings(self, request: Request) -> Bindings:
         bindings: Bindings = request.memo.setdefault((self.origin, Bindings), Bindings(self.origin))
@@ -112,7 +112,10 @@ class AnthropicMessages(Wire):
             self._takes_cache_markers = False
             if "system" in fields:
                 fields["system"] = self.fields(request)["system"]
-        elif "passed back" in said and self.profile.reasoning_filler is None:
+        elif (
+            re.search("passed back|reasoning_content is missing", said)
+            and self.profile.reasoning_filler is None
+        ):
             self.profile = replace(self.profile, reasoning_filler=" ")
         elif "expected `thinking`" in said and "thinking" in fields:
             del fields["thinking"]  # it cannot begin amid a turn that another model opened

@@ -4,9 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from ..contracts.messages import LLMResponse, Usage
-from ..contracts.model import Emit, ReasoningDelta, TextDelta
+from ..contracts.model import ReasoningDelta, TextDelta
+from .call_assembly import as_ended, read_call
 from .failures import Failure
-from .typed_reply import TypedReply, read_calls, tokens
+from .reader import Reader, tokens
 from .wire_json import decode, whole_characters
 
 _STREAMED_FIELDS = ("text", "thinking", "signature", "partial_json")
@@ -16,10 +17,10 @@ _FAULTS = {
 }
 
 
-class AnthropicReply(TypedReply):
-    def __init__(self, emit: Emit, origin: str, output_cap: int | None) -> None:
-        super().__init__(emit, origin, output_cap)
-        self._blocks: dict[int, dict[str, Any]] = {}
+class AnthropicReply(Reader):
+    def _begin(self) -> None:
+        self._blocks: list[dict[str, Any]] = []
+        self._places: dict[int | None, int] = {}  # gateways leave an index out, or use it again
         self._pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
         self._message: dict[str, Any] = {}
         self._usage: dict[str, Any] = {}
@@ -30,9 +31,9 @@ class AnthropicReply(TypedReply):
             for index, block in enumerate(message.get("content") or ()):
                 self._open(index, block)
         elif kind == "content_block_start":
-            self._open(event["index"], event["content_block"])
+            self._open(event.get("index"), event["content_block"])
         elif kind == "content_block_delta":
-            self._extend(event["index"], event["delta"])
+            self._extend(event.get("index"), event["delta"])
         elif kind == "message_delta":
             self._note(event.get("delta") or {}, event)
         if kind in ("message_stop", "message"):
@@ -44,29 +45,30 @@ class AnthropicReply(TypedReply):
         self._usage |= {name: n for name, n in (counted.get("usage") or {}).items() if n}
         self.finished = "stop_reason" in self._message
 
-    def _open(self, index: int, block: dict[str, Any]) -> None:
-        self._blocks[index] = {"type": "", **{k: v for k, v in block.items() if v is not None}}
+    def _open(self, index: int | None, block: dict[str, Any]) -> None:
+        self._places[index] = self._places[None] = len(self._blocks)
+        self._blocks.append({"type": "", **{k: v for k, v in block.items() if v is not None}})
         self._extend(index, block)
 
-    def _extend(self, index: int, delta: dict[str, Any]) -> None:
-        if index not in self._blocks:
+    def _extend(self, index: int | None, delta: dict[str, Any]) -> None:
+        if (place := self._places.get(index)) is None:
             raise Failure("cut", "the start of a block was lost")
         self.progress += 1
         for field in _STREAMED_FIELDS:
             if (piece := delta.get(field)) and isinstance(piece, str):
-                self._pieces[index, field].append(piece)
+                self._pieces[place, field].append(piece)
         self._show(ReasoningDelta, delta.get("thinking"))
-        if self._blocks[index]["type"] == "text":
+        if self._blocks[place]["type"] == "text":
             self._show(TextDelta, delta.get("text"))
 
     def _whole_blocks(self) -> list[dict[str, Any]]:
-        for (index, field), pieces in self._pieces.items():
-            block, text = self._blocks[index], whole_characters("".join(pieces))
+        for (place, field), pieces in self._pieces.items():
+            block, text = self._blocks[place], whole_characters("".join(pieces))
             if field != "partial_json":
                 block[field] = text
             else:
                 block["input"] = text if block["type"] == "tool_use" else decode(text) or {}
-        return list(self._blocks.values())
+        return self._blocks
 
     def _conclude(self) -> LLMResponse:
         stop, blocks = str(self._message.get("stop_reason", "")), self._whole_blocks()
@@ -76,9 +78,10 @@ class AnthropicReply(TypedReply):
         if stop == "model_context_window_exceeded":
             raise Failure("overflow", stop)
         uses = [b for b in blocks if b["type"] == "tool_use" and stop not in _FAULTS]
-        at_cap = stop == "max_tokens" or self._is_at_cap(self._usage)
-        cut_off = at_cap and blocks[-1:] == uses[-1:]
-        calls = read_calls(((b.get("id"), b.get("name"), b.get("input")) for b in uses), cut_off)
+        usage = _read_usage(self._usage)
+        at_cap = stop == "max_tokens" or self._is_at_cap(usage)
+        calls = [read_call(use.get("id"), use.get("name"), use.get("input")) for use in uses]
+        calls = as_ended(calls, cut_off=at_cap and blocks[-1:] == uses[-1:])
         if not stop and calls and calls[-1].raw:
             raise Failure("cut", "the stream ended inside a tool call")
         # A call's place is kept, and is filled from the message when it is sent back.
@@ -88,11 +91,10 @@ class AnthropicReply(TypedReply):
             text_of(blocks),
             calls,
             "\n\n".join(block["thinking"] for block in blocks if block.get("thinking")),
-            _read_usage(self._usage),
+            usage,
             stop="length" if at_cap else stop,
             fault=_FAULTS.get(stop, ""),
             model=str(self._message.get("model", "")),
-            origin=self._origin,
             opaque=None if plain else {"blocks": kept},
         )
 

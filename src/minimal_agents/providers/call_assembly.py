@@ -45,6 +45,8 @@ class CallAssembly:
         if not (call_id or name or arguments or extra):
             return False
         index = entry.get("index")
+        if call_id and self._repeats(index, call_id, arguments):
+            arguments = ""
         draft = self._continued(index, call_id, name, arguments)
         if draft is None:
             draft = _Draft()
@@ -61,6 +63,13 @@ class CallAssembly:
         if extra:
             draft.opaque = {"extra_content": extra}
         return True
+
+    def _repeats(self, index: int | None, call_id: str, arguments: str) -> bool:
+        """Some servers close a streamed call by sending the whole of it again."""
+        drafts = self._drafts[-1:] if index is None else [self._at_index.get(index, _Draft())]
+        return any(
+            d.id == call_id and d.is_whole() and "".join(d.pieces) == arguments for d in drafts
+        )
 
     def _continued(self, index: int | None, call_id: str, name: str, text: str) -> _Draft | None:
         """The call that this entry adds to, or None if it opens another."""
@@ -95,9 +104,21 @@ class CallAssembly:
             for draft in self._drafts
             if draft.name or draft.pieces
         ]
-        if cut_off and calls:  # even valid JSON: a server may have closed it for the model
-            calls[-1] = replace(calls[-1], fault=CUT_OFF)
-        return with_ids(calls)
+        return as_ended(calls, cut_off)
+
+
+def as_ended(calls: list[ToolCall], cut_off: bool) -> list[ToolCall]:
+    """The calls of one reply. `cut_off` says that the last was still being written."""
+    if calls and cut_off:  # even valid JSON: a server may have closed it for the model
+        calls[-1] = replace(calls[-1], fault=CUT_OFF)
+    elif calls and calls[-1].raw and not calls[-1].raw.rstrip().endswith("}"):
+        hint = "If they were cut off at the output limit, do the work in smaller pieces."
+        calls[-1] = replace(calls[-1], fault=f"{calls[-1].fault} {hint}")
+    return with_ids(calls)
+
+
+def read_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
+    return ToolCall.read(str(call_id or ""), str(name or ""), arguments)
 
 
 def with_ids(calls: Iterable[ToolCall]) -> list[ToolCall]:

@@ -1,6 +1,6 @@
 """The Chat Completions wire format, which nearly every server speaks."""
 
-from collections.abc import Collection
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,15 +12,17 @@ from ..contracts.tools import ToolSpec
 from .chat_reply import ChatReply
 from .failures import Failure
 from .history import Turn
-from .leaked_calls import recover_calls
+from .profiles import PROFILES
 from .tool_menu import legal_name
 from .wire import Wire
 
 _REMEMBERED_SCHEMAS = 64
+_ABOUT_REASONING = re.compile(r"reasoning_(content|details)|['\"`.\[]reasoning\b")
 
 
 class ChatCompletions(Wire):
     path = "/chat/completions"
+    reader = ChatReply
     # What this server has taught us by refusing it.
     _takes_stream_options = True
     _refused_schemas: tuple[dict[str, Any] | None, ...] = ()
@@ -83,21 +85,11 @@ class ChatCompletions(Wire):
                 entry["content"] = None if profile.null_content else ""
         return entry
 
-    def reader(self, emit: Emit, offered: Collection[str], output_cap: int | None) -> ChatReply:
-        thinking = self.profile.starts_thinking
-        return ChatReply(
-            emit, offered, origin=self.origin, output_cap=output_cap, starts_thinking=thinking
-        )
-
-    def finish(self, reply: LLMResponse, tools: dict[str, ToolSpec]) -> LLMResponse:
-        as_offered = [t if t.name == name else replace(t, name=name) for name, t in tools.items()]
-        return super().finish(recover_calls(reply, as_offered), tools)
-
     def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
         """Ask again without what we added of our own accord. The user's options stay."""
         said, profile = failure.detail.lower(), self.profile
         about_schema = any(word in said for word in ("schema", "grammar", "_format"))
-        if not failure.status or not (failure.fault == "bad_request" or about_schema):
+        if not (failure.fault == "bad_request" or (failure.status and about_schema)):
             return False
         if "stream_options" in fields and ("stream_options" in said or "_usage" in said):
             self._takes_stream_options = False
@@ -105,8 +97,11 @@ class ChatCompletions(Wire):
         elif "max_tokens" in fields and "'max_completion_tokens' instead" in said:
             self.profile = replace(profile, cap_field="max_completion_tokens")
             fields["max_completion_tokens"] = fields.pop("max_tokens")
-        elif "reasoning_content" in said:
-            if "missing" in said or "passed back" in said:
+        elif "thought_signature" in said and "missing" in said:  # Gemini behind a gateway
+            self.profile = replace(profile, signature_filler=PROFILES["gemini"].signature_filler)
+            return False
+        elif _ABOUT_REASONING.search(said):
+            if re.search("missing|passed back|required", said):
                 filler = profile.reasoning_filler or " "
                 self.profile = replace(profile, returns_reasoning=True, reasoning_filler=filler)
             else:

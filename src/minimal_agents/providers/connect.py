@@ -38,6 +38,10 @@ def connect(
     return with_calling(model, calling)
 
 
+def is_bare_name(spec: object) -> bool:
+    return isinstance(spec, str) and spec.partition(":")[0].lower() not in (*PROFILES, "local")
+
+
 def _speaker(wire: str) -> type[Wire]:
     if wire == "responses":
         from .responses import Responses
@@ -59,7 +63,7 @@ def locate(
     name = name.strip() if named else spec
     if not name:
         raise ConfigError(
-            f"The model spec {spec!r} names no model; write one such as deepseek:deepseek-chat."
+            f"The model spec {spec!r} names no model; write one such as deepseek:deepseek-flash."
         )
     general_url = environment.get("LLM_BASE_URL", "").strip()
     if not (named or base_url or general_url) and _OPENAI_NAME.match(name):

@@ -60,7 +60,7 @@ class Endpoint:
         if not self.base_url:
             raise ModelError(
                 f"No server is set for the model {model!r}; set LLM_BASE_URL, or name a provider "
-                "as in deepseek:deepseek-chat.",
+                "as in deepseek:deepseek-flash.",
                 "unreachable",
             )
         if not _is_web_address(self.base_url):

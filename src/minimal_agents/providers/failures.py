@@ -35,13 +35,14 @@ class Failure(Exception):
 
 # The first match wins, so the narrow wordings come before those that they resemble.
 _WORDINGS: list[tuple[ModelFault, str]] = [
-    ("rate_limit", r"error-code#token-limit"),
+    ("rate_limit", r"#token-limit|(?<!free )allocated quota exceeded"),
     ("quota", r"limit: 0\b|perday|per[ -]day"),
     ("rate_limit", r"perminute|rate_limit_reached|rate limit reached"),
     (
         "quota",
         r"insufficient[_ ](quota|balance|credits)|exceeded_current_quota|arrearage"
-        r"|credit balance is too low|code=1113\b|余额不足",
+        r"|credit balance is too low|code=1113\b|余额不足|freetieronly|free allocated quota"
+        r"|billing_hard_limit|usage[ _]limit|key limit exceeded",
     ),
     (
         "moderation",
@@ -55,7 +56,8 @@ _WORDINGS: list[tuple[ModelFault, str]] = [
         r"|exceeded model token limit|exceeds max length|input token count.{0,30}exceeds"
         r"|only supports up to \d|context length of only|context size has been exceeded"
         r"|greater than the context length|context[ _]window[ _]exceed|no user query found"
-        r"|maximum allowed input length|longer than the (maximum model|model.s context) length",
+        r"|maximum allowed input length|longer than the (maximum model|model.s context) length"
+        r"|input is too long|maximum prompt length|reduce the length of the messages",
     ),
     ("auth", r"invalid[_ -](x-)?api[_ -]?key|incorrect api key|api key not valid|authentication_"),
     (
@@ -147,8 +149,8 @@ _SENTENCES: dict[ModelFault, str] = {
     "quota": "The account at {server} has no credit or quota left ({detail}); top it up or use "
     "another model.",
     "rate_limit": "{server} is limiting the rate of requests ({detail}); try again later.",
-    "moderation": "The content filter at {server} refused the conversation ({detail}); reword or "
-    "remove the text that it objects to.",
+    "moderation": "The content filter at {server} refused the conversation ({detail}); the text "
+    "stays in the session, so rewind that turn and reword it.",
     "bad_request": "{server} refused the request ({detail}); change the option or tool that it "
     "names.",
     "server": "{server} failed ({detail}); try again later, or read its log if you run it.",

@@ -36,10 +36,13 @@ class FallbackModel:
                 reply = await model.respond(request, emit)
                 return reply if reply.model else replace(reply, model=model.name)
             except ModelError as error:
-                if error.fault not in _OUTAGES:
+                if error.fault == "overflow":  # compacted for this model, and asked again
                     raise
-                self._resting[id(model)] = time.monotonic() + _REST_SECONDS
                 problems.append(f"{model.name}: {error}")
-                if not models:
+                if outage := error.fault in _OUTAGES:
+                    self._resting[id(model)] = time.monotonic() + _REST_SECONDS
+                else:  # a stand-in that cannot work must not keep the first choice waiting
+                    self._resting.clear()
+                if not (outage and models):
                     raise ModelError(" ".join(problems), error.fault) from error
                 emit(Retrying(f"{problems[-1]} Switching to {models[0].name}."))

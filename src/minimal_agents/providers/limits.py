@@ -3,10 +3,10 @@
 import re
 
 _WINDOW = re.compile(
-    r"(?:maximum context length (?:is|of)|context length of only|model token limit:|n_ctx:"
+    r"(?:maximum (?:context|prompt) length (?:is|of)|context length of only|model token limit:"
     r"|input length should be \[1,|only supports up to|context limit: \d+ \+ \d+ >|tokens >"
     r"|available context size|tokens allowed|allowed input length of|maximum model length of"
-    r"|model.s context length|configured limit of) \(?(\d{3,9})\b"
+    r"|model.s context length|configured limit of|n_ctx:) \(?(\d{3,9})\b"
 )
 _INPUT = re.compile(
     r"(\d+) (?:tokens )?(?:in the messages|in your prompt|of text input|from the input)"

@@ -46,7 +46,7 @@ PROFILES = {
         "api.openai.com/v1", "OPENAI", wire="responses", cap_field="max_completion_tokens"
     ),
     "anthropic": _hosted("api.anthropic.com/v1", "ANTHROPIC", wire="messages"),
-    "deepseek": _hosted("api.deepseek.com/v1", "DEEPSEEK", images=False, reasoning_filler=" "),
+    "deepseek": _hosted("api.deepseek.com/v1", "DEEPSEEK", reasoning_filler=" "),
     "dashscope": _hosted("dashscope.aliyuncs.com/compatible-mode/v1", "DASHSCOPE"),
     "moonshot": _hosted("api.moonshot.cn/v1", "MOONSHOT", schemas="simple", reasoning_filler=" "),
     "zhipu": _hosted("open.bigmodel.cn/api/paas/v4", "ZHIPUAI"),
@@ -68,6 +68,11 @@ _OTHER_SITES = {
     "api.moonshot.ai": "moonshot",
     "api.z.ai": "zhipu",
 }
+_ENDINGS = {  # of a base URL that tells its own wire format
+    "chat": "/chat/completions",
+    "responses": "/responses",
+    "messages": "(/anthropic(/v1)?|/v1/messages)",
+}
 
 # (the provider, or "" for any; a pattern in the model's name; fields). Later rows win.
 # Windows are on the low side, which only makes compaction start sooner.
@@ -76,6 +81,8 @@ _FAMILIES: list[tuple[str, str, dict[str, Any]]] = [
     ("openai", r"^(gpt-4o|gpt-4\.1|gpt-4-turbo|gpt-[5-9]|o[1-9])", {"window": 128_000}),
     ("anthropic", r"^claude", {"window": 200_000}),
     ("deepseek", r"^deepseek", {"window": 128_000}),
+    ("deepseek", r"^deepseek-(flash|v[4-9])", {"window": 1_000_000}),
+    ("deepseek", r"^deepseek-(chat|reasoner|v4-pro)", {"images": False}),
     ("dashscope", r"^qwen(3|-plus|-turbo|-flash)", {"window": 128_000}),
     ("moonshot", r"^kimi|-128k", {"window": 128_000}),
     ("moonshot", r"^moonshot-v1", {"reasoning_filler": None}),
@@ -107,8 +114,9 @@ def profile_at(url: str, named: Profile | None = None) -> Profile:
     if named is PROFILES["openai"] and not vendor:  # "compatible" means Chat Completions
         named = None
     profile = vendor or named or PROFILES.get(by_port) or Profile()
-    if re.search(r"/anthropic(/v1)?/?$", url):
-        return replace(profile, wire="messages")
+    for wire, ending in _ENDINGS.items():
+        if re.search(rf"{ending}/*(\?|$)", url):
+            return replace(profile, wire=wire)
     return profile
 
 

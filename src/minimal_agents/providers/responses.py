@@ -1,11 +1,10 @@
 """The OpenAI Responses wire format. The server stores nothing: the log is the only history."""
 
 import re
-from collections.abc import Collection
 from typing import Any
 
 from ..contracts.messages import Message
-from ..contracts.model import Emit, Request
+from ..contracts.model import Request
 from ..contracts.tools import ToolSpec
 from .failures import Failure
 from .history import Turn
@@ -19,6 +18,7 @@ _BAD_REASONING = re.compile(r"encrypted.content|item.*(reasoning|not found)|reas
 
 class Responses(Wire):
     path = "/responses"
+    reader = ResponsesReply
     history_field = "input"
     # What this server has taught us by refusing it.
     _takes_include = True
@@ -72,11 +72,6 @@ class Responses(Wire):
     def _can_return(self, thought: dict[str, Any]) -> bool:
         whole = thought.get("encrypted_content") or thought.get("content")
         return bool(whole) and hash(encode(thought)) not in self._refused_reasoning
-
-    def reader(
-        self, emit: Emit, offered: Collection[str], output_cap: int | None
-    ) -> ResponsesReply:
-        return ResponsesReply(emit, self.origin, output_cap)
 
     def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
         said = failure.detail.lower()

@@ -4,9 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from ..contracts.messages import LLMResponse, Usage
-from ..contracts.model import Emit, ReasoningDelta, TextDelta
+from ..contracts.model import ReasoningDelta, TextDelta
+from .call_assembly import as_ended, read_call
 from .failures import Failure, classify
-from .typed_reply import TypedReply, read_calls, tokens
+from .reader import Reader, tokens
 from .wire_json import whole_characters
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response")
@@ -19,9 +20,9 @@ _DELTAS: dict[str, type[TextDelta | ReasoningDelta] | None] = {
 }
 
 
-class ResponsesReply(TypedReply):
-    def __init__(self, emit: Emit, origin: str, output_cap: int | None) -> None:
-        super().__init__(emit, origin, output_cap)
+class ResponsesReply(Reader):
+    def _begin(self) -> None:
+        self._places: dict[int, int] = {}
         self._begun: dict[int, dict[str, Any]] = {}
         self._done: dict[int, dict[str, Any]] = {}
         self._pieces: dict[int, list[str]] = defaultdict(list)
@@ -30,7 +31,7 @@ class ResponsesReply(TypedReply):
         self._status = ""
 
     def _read(self, kind: str, event: dict[str, Any]) -> None:
-        index = event.get("output_index") or 0
+        index = self._place(kind, event)
         if kind in _DELTAS:
             self._pieces[index].append(event["delta"])
             if delta := _DELTAS[kind]:
@@ -50,6 +51,16 @@ class ResponsesReply(TypedReply):
         else:
             return
         self.progress += 1
+
+    def _place(self, kind: str, event: dict[str, Any]) -> int:
+        """Gateways leave an item's index out, or use it again."""
+        index = event.get("output_index") or 0
+        place = self._places.get(index, index)
+        if kind in ("response.output_item.added", "response.output_item.done"):
+            other = self._done.get(place) or (kind.endswith("added") and self._begun.get(place))
+            if other and other != event["item"]:
+                place = self._places[index] = max({*self._begun, *self._done}) + 1
+        return place
 
     def _items(self, final: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Some gateways leave the final list empty, and others send no item as done."""
@@ -82,29 +93,31 @@ class ResponsesReply(TypedReply):
         reason = (response.get("incomplete_details") or {}).get("reason") or status
         if reason == "content_filter":
             raise Failure("moderation", "the reply ended with content_filter")
-        items, usage = self._items(response.get("output") or []), response.get("usage")
+        items, usage = self._items(response.get("output") or []), _read_usage(response.get("usage"))
         uses = [item for item in items if item["type"] == "function_call"]
         at_cap = status == "incomplete" or self._is_at_cap(usage)
-        cut_off = at_cap and items[-1:] == uses[-1:]
-        given = ((use.get("call_id"), use.get("name"), use.get("arguments")) for use in uses)
+        calls = [read_call(u.get("call_id"), u.get("name"), u.get("arguments")) for u in uses]
         # A call's place is kept, and is filled from the message when it is sent back.
         kept = [{**item, "arguments": ""} if item in uses else item for item in items]
         return LLMResponse(
             whole_characters(text_of(items)),
-            read_calls(given, cut_off),
+            as_ended(calls, cut_off=at_cap and items[-1:] == uses[-1:]),
             whole_characters(_reasoning_of(items)),
-            Usage(
-                tokens(usage, "input_tokens"),
-                tokens(usage, "output_tokens"),
-                tokens(usage, "input_tokens_details", "cached_tokens"),
-                tokens(usage, "output_tokens_details", "reasoning_tokens"),
-                tokens(usage, "input_tokens_details", "cache_write_tokens"),
-            ),
+            usage,
             stop="length" if at_cap else status,
             model=str(response.get("model") or ""),
-            origin=self._origin,
             opaque={"items": kept},
         )
+
+
+def _read_usage(usage: Any) -> Usage:
+    return Usage(
+        tokens(usage, "input_tokens"),
+        tokens(usage, "output_tokens"),
+        tokens(usage, "input_tokens_details", "cached_tokens"),
+        tokens(usage, "output_tokens_details", "reasoning_tokens"),
+        tokens(usage, "input_tokens_details", "cache_write_tokens"),
+    )
 
 
 def text_of(items: list[dict[str, Any]]) -> str:

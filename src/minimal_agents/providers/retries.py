@@ -39,7 +39,8 @@ async def with_retries(
             pause = failure.wait
             if pause is None:
                 pause = patience.backoff * 2**tried * random.uniform(0.75, 1)
-                pause *= 4 if failure.fault == "rate_limit" else 1
+                if failure.fault == "rate_limit":  # four pauses outlast a limit by the minute
+                    pause *= 4 * 1.5**tried
             allowed = patience.retries if failure.retries is None else failure.retries
             if tried >= min(allowed, patience.retries) or paused + pause > patience.total_pause:
                 # The failure is not chained: it may quote the key.

@@ -3,10 +3,14 @@
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from ..contracts.messages import LLMResponse
 from ..contracts.model import ReasoningDelta, TextDelta
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _CLOSE_ENDING_A_LINE = re.compile(r"</think>[ \t]*\r?\n")
+_UNCLOSED = "Your reply ended inside <think>. Close it with </think>, then give the answer."
 
 
 class ThinkTags:
@@ -45,6 +49,17 @@ class ThinkTags:
     def end(self) -> Iterator[TextDelta | ReasoningDelta]:
         if self._held:
             yield ReasoningDelta(self._held) if self.thinking else TextDelta(self._held)
+
+
+def without_think_tags(reply: LLMResponse, starts_thinking: bool) -> LLMResponse:
+    tags = ThinkTags(starts_thinking and not reply.reasoning)
+    deltas = [*tags.feed(reply.content), *tags.end()]
+    text = "".join(delta.text for delta in deltas if isinstance(delta, TextDelta))
+    thought = reply.reasoning + "".join(d.text for d in deltas if isinstance(d, ReasoningDelta))
+    if not thought:
+        thought, text = split_unopened(text)
+    fault = _UNCLOSED if tags.thinking and not reply.tool_calls else reply.fault
+    return replace(reply, content=text, reasoning=thought, fault=fault)
 
 
 def split_unopened(text: str) -> tuple[str, str]:

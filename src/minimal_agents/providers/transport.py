@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from typing import Any, Protocol
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -11,6 +10,7 @@ from ..contracts.messages import LLMResponse
 from .connections import session
 from .endpoint import Endpoint
 from .failures import Failure, classify
+from .reader import Reader
 from .retries import Patience
 from .sse import EventStream
 from .wire_json import decode
@@ -21,18 +21,6 @@ _ONE_WRITE_BYTES = 2**16
 _PADDING = b"\xef\xbb\xbf \t\r\n"  # a byte order mark, or white space sent as a keep-alive
 _USAGE_SECONDS = 5  # usage follows the finish reason
 _HANG_UP_SECONDS = 0.25  # reading to the end lets the connection be used again
-
-
-class Reader(Protocol):
-    progress: int  # grows with content, and not with keep-alives
-    finished: bool  # the reply is whole
-    closed: bool  # and not even usage will follow
-
-    def event(self, data: bytes) -> None: ...
-
-    def whole(self, body: dict[str, Any]) -> None: ...
-
-    def result(self) -> LLMResponse: ...
 
 
 class _Blocks(aiohttp.Payload):
@@ -66,7 +54,9 @@ async def post(
             await _send(client, endpoint, path, headers, body, patience) as response,
         ):
             if response.status >= 300:
-                raise await _refusal(response)
+                failure = await _refusal(response)
+                failure.detail += _route(endpoint)  # the refusal may be the proxy's own
+                raise failure
             await _read(response, reader, deadline, patience)
     except TimeoutError:
         if not reader.finished:
@@ -78,6 +68,10 @@ async def post(
     return reader.result()
 
 
+def _route(endpoint: Endpoint) -> str:
+    return f" through the proxy {Endpoint(endpoint.proxy).shown}" if endpoint.proxy else ""
+
+
 async def _send(
     client: aiohttp.ClientSession,
     endpoint: Endpoint,
@@ -87,14 +81,13 @@ async def _send(
     patience: Patience,
     resend: bool = True,
 ) -> aiohttp.ClientResponse:
-    proxy = endpoint.proxy
-    route = f" through the proxy {Endpoint(proxy).shown}" if proxy else ""
+    route = _route(endpoint)
     try:
         return await client.post(
             endpoint.url(path),
             data=_Blocks(body) if sum(map(len, body)) > _ONE_WRITE_BYTES else b"".join(body),
             headers={"Content-Type": "application/json", **headers},
-            proxy=proxy,
+            proxy=endpoint.proxy,
             allow_redirects=False,  # the conversation goes only where the user said
             timeout=aiohttp.ClientTimeout(connect=patience.connect),
         )

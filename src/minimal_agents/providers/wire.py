@@ -3,9 +3,9 @@
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -17,15 +17,14 @@ from ..contracts.tools import ToolSpec
 from .endpoint import Endpoint
 from .failures import Failure, summarise
 from .history import EncodedHistory, Turn
+from .leaked_calls import recover_calls
 from .limits import output_cap_named, room_left, window_named
 from .local_servers import Facts, facts_from
 from .profiles import Profile
+from .reader import Reader
 from .retries import Patience, with_retries
 from .tool_menu import legal_name, simplified
 from .wire_json import encode
-
-if TYPE_CHECKING:
-    from .transport import Reader
 
 _CAP_FIELDS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 _ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal|mmproj|content.{0,30}string|图片")
@@ -37,12 +36,14 @@ _MOST_CHARACTERS_A_TOKEN = 6
 
 class _Menu(NamedTuple):
     tools: Sequence[ToolSpec]
-    by_wire_name: dict[str, ToolSpec]
+    offered: Sequence[ToolSpec]  # the same, under their legal names
+    real_names: dict[str, str]
     encoded: bytes
 
 
 class Wire(ABC):
     path: ClassVar[str]
+    reader: ClassVar[type[Reader]]
     history_field: ClassVar[str] = "messages"
 
     def __init__(
@@ -83,19 +84,8 @@ class Wire(ABC):
         """
 
     @abstractmethod
-    def reader(self, emit: Emit, offered: Collection[str], output_cap: int | None) -> "Reader":
-        """Reads one attempt's reply. Its calls keep their wire names."""
-
     def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
         """Change `fields` and say whether to ask again. A change of `profile` always does."""
-        return False
-
-    def finish(self, reply: LLMResponse, tools: dict[str, ToolSpec]) -> LLMResponse:
-        """Give the calls their tools' real names."""
-        calls = [
-            replace(c, name=tools[c.name].name) if c.name in tools else c for c in reply.tool_calls
-        ]
-        return replace(reply, tool_calls=calls)
 
     def options(self, request: Request) -> dict[str, Any]:
         """What the user set, with `extra_body` merged in."""
@@ -169,7 +159,7 @@ class Wire(ABC):
 
     def _send_less(self, failure: Failure, request: Request, used: Profile) -> bool:
         said = failure.detail.lower()
-        if failure.fault == "overflow" or not failure.status:
+        if failure.fault == "overflow" or (failure.fault == "unreachable" and not failure.status):
             return False
         has_images = self._shows_images(request) and any(m.images for m in request.messages)
         if has_images and _ABOUT_IMAGES.search(said):
@@ -213,15 +203,18 @@ class Wire(ABC):
             problem = f"A model option is not JSON ({error}); pass only plain values."
             raise ModelError(problem, "bad_request") from None
         body = [head, *self.history(request), b"]}"]
-        reader = self.reader(emit, menu.by_wire_name, cap)
+        reader = self.reader(emit, self.origin, cap, menu.real_names, self.profile.starts_thinking)
         headers = self.headers() | self.profile.headers
         reply = await post(self.endpoint, self.path, headers, body, reader, self._patience)
         if self.profile.server in ("ollama", "lmstudio"):
             self._warn_of_dropped_input(request, reply.usage.input_tokens)
-        return self.finish(reply, menu.by_wire_name)
+        reply = recover_calls(reply, menu.offered)
+        calls = [replace(c, name=menu.real_names.get(c.name, c.name)) for c in reply.tool_calls]
+        return replace(reply, tool_calls=calls)
 
     def _warn_of_dropped_input(self, request: Request, read: int) -> None:
-        sent = sum(len(message.content) for message in request.messages)
+        text = "".join(message.content for message in request.messages)
+        sent = (len(text) + len(text.encode(errors="replace"))) // 2  # Chinese counts double
         if read > 1000 and sent > read * _MOST_CHARACTERS_A_TOKEN:
             warnings.warn(
                 f"{self.endpoint.shown} seems to drop part of the conversation; load {self.name} "
@@ -231,16 +224,17 @@ class Wire(ABC):
 
     def _menu(self, request: Request) -> _Menu:
         if not request.tools:
-            return _Menu((), {}, b"")
+            return _Menu((), (), {}, b"")
         level = self.profile.schemas
         menu: _Menu | None = request.memo.get((self.origin, self.path, level))
         if menu is None or menu.tools != request.tools:
-            named = {legal_name(tool.name): tool for tool in request.tools}
+            offered = [replace(tool, name=legal_name(tool.name)) for tool in request.tools]
             entries = [
-                self.tool(replace(tool, name=name, parameters=simplified(tool.parameters, level)))
-                for name, tool in named.items()
+                self.tool(replace(tool, parameters=simplified(tool.parameters, level)))
+                for tool in offered
             ]
-            menu = _Menu(request.tools, named, b',"tools":' + encode(entries))
+            real_names = {legal_name(tool.name): tool.name for tool in request.tools}
+            menu = _Menu(request.tools, offered, real_names, b',"tools":' + encode(entries))
             request.memo[self.origin, self.path, level] = menu
         return menu
 

@@ -1,25 +1,42 @@
-"""What the readers of Responses and Messages share: events that each name their type."""
+"""What reading a reply has in common, whatever the wire format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
-from ..contracts.messages import LLMResponse, ToolCall
+from ..contracts.messages import LLMResponse, Usage
 from ..contracts.model import Emit, ReasoningDelta, TextDelta
-from .call_assembly import CUT_OFF, with_ids
 from .failures import Failure, classify
+from .think_tags import ThinkTags, without_think_tags
 from .wire_json import decode, whole_characters
 
 _MISSHAPEN = (AttributeError, TypeError, KeyError, ValueError)
 
 
-class TypedReply(ABC):
-    def __init__(self, emit: Emit, origin: str, output_cap: int | None) -> None:
-        self.progress = 0
-        self.finished = self.closed = False
+class Reader(ABC):
+    """Reads one attempt's reply, streamed or whole. Its calls keep their wire names."""
+
+    def __init__(
+        self,
+        emit: Emit,
+        origin: str = "",
+        output_cap: int | None = None,
+        offered: Collection[str] = (),
+        starts_thinking: bool = False,
+    ) -> None:
+        self.progress = 0  # grows with content, and not with keep-alives
+        self.finished = False  # the reply is whole
+        self.closed = False  # and not even usage will follow
         self._emit, self._origin, self._output_cap = emit, origin, output_cap
+        self._offered, self._starts_thinking = offered, starts_thinking
+        self._tags = ThinkTags(starts_thinking)
+        self._begin()
+
+    @abstractmethod
+    def _begin(self) -> None:
+        """Set up what the format gathers."""
 
     @abstractmethod
     def _read(self, kind: str, event: dict[str, Any]) -> None:
@@ -46,10 +63,11 @@ class TypedReply(ABC):
             raise classify(200, body, otherwise="unusable")
 
     def _take(self, event: dict[str, Any]) -> None:
-        if event.get("error") or event.get("type") == "error":
-            raise classify(200, {"error": event.get("error") or event})
+        error, kind = event.get("error"), event.get("type") or event.get("object") or ""
+        if error or kind == "error":
+            raise classify(200, {"error": error} if isinstance(error, dict) else event)
         try:
-            self._read(event.get("type") or event.get("object") or "", event)
+            self._read(kind, event)
         except _MISSHAPEN as error:
             raise Failure("unusable", f"a reply of an unknown shape: {error}") from error
 
@@ -57,25 +75,25 @@ class TypedReply(ABC):
         if not self.finished:
             raise Failure("cut", "the stream ended before its final event")
         try:
-            return self._conclude()
+            reply = self._conclude()
         except _MISSHAPEN as error:
             raise Failure("unusable", f"a reply of an unknown shape: {error}") from error
+        self._tell(self._tags.end())
+        return without_think_tags(replace(reply, origin=self._origin), self._starts_thinking)
 
-    def _is_at_cap(self, usage: Any) -> bool:
-        """Some servers report a reply that was cut there as complete."""
-        return 0 < (self._output_cap or 0) <= tokens(usage, "output_tokens")
+    def _is_at_cap(self, usage: Usage) -> bool:
+        """Some servers report a reply cut there as complete. Not all caps count reasoning."""
+        written = usage.output_tokens, usage.output_tokens - usage.reasoning_tokens
+        return bool(self._output_cap) and self._output_cap in written
 
     def _show(self, delta: type[TextDelta | ReasoningDelta], text: str | None) -> None:
         if text:
-            self._emit(delta(whole_characters(text)))
+            self._tell(self._tags.feed(text) if delta is TextDelta else [delta(text)])
 
-
-def read_calls(calls: Iterable[tuple[Any, Any, Any]], cut_off: bool) -> list[ToolCall]:
-    """From ids, names and arguments. `cut_off` says that the last was still being written."""
-    read = [ToolCall.read(str(id or ""), str(name or ""), given) for id, name, given in calls]
-    if cut_off and read:
-        read[-1] = replace(read[-1], fault=CUT_OFF)
-    return with_ids(read)
+    def _tell(self, deltas: Iterable[TextDelta | ReasoningDelta]) -> None:
+        for delta in deltas:
+            self.progress += 1
+            self._emit(type(delta)(whole_characters(delta.text)))
 
 
 def tokens(usage: Any, *path: str) -> int:
