@@ -15,6 +15,7 @@ class ToolExample(Struct, frozen=True, omit_defaults=True):
     task: str = ""
     result: str = ""
     answer: str = ""
+    after: tuple[str, dict[str, Any], str] | None = None  # an earlier tool, arguments and result
 
 
 class ToolSpec(Struct, frozen=True, omit_defaults=True):
@@ -24,6 +25,7 @@ class ToolSpec(Struct, frozen=True, omit_defaults=True):
     description: str
     parameters: dict[str, Any]  # a JSON Schema
     examples: tuple[ToolExample, ...] = ()
+    reads_only: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The Chat Completions form."""

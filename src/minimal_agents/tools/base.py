@@ -104,7 +104,8 @@ class Tool:
         if self._spec is None or source != self._spec_source:
             name, description, schema, given = self._spec_source = source
             examples = tuple(as_example(example) for example in given)
-            self._spec = ToolSpec(name, description, _with_examples(schema, examples), examples)
+            schema = _with_examples(schema, examples)
+            self._spec = ToolSpec(name, description, schema, examples, self.risk == "read")
         return self._spec
 
     def to_openai_schema(self) -> dict[str, Any]:

@@ -9,8 +9,14 @@ from msgspec.structs import replace
 from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
 from ...contracts.observation import as_text
+from .doubts import doubt_about, must_call, this_turn
 from .grammar import action_schema
-from .prompt import HOW_TO_CALL, as_conversation, write_calls
+from .prompt import (
+    HOW_TO_CALL,
+    as_conversation,
+    fields_in_use,
+    write_calls,
+)
 
 _RULES = HOW_TO_CALL + ' When you know the answer, reply {"answer": TEXT}.'
 _RULES_WITHOUT_TOOLS = 'Reply {"answer": TEXT}.'
@@ -26,12 +32,26 @@ _CHARACTERS = re.compile(
 def rewrite(request: Request) -> Request:
     messages = as_conversation(request, _RULES if request.tools else _RULES_WITHOUT_TOOLS, _write)
     options = {"temperature": 0} | request.options  # a weak model's second choice is rarely right
-    return Request(messages, (), options, action_schema(request.tools, request.schema))
+    turn = this_turn(request.messages)
+    said = " ".join(message.content for message in turn)
+    retry = must_call(request.tools, turn)
+    tools = [
+        replace(tool, parameters=tool.parameters | {"properties": fields_in_use(tool, said)})
+        if tool.examples
+        else tool
+        for tool in retry or request.tools
+    ]
+    answer = None if retry else request.schema or {"type": "string"}
+    return Request(messages, (), options, action_schema(tools, answer))
 
 
 async def respond(model: Model, request: Request, emit: Emit) -> LLMResponse:
     reply = await model.respond(rewrite(request), _AnswerStream(emit))
-    return replace(_read(reply, typed=request.schema is not None), calling="constrained")
+    reply = _read(reply, typed=request.schema is not None)
+    if reply.content and not reply.fault and (doubt := doubt_about(reply.content, request)):
+        emit(Retrying(doubt))
+        reply = replace(reply, fault=doubt)
+    return replace(reply, calling="constrained")
 
 
 def _write(turn: Message) -> str:

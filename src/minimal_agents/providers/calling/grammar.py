@@ -12,6 +12,7 @@ _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "al
 
 
 def action_schema(tools: Sequence[ToolSpec], answer: dict[str, Any] | None) -> dict[str, Any]:
+    """With no `answer`, only a call is allowed."""
     definitions: dict[str, Any] = {}
 
     def embed(schema: dict[str, Any], prefix: str) -> Any:
@@ -24,7 +25,8 @@ def action_schema(tools: Sequence[ToolSpec], answer: dict[str, Any] | None) -> d
         _object(tool={"const": tool.name}, arguments=embed(tool.parameters, f"tool{number}-"))
         for number, tool in enumerate(tools)
     ]
-    actions.append(_object(answer=embed(answer or {"type": "string"}, "answer-")))
+    if answer is not None:
+        actions.append(_object(answer=embed(answer, "answer-")))
     return {"anyOf": actions} | ({"$defs": definitions} if definitions else {})
 
 

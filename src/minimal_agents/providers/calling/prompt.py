@@ -1,25 +1,30 @@
 """Tools as plain conversation, for a model that knows only system, user and assistant turns."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, islice, takewhile, zip_longest
+from itertools import chain, groupby, islice, takewhile, zip_longest
 from typing import Any
 
 from ...contracts.messages import Message, ToolCall
 from ...contracts.model import Request
 from ...contracts.observation import as_text
 from ...contracts.tools import ToolExample, ToolSpec
+from .doubts import is_doubt
 
-MAX_EXAMPLES = 7
+MAX_EXAMPLES = 15
+_LONGEST_REMINDER = 300  # characters
 HOW_TO_CALL = 'To use a tool, reply {"tool": NAME, "arguments": {...}} and wait for the result.'
 
 # Without a turn that needs no tool, a small model calls one for everything.
 _NO_TOOL = (
-    Message("user", "What is the opposite of cold?"),
-    Message("assistant", "The opposite of cold is hot."),
+    ("What is the opposite of cold?", "The opposite of cold is hot."),
+    ("Good morning, nice to meet you.", "Good morning! What can I do for you?"),
+    ("地球上最大的海洋是哪个？", "太平洋。"),
+    ("Who painted the Mona Lisa?", "Leonardo da Vinci."),
 )
-# Left to itself it invents an answer. It is asked and not forced, since a call may have effects.
-_AFTER_A_MISTAKE = 'Do not guess the answer. Reply with a corrected {"tool": ...} call.'
+# Left to itself it invents an answer.
+AFTER_A_MISTAKE = 'Do not guess the answer. Reply with a corrected {"tool": ...} call.'
 
 
 def as_conversation(request: Request, rules: str, write: Callable[[Message], str]) -> list[Message]:
@@ -27,12 +32,17 @@ def as_conversation(request: Request, rules: str, write: Callable[[Message], str
     opening = list(takewhile(lambda message: message.role == "system", request.messages))
     system = [message.content for message in opening] + [_menu(request.tools), rules]
     turns = [Message("system", "\n\n".join(filter(None, system)))]
+    task = ""
     for message in (*_worked_examples(request.tools), *request.messages[len(opening) :]):
         if message.role == "assistant":
             turns.append(Message("assistant", write(message)))
         elif message.role == "tool":
-            turns.append(Message("user", plain_result(message.content), images=message.images))
+            text = plain_result(message.content)
+            if text.startswith("Result") and 0 < len(task) <= _LONGEST_REMINDER:
+                text += f"\n\nThe request was: {task}"  # by now a small model has lost it
+            turns.append(Message("user", text, images=message.images))
         else:
+            task = task if is_doubt(message) else message.content
             turns.append(Message("user", message.content, images=message.images))
     # Many chat templates insist that the roles alternate.
     return [_joined(list(run)) for _, run in groupby(turns, lambda turn: turn.role)]
@@ -63,7 +73,7 @@ def plain_result(content: str) -> str:
     advice = error.get("suggestion") if isinstance(error, dict) else error
     parts = [result.get("text"), result.get("data"), advice, result.get("warning")]
     if isinstance(error, dict) and error.get("code") in ("invalid_input", "not_found"):
-        parts.append(_AFTER_A_MISTAKE)
+        parts.insert(1, AFTER_A_MISTAKE)  # the advice comes last, where it is copied from
     label = "Result" if result["status"] == "success" else "Error"
     return f"{label}: " + ("\n".join(as_text(part) for part in parts if part) or "(empty)")
 
@@ -72,11 +82,17 @@ def _menu(tools: Sequence[ToolSpec]) -> str:
     return "\n".join(["Tools:", *map(_entry, tools)]) if tools else ""
 
 
+def fields_in_use(tool: ToolSpec, said: str = "") -> dict[str, Any]:
+    """A small model fills in every option. So it gets those that examples use, or `said` names."""
+    fields: dict[str, Any] = tool.parameters.get("properties", {})
+    if not _worked(tool):
+        return fields
+    used = set(tool.parameters.get("required", ())).union(*(e.arguments for e in tool.examples))
+    return {name: field for name, field in fields.items() if name in used or name in said}
+
+
 def _entry(tool: ToolSpec) -> str:
-    fields, worked = tool.parameters.get("properties", {}), _worked(tool)
-    if worked:  # a small model fills in every option that it is shown, so show only those in use
-        used = set(tool.parameters.get("required", ())).union(*(e.arguments for e in tool.examples))
-        fields = {name: field for name, field in fields.items() if name in used}
+    fields, worked = fields_in_use(tool), _worked(tool)
     signature = _fields(tool.parameters | {"properties": fields}, tool.parameters)
     lines = [f"- {tool.name}({signature}): {tool.description}"]
     if not worked:
@@ -122,14 +138,16 @@ def _worked(tool: ToolSpec) -> list[ToolExample]:
 
 def _worked_examples(tools: Sequence[ToolSpec]) -> Iterator[Message]:
     """Every tool's first example comes before any tool's second."""
-    each = [[(tool, example) for example in _worked(tool)] for tool in tools]
-    chosen = list(
-        islice(filter(None, (p for row in zip_longest(*each) for p in row)), MAX_EXAMPLES)
-    )
-    if chosen:
-        yield from _NO_TOOL
-    for tool, example in chosen:
+    names = [tool.name for tool in tools]
+    each = [[(t, e) for e in _worked(t) if not e.after or e.after[0] in names] for t in tools]
+    chosen = list(islice(filter(None, chain(*zip_longest(*each))), MAX_EXAMPLES))
+    plain = iter(_NO_TOOL)
+    for number, (tool, example) in enumerate(sorted(chosen, key=lambda c: names.index(c[0].name))):
+        if number % math.ceil(len(chosen) / len(_NO_TOOL)) == 0:
+            yield from map(Message, ("user", "assistant"), next(plain))
         yield Message("user", example.task)
-        yield Message("assistant", "", tool_calls=(ToolCall("", tool.name, example.arguments),))
-        yield Message("tool", example.result)
+        steps = example.after, (tool.name, example.arguments, example.result)
+        for name, arguments, result in filter(None, steps):
+            yield Message("assistant", "", tool_calls=(ToolCall("", name, arguments),))
+            yield Message("tool", result)
         yield Message("assistant", example.answer)

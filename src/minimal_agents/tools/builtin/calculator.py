@@ -188,10 +188,30 @@ class CalculatorTool(Tool):
     risk = "read"
     examples = (
         ToolExample(
-            {"expression": "14*6"},
-            task="How many pears are in 14 crates of 6?",
-            result="14*6 = 84.0",
-            answer="84 pears.",
+            {"expression": "84/6"},
+            task="84 pears go into 6 crates. How many are in each?",
+            result="84/6 = 14.0",
+            answer="14 pears.",
+        ),
+        ToolExample(
+            {"expression": "sqrt(841)/2"},
+            task="Work out half the root of 841.",
+            result="sqrt(841)/2 = 14.5",
+            answer="14.5.",
+        ),
+        ToolExample(
+            {"expression": "35*12"},
+            task="ferry.txt has the fare. What do 12 tickets cost?",
+            after=("read_file", {"path": "ferry.txt"}, "Pier 2.\nThe fare is 35 crowns."),
+            result="35*12 = 420.0",
+            answer="420 crowns.",
+        ),
+        ToolExample(
+            {"expression": "310+225"},
+            task="What is the total weight in load.txt?",
+            after=("read_file", {"path": "load.txt"}, "box: 310\nsail: 225"),
+            result="310+225 = 535.0",
+            answer="535.",
         ),
     )
 

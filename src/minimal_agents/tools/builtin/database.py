@@ -236,7 +236,20 @@ def _explain(error: sqlite3.Error, sql: str, connection: sqlite3.Connection) -> 
         names = {name.lower(): name for name in _tables(connection)}
         near = difflib.get_close_matches(message.rpartition(": ")[2].lower(), names, 20, 0)
         advice = f"Use these tables: {', '.join(names[name] for name in near)}"
+    if message.startswith("no such") and (mended := _mended(sql, message, _tables(connection))):
+        advice += f"\nPerhaps you meant: {mended}"
     return ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice)
+
+
+def _mended(sql: str, message: str, tables: Tables) -> str:
+    """The query with the unknown name's near match. A small model can copy, but seldom corrects."""
+    wrong = message.rpartition(": ")[2].rpartition(".")[2]
+    columns = (c for name, own in tables.items() if name.lower() in sql.lower() for c in own)
+    known = {n.lower(): n for n in (tables if message.startswith("no such table") else columns)}
+    near = difflib.get_close_matches(wrong.lower(), known, 1, 0.8)
+    if not near or near[0] == wrong.lower() or len(sql) > 500:
+        return ""
+    return re.sub(rf"('[^']*')|\b{re.escape(wrong)}\b", lambda m: m[1] or known[near[0]], sql)
 
 
 def _tables(connection: sqlite3.Connection) -> Tables:

@@ -29,20 +29,26 @@ _SECONDS_PER_FILE = 2.0
 _READ = ToolExample(
     {"path": "ferry.txt"},
     task="When does the ferry leave, according to ferry.txt?",
-    result="The ferry leaves at 9:40.",
+    result="Pier 2.\nThe ferry leaves at 9:40.\nNo bicycles.",
     answer="At 9:40.",
+)
+_READ_TABLE = ToolExample(
+    {"path": "kites.csv"},
+    task="kites.csv 里 delta 的 weight 是多少？",
+    result="name,span,weight\nbox,90,310\ndelta,140,225\nsled,75,180",
+    answer="是 225。",
 )
 _LIST = ToolExample(
     {"path": "."},
     task="Which files are here?",
-    result="ferry.txt\nkites.md",
-    answer="ferry.txt and kites.md.",
+    result="beach.md\nferry.txt",
+    answer="beach.md and ferry.txt.",
 )
 _SEARCH = ToolExample(
     {"pattern": "kite"},
-    task="Who flies the kite?",
-    result="kites.md:3: Oda flies the kite.",
-    answer="Oda.",
+    task="Where in my files is the kite mentioned?",
+    result="beach.md:3: Oda flies the kite.",
+    answer="In beach.md: Oda flies the kite.",
 )
 
 
@@ -59,7 +65,7 @@ def file_tools(
     place = Workspace(workspace, hidden, read_only)
     files = _Files(place)
     return [
-        FileTool(place, files.read_file, risk="read", examples=[_READ]),
+        FileTool(place, files.read_file, risk="read", examples=[_READ, _READ_TABLE]),
         FileTool(place, files.list_files, risk="read", examples=[_LIST]),
         FileTool(place, files.search, risk="read", examples=[_SEARCH]),
         *writers(place),

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from ...contracts.observation import ToolError, ToolErrorCode, as_text
-from ...contracts.tools import ToolContext, ToolExample
+from ...contracts.tools import ToolContext
 from ..base import Tool
 from ..function import tool
 
@@ -26,20 +26,14 @@ _NAME = re.compile(
 )
 _ORDINARY = {"the", "an", "this", "that", "these", "it", "in", "on", "we", "they", "there", "but"}
 _CLAUSE = re.compile(r"\n|[。；]|(?<=[.!?;\]}]),? ")
-_EXAMPLE = ToolExample(
-    {"data": "Mira flew 3 kites. Later she flew 2 more."},
-    task="Summarise: Mira flew 3 kites. Later she flew 2 more.",
-    result="Mira flew 3 kites, then 2.",
-    answer="Mira flew 3 kites, then 2.",
-)
 
 
 def summary_tool() -> Tool:
     """`generate_summary`, which works only inside a run."""
 
-    @tool(risk="read", zone="data", timeout=600, examples=[_EXAMPLE])
+    @tool(risk="read", zone="data", timeout=600)
     async def generate_summary(data: str | list[Any] | dict[str, Any], context: ToolContext) -> str:
-        """Summarise a text, query rows or a named artifact."""
+        """Shorten a long text, rows or an artifact."""
         text = as_text(data).strip()
         if re.fullmatch(r"[\w-]{1,64}", text, re.ASCII):
             if (stored := context.artifact(text)) is None:

@@ -17,6 +17,7 @@ from .snapshots import Snapshots, changes_of
 from .workspace import Workspace
 
 _MAX_LOGGED_DIFF = 20_000
+# Neither follows a read, or a small model would take to writing whenever it has read.
 _WRITE = ToolExample(
     {"path": "kite.txt", "content": "Buy string.\n"},
     task='Save "Buy string." as kite.txt.',
@@ -126,7 +127,10 @@ def writers(workspace: Workspace) -> list[FileTool]:
         """Replace the exact text old with new in a file."""
         return await edit.change(context, path=path, old=old, new=new)
 
-    write, edit = _Writer(workspace, write_file, _WRITE), _Writer(workspace, edit_file, _EDIT)
+    write, edit = (
+        _Writer(workspace, write_file, _WRITE),
+        _Writer(workspace, edit_file, _EDIT),
+    )
     return [write, edit]
 
 
