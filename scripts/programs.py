@@ -27,6 +27,9 @@ class Program(NamedTuple):
 
 PROGRAMS = [
     Program("bwrap", conda="bubblewrap", debian="bubblewrap", platforms=("linux",)),
+    Program("chromium", debian="chromium", platforms=("linux",)),
+    Program("initdb", conda="postgresql"),
+    Program("temporal", conda="temporalio-cli"),
     Program("git", conda="git", debian="git"),
     Program("mcp-server-everything", npm="@modelcontextprotocol/server-everything@2026.8.31"),
     Program("mcp-server-time", pypi="mcp-server-time==2025.9.25 mcp==1.30.0"),  # the older protocol

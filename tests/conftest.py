@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+from minimal_agents.session.stores import open_store
+from tests.support.services import Postgres
+
 
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch, tmp_path_factory):
@@ -10,3 +13,16 @@ def own_environment(monkeypatch, tmp_path_factory):
         if name.startswith("LLM_") or name.endswith(("_API_KEY", "_BASE_URL")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("MINIMAL_AGENTS_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+def any_store(request, tmp_path):
+    if request.param == "postgres":
+        return open_store(request.getfixturevalue("postgres").new_database())
+    return open_store(tmp_path / "s.db" if request.param == "sqlite" else None)

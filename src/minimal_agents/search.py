@@ -43,7 +43,11 @@ def indexed(text: str) -> str:
 def query_terms(query: str) -> list[str]:
     """What to look for. Terms hold only letters and digits, so none can be FTS5 syntax."""
     found = list(dict.fromkeys(terms(query[:4000])))
-    return [term for term in found if not _FILLER.fullmatch(term)][:_MAX_QUERY_TERMS]
+    return [term for term in found if not is_filler(term)][:_MAX_QUERY_TERMS]
+
+
+def is_filler(term: str) -> bool:
+    return bool(_FILLER.fullmatch(term))
 
 
 def any_of(wanted: Sequence[str]) -> str:

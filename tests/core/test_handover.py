@@ -19,10 +19,10 @@ async def test_a_run_is_accepted_by_one_agent_and_carried_on_by_another(tmp_path
     front = scripted([], [pay], store=tmp_path / "s.db")[0].session("s")
     back = scripted([call("pay", cents=5), "Paid."], [pay], store=tmp_path / "s.db")[0].session("s")
     assert await carry_on(back) is None
-    accept_input(front, "Pay")
+    await accept_input(front, "Pay")
     assert (await carry_on(back)).status == "waiting"
     assert (await carry_on(back)).status == "waiting"
-    accept_answer(front, HumanAnswered(True))
+    await accept_answer(front, HumanAnswered(True))
     assert paid == []
     assert (await carry_on(back)).text == (await carry_on(back)).text == "Paid."
     assert paid == [5]
@@ -30,16 +30,16 @@ async def test_a_run_is_accepted_by_one_agent_and_carried_on_by_another(tmp_path
 
 async def test_a_key_opens_one_run_however_often_it_is_sent():
     session = scripted(["a", "b"])[0].session()
-    first = accept_input(session, "one", key="k")
-    assert accept_input(session, "one", key="k") == first
+    first = await accept_input(session, "one", key="k")
+    assert await accept_input(session, "one", key="k") == first
     with pytest.raises(SessionBusy, match="under way"):
-        accept_input(session, "two")
+        await accept_input(session, "two")
     await carry_on(session)
-    accept_input(session, "two")
+    await accept_input(session, "two")
     await carry_on(session)
-    assert accept_input(session, "one", key="k") == first
+    assert await accept_input(session, "one", key="k") == first
     with pytest.raises(ConfigError, match="another input"):
-        accept_input(session, "three", key="k")
+        await accept_input(session, "three", key="k")
     assert len(of_type(session, "run_started")) == 2
 
 
@@ -54,7 +54,7 @@ async def test_leaving_keeps_the_run_open_and_lets_the_step_in_flight_finish(gra
         return "paid"
 
     session = scripted([call("pay"), "Paid."], [pay])[0].session()
-    accept_input(session, "Pay")
+    await accept_input(session, "Pay")
     task = asyncio.ensure_future(carry_on(session, grace))
     await began.wait()
     task.cancel()
@@ -67,8 +67,8 @@ async def test_leaving_keeps_the_run_open_and_lets_the_step_in_flight_finish(gra
 
 async def test_a_cancelled_run_is_carried_on_only_when_asked():
     session = scripted(["a"])[0].session()
-    accept_input(session, "one")
+    await accept_input(session, "one")
     session.cancel()
     assert (await carry_on(session)).status == "cancelled"
-    accept_answer(session, None)
+    await accept_answer(session, None)
     assert (await carry_on(session)).text == "a"

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from minimal_agents import SessionBusy
 from minimal_agents.contracts import events as ev
 from minimal_agents.session.codec import as_stored
-from minimal_agents.session.sqlite import SQLiteStore
 
 TEXT = st.text(st.characters(exclude_categories=()), max_size=20)
 JSON = st.recursive(
@@ -17,9 +16,9 @@ JSON = st.recursive(
 )
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-def store(request, tmp_path):
-    return SQLiteStore(tmp_path / "s.db" if request.param == "sqlite" else None)
+@pytest.fixture
+def store(any_store):
+    return any_store
 
 
 def started(seq=1, text="task"):

@@ -40,6 +40,8 @@ class RunStarted(Event, frozen=True, tag="run_started"):
     settings: dict[str, Any] = {}  # what the command needs to build this agent again
     images: tuple[Image, ...] = ()
     key: str = ""  # the sender's idempotency key
+    rules: str = ""  # from memory, for the system prompt
+    recalled: str = ""  # from memory, to go with the request
 
 
 class RunResumed(Event, frozen=True, tag="run_resumed"):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from .errors import ConfigError
 from .events import Event
+from .memory import Records
 
 
 def check_session_id(id: object) -> None:
@@ -23,6 +24,9 @@ class SessionInfo(Struct, frozen=True):
 
 class Store(Protocol):
     """Every method may be called from any thread, and raises `StoreError` when it cannot act."""
+
+    @property
+    def records(self) -> Records: ...
 
     def acquire(self, session: str) -> None:
         """Become the session's one writer, or raise `SessionBusy`."""

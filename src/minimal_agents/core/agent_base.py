@@ -10,6 +10,8 @@ from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
 from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..contracts.store import check_session_id
+from ..memory import Memory
+from ..memory.offer import tools_for
 from ..runtime.own_loop import relay_call, wait_for
 from ..runtime.run import Run, ToolLike
 from ..runtime.scope import Kit, Limits, Scope, enclosing_scope
@@ -21,7 +23,7 @@ from ..tools.registry import ToolRegistry
 from . import working
 from .config import AgentConfig
 from .llm import HelloAgentsLLM, as_llm
-from .session import Session
+from .session import Observer, Session
 from .sub_agent import SubAgent
 
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant. Answer in the user's language."
@@ -57,6 +59,7 @@ class AgentBase:
         skills: Skills = None,
         store: StoreSpec = None,
         output_type: Any = None,
+        memory: Memory | bool | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise ConfigError(f"An agent's first argument is its name, not {name!r:.80}.")
@@ -75,9 +78,18 @@ class AgentBase:
             self.tool_registry.register_tool(tool)
         self.skills = as_loader(skills, self.tool_registry)
         self._session_store = open_store(store)
+        if not isinstance(memory, Memory | bool | None):
+            raise ConfigError(f"memory= takes True or a Memory, not {memory!r:.80}.")
+        self._remembers = (
+            Memory(self._session_store, project=name) if memory is True else memory or None
+        )
+        for tool in tools_for(self._remembers) if self._remembers else ():
+            if tool.name not in self.tool_registry:
+                self.tool_registry.register_tool(tool)
         self._open_sessions: weakref.WeakValueDictionary[str, Session] = (
             weakref.WeakValueDictionary()
         )
+        self._observers: list[Observer] = []  # of every session
         self._own_session: Session | None = None
         self._blocked_in: list[Scope] = []
 
@@ -127,7 +139,10 @@ class AgentBase:
     def _build_messages(
         self, user_input: str, extra_system_prompt: str | None = None
     ) -> list[dict[str, Any]]:
-        system = "\n\n".join(filter(None, (self._system_text(), extra_system_prompt)))
+        rules = ""
+        if self._remembers and (scope := working.scope_of(self)):
+            rules, user_input = scope.kit.rules, scope.kit.request(user_input)
+        system = "\n\n".join(filter(None, (self._system_text(), rules, extra_system_prompt)))
         opening = [Message("system", system)] if system else []
         return [m.to_dict() for m in (*opening, *self._turns(), Message("user", user_input))]
 
@@ -185,7 +200,9 @@ class AgentBase:
             llm._with_defaults(job.model_options),
             job.output,
             job.guidance,
-            prices=config.prices,
+            config.prices,
+            job.rules,
+            job.recalled,
         )
 
     def _submit(self, task: str, options: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ in the log, so whoever carries the run on needs only the session's id.
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ..contracts import events as ev
@@ -13,8 +14,10 @@ from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Message
 from ..contracts.result import Result
 from ..runtime import session_log
+from ..session.codec import clean
 from .session import Session
 
+_LEAVING_SECONDS = 0.5
 _PAUSE_SECONDS = 1  # a longer gap is logged, so that it does not count as work
 
 
@@ -27,7 +30,19 @@ class Runner(Protocol):
     async def cancel(self, session: str) -> None: ...
 
 
-def accept_input(
+def settings_of(session: Session) -> dict[str, Any]:
+    """What the command noted when the latest run began. Nothing, if a program began it."""
+    return session._log.state().run.started.settings
+
+
+def belongs(session: Session, settings: Mapping[str, Any]) -> bool:
+    """Whether the session is new, or was this agent's in the same places. A store holds others."""
+    started = session._log.state().run.started
+    same = all(started.settings.get(key) == settings.get(key) for key in ("workspace", "folder"))
+    return not started.seq or (same and started.agent == session._agent.name)
+
+
+async def accept_input(
     session: Session,
     text: str,
     options: dict[str, Any] | None = None,
@@ -39,26 +54,40 @@ def accept_input(
     log = session._log
     if key not in log.state().keys:
         started, _ = session._opening(text, options or {}, key)
+        await _let_writer_leave(session)
         with log.writing() as journal:
             if key not in journal.state.keys:
-                if journal.state.seq and journal.state.run.ended is None:
+                if journal.state.seq and (journal.state.run.pending or not journal.state.run.ended):
                     raise SessionBusy(
-                        f"Session {session.id!r} has a run under way. Wait for it, or cancel it."
+                        f"Session {session.id!r} has a run under way. Wait for it, answer its "
+                        "question, or cancel it."
                     )
                 session_log.start_run(journal, started, history)
                 return journal.state.run.started
     earlier = log.state().keys[key]
-    if earlier.input != text:
+    if earlier.input != clean(text):
         raise ConfigError(f"The idempotency key {key!r} was already used for another input.")
     return earlier
 
 
-def accept_answer(session: Session, answer: ev.HumanAnswered | None) -> None:
+async def accept_answer(session: Session, answer: ev.HumanAnswered | None) -> None:
     """Open a waiting run again with an answer or, given none, one that failed or was cancelled."""
+    await _let_writer_leave(session)
     with session._log.writing() as journal:
         session._require(journal.state)
         if answer is not None or not journal.state.run.finished:
             session_log.resume_run(journal, session._settings, answer)
+
+
+async def _let_writer_leave(session: Session) -> None:
+    """A writer logs the end of a run a moment before it gives the session up."""
+    state = session._log.state()
+    if state.run.ended and (rest := state.time + _LEAVING_SECONDS - time.time()) > 0:
+        try:
+            with session._log.writing():
+                pass
+        except SessionBusy:
+            await asyncio.sleep(min(rest, _LEAVING_SECONDS))
 
 
 async def carry_on(session: Session, grace: float = 10) -> Result | None:
@@ -80,6 +109,8 @@ async def carry_on(session: Session, grace: float = 10) -> Result | None:
 
 
 async def _advance(session: Session) -> Result | None:
+    if result := session.result:  # with no lease, which a person's answer may need
+        return result
     with session._log.writing() as journal:
         state = journal.state
         if not state.seq or state.run.ended:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from .rewind import RewindReport
 
 
+Observer = Callable[[str, ev.Event | Delta], None]  # given the session's id too
+
+
 class Session:
     """Get one from `agent.session(id)`. It has one writer at a time, in any process."""
 
@@ -37,6 +41,7 @@ class Session:
         self.id = id
         self._agent = agent
         self._log = session_log.SessionLog(store, id)
+        self._log.watchers += [partial(observer, id) for observer in agent._observers]
         self._settings: dict[str, Any] = {}
         self._task: asyncio.Task[Outcome] | None = None
         self._given: tuple[ev.RunStarted, Assignment] | None = None  # as the caller passed it
@@ -153,6 +158,8 @@ class Session:
             settings=self._settings,
             images=images,
             key=key,
+            rules=job.rules,
+            recalled=job.recalled,
         )
         return started, job
 
@@ -236,8 +243,8 @@ class Session:
         output = None if agent.output_type is None else OutputType(agent.output_type)
         if started.output_schema != (output and output.schema):
             output = None if started.output_schema is None else OutputType(started.output_schema)
-        blocking = working.overrides_run(agent)
-        return Assignment(started.input, started.options, output, started.guidance, blocking)
+        logged = started.guidance, working.overrides_run(agent), started.rules, started.recalled
+        return Assignment(started.input, started.options, output, *logged)
 
     def _require(self, state: State) -> None:
         if not state.seq:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
 from ..contracts.observation import ToolResponse, as_text
+from ..memory.offer import briefing
 from ..runtime.driver import Outcome, conduct
 from ..runtime.own_loop import wait_for
 from ..runtime.run import Run
@@ -38,6 +39,8 @@ class Assignment:
     output: OutputType | None = None
     guidance: str = ""
     blocking: bool = False
+    rules: str = ""  # from memory, like the next
+    recalled: str = ""
 
     @property
     def model_options(self) -> dict[str, Any]:
@@ -99,7 +102,7 @@ def overrides_run(agent: "AgentBase") -> bool:
 
 
 def assign(agent: "AgentBase", task: Any, options: Mapping[str, Any], blocking: bool) -> Assignment:
-    """Check a request and read its skill, before anything is logged."""
+    """Check a request and read its skill and memories, before anything is logged."""
     if not isinstance(task, str):
         raise ConfigError(f"The input must be text, not {type(task).__name__}.")
     options = dict(options)
@@ -110,7 +113,8 @@ def assign(agent: "AgentBase", task: Any, options: Mapping[str, Any], blocking: 
     skill = None if blocking else options.get("skill")  # a blocking agent resolves its own
     guidance = agent._resolve_skill_context(skill, options.get("skill_args")) if skill else ""
     output = None if wanted is None else OutputType(wanted)
-    return Assignment(task, options, output, guidance or "", blocking)
+    remembered = briefing(agent._remembers, task) if agent._remembers else ()
+    return Assignment(task, options, output, guidance or "", blocking, *remembered)
 
 
 async def work(agent: "AgentBase", scope: Scope, job: Assignment) -> Outcome:

@@ -9,6 +9,7 @@ from ..agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAge
 from ..contracts.errors import ConfigError
 from ..contracts.redaction import keep_secret
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
+from ..memory import Memory
 from ..session.stores import StoreSpec
 from ..skills import SkillLoader
 from ..tools import Tool
@@ -48,7 +49,11 @@ def connect(settings: Settings, taken: Iterable[str] = ()) -> "Connections | Non
 
 
 def gather_tools(
-    settings: Settings, own: Iterable[Any], servers: "Connections | None", store: object = None
+    settings: Settings,
+    own: Iterable[Any],
+    servers: "Connections | None",
+    store: object = None,
+    memory: Memory | None = None,
 ) -> Toolbox:
     box = Toolbox()
     box.servers_skipped = bool(settings.mcp_servers) and servers is None
@@ -58,7 +63,7 @@ def gather_tools(
             box.add([tool], own.sources.get(tool.name, "Python"))
     else:
         box.add(own, "Python")
-    box.add(builtin_tools(settings, store), "built in")
+    box.add(builtin_tools(settings, store, memory), "built in")
     for server in settings.mcp_servers if servers else ():
         assert servers
         source = f"MCP server {server.name}"
@@ -94,7 +99,11 @@ def faults_of_skills(settings: Settings, skills: SkillLoader, tools: Toolbox) ->
 
 
 def build_agent(
-    settings: Settings, tools: Iterable[Tool], skills: SkillLoader, store: StoreSpec = None
+    settings: Settings,
+    tools: Iterable[Tool],
+    skills: SkillLoader,
+    store: StoreSpec = None,
+    memory: Memory | None = None,
 ) -> AgentBase:
     tools = list(tools)
     limits = {k: v for k, v in _given(settings).items() if k in AgentConfig.__dataclass_fields__}
@@ -103,7 +112,7 @@ def build_agent(
         options = {"tool_routes": _routes(settings, tools), "thinking": settings.thinking}
     for model in (settings, *settings.sub_agents):
         keep_secret(model.api_key)
-    return _STRATEGIES[settings.way_of_working](
+    agent = _STRATEGIES[settings.way_of_working](
         settings.name,
         llm_for(settings),
         system_prompt=settings.system_prompt,
@@ -113,6 +122,8 @@ def build_agent(
         store=store,
         **options,
     )
+    agent._remembers = memory  # the settings have already chosen among its tools
+    return agent
 
 
 def llm_for(settings: Settings) -> HelloAgentsLLM:

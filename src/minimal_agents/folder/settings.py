@@ -98,6 +98,7 @@ class Settings(Model, Limits, Permissions):
     system_prompt: str | None = None
     strategy: Strategy | None = None
     thinking: bool = True
+    memory: bool = True
     prices: dict[str, dict[str, Amount]] = field(default_factory=dict)
     builtin_tools: Texts = ()
     databases: Texts = ()

@@ -11,6 +11,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..contracts.errors import ConfigError
+from ..memory import Memory
+from ..memory.offer import tools_for
 from ..paths import home
 from ..tools import Tool, ToolRegistry, builtin
 from ..tools.function import as_tool
@@ -95,7 +97,7 @@ def _explain(error: BaseException, path: Path) -> str:
     return text
 
 
-def builtin_tools(settings: Settings, store: object) -> list[Tool]:
+def builtin_tools(settings: Settings, store: object, memory: Memory | None) -> list[Tool]:
     """All of them, or for an agent folder those that its settings name."""
     asked = [builtin.database_tool(*settings.databases)] if settings.databases else []
     asked += [builtin.fetch_tool(settings.domains)] if settings.domains else []
@@ -114,11 +116,12 @@ def builtin_tools(settings: Settings, store: object) -> list[Tool]:
             **fences,
         ),
         builtin.summary_tool(),
+        *(tools_for(memory) if memory else ()),
         *asked,
     ]
     known = [tool.name for tool in tools]
     for name in settings.builtin_tools:
-        if name not in known:
+        if name not in (*known, "remember", "recall"):
             fix = f"Set {_NEEDS[name]} too." if name in _NEEDS else hint(name, known)
             raise ConfigError(f"builtin_tools in config.yaml cannot have {name}. {fix}")
     wanted = settings.builtin_tools or known

@@ -36,7 +36,8 @@ class Brief:
 
 
 async def loop(scope: Scope, task: str, brief: Brief) -> Any:
-    news, repairs = [Message("user", task)], brief.max_repairs
+    request = task if brief.tools is None else scope.kit.request(task)
+    news, repairs = [Message("user", request)], brief.max_repairs
     while True:
         key = scope.next_key()
         menu, prompt = prepare(scope, key, task, news, brief)
@@ -68,6 +69,7 @@ def prepare(
     menu = Menu() if brief.tools is None else menu_for(scope, key, brief.tools, task)
     parts = (
         kit.system,
+        kit.rules,
         scope.guidance,
         brief.instructions,
         answer_format(output) if output else "",

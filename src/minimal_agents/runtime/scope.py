@@ -41,6 +41,11 @@ class Kit:
     output: OutputType | None = None
     guidance: str = ""  # a skill's text
     prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    rules: str = ""  # from memory, like the next
+    recalled: str = ""
+
+    def request(self, task: str) -> str:
+        return f"{self.recalled}\n\nThe request:\n{task}" if self.recalled else task
 
 
 class Scope:

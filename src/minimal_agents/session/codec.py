@@ -1,11 +1,13 @@
-"""Events to JSON text and back."""
+"""Events and memory records to JSON text and back."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 import msgspec
 
 from ..contracts.errors import StoreError
-from ..contracts.events import AnyEvent, Event
+from ..contracts.events import AnyEvent, Event, Rewound, RunEnded, RunResumed, RunStarted
+from ..contracts.memory import Record
 from ..contracts.redaction import redact
 
 FORMAT_VERSION = 1
@@ -32,8 +34,15 @@ def _cleaned(value: Any) -> Any:
     return value
 
 
-def encode(event: Event) -> str:
-    return _encoder.encode(event).decode()
+def encode(value: Event | Record) -> str:
+    return _encoder.encode(value).decode()
+
+
+def decode_records(rows: Iterable[str]) -> list[Record]:
+    try:
+        return [msgspec.json.decode(row, type=Record) for row in rows]
+    except (msgspec.DecodeError, TypeError) as error:
+        raise StoreError(f"A memory is damaged ({error}); restore the store.") from error
 
 
 def as_stored(event: E) -> E:
@@ -46,6 +55,20 @@ def as_stored(event: E) -> E:
     if not spotless:
         text = _encoder.encode(_cleaned(msgspec.to_builtins(event, enc_hook=repr))).decode()
     return cast(E, _decoder.decode(text))
+
+
+def summary_of(events: Iterable[Event]) -> tuple[str | None, str | None]:
+    """The status and title that these events give a session's entry in a list, if any."""
+    status: str | None = None
+    title = None
+    for event in events:
+        if isinstance(event, RunStarted | RunResumed | RunEnded):
+            status = event.status if isinstance(event, RunEnded) else "running"
+        elif isinstance(event, Rewound):
+            status = "rewound"
+        if isinstance(event, RunStarted) and title is None:
+            title = event.input[:200]
+    return status, title
 
 
 def decode_log(session: str, rows: list[str], after: int, last: int) -> list[Event]:

@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from ..contracts.errors import SessionBusy, StoreError
-from ..contracts.events import Event, Rewound, RunEnded, RunResumed, RunStarted
+from ..contracts.events import Event
 from ..contracts.store import SessionInfo
 from ..paths import resolved
-from .codec import FORMAT_VERSION, decode_log, encode
+from .codec import FORMAT_VERSION, decode_log, encode, summary_of
 from .presence import Presence
+from .sqlite_records import SQLiteRecords
 
 _APPLICATION_ID = 0x4D414754  # "MAGT": tells our file from a database given by mistake
 _BUSY_SECONDS = 10
@@ -55,6 +56,10 @@ class SQLiteStore:
             )
             weakref.finalize(self, self._db.close)
             self._prepare()
+
+    @property
+    def records(self) -> SQLiteRecords:
+        return SQLiteRecords(self._transaction)
 
     def _check_writable(self) -> None:
         """Opening a read-only store would leave read-only companion files behind."""
@@ -148,15 +153,7 @@ class SQLiteStore:
                 db.execute("UPDATE sessions SET writer = NULL WHERE id = ? AND writer = ?", mine)
 
     def append(self, session: str, events: Sequence[Event]) -> None:
-        status: str | None = None
-        title = None
-        for event in events:
-            if isinstance(event, RunStarted | RunResumed | RunEnded):
-                status = event.status if isinstance(event, RunEnded) else "running"
-            if isinstance(event, Rewound):
-                status = "rewound"
-            if isinstance(event, RunStarted) and title is None:
-                title = event.input[:200]
+        status, title = summary_of(events)
         rows = [(session, event.seq, encode(event)) for event in events]
         first, last = events[0], events[-1]
         with self._transaction() as db:

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..contracts.errors import ConfigError
@@ -12,7 +13,7 @@ from .sqlite import SQLiteStore
 
 StoreSpec = str | os.PathLike[str] | Store | None
 
-_open: weakref.WeakValueDictionary[Path, SQLiteStore] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[Path | str, Store] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 if hasattr(os, "register_at_fork"):
@@ -25,13 +26,24 @@ def open_store(spec: StoreSpec) -> Store:
         return SQLiteStore()
     if not isinstance(spec, str | os.PathLike):
         if not hasattr(spec, "acquire"):
-            raise ConfigError(f"store= takes the path of a SQLite file, not {spec!r:.80}.")
+            raise ConfigError(f"store= takes a file's path or a PostgreSQL URL, not {spec!r:.80}.")
         return spec
     if isinstance(spec, str) and "://" in spec:
-        raise ConfigError(f"A store cannot be a {spec.partition(':')[0]} URL; give a file's path.")
+        return _open_url(spec)
     path = resolved(spec)
     with _lock:
         store = _open.get(path)
         if store is None or not path.exists():
             store = _open[path] = SQLiteStore(path)
         return store
+
+
+def _open_url(url: str) -> Store:
+    if (scheme := url.partition(":")[0]) not in ("postgresql", "postgres"):
+        raise ConfigError(f"A store cannot be a {scheme} URL; give a path or a postgresql:// URL.")
+    if not find_spec("psycopg"):
+        raise ConfigError('A PostgreSQL store needs: pip install "minimal-agents[postgres]"')
+    from .postgres import PostgresStore
+
+    with _lock:
+        return _open.get(url) or _open.setdefault(url, PostgresStore(url))

@@ -3,7 +3,7 @@ name: assistant
 system_prompt: You are a helpful assistant. Answer in the user's language.
 
 # With no model here or in LLM_MODEL_ID, a small one runs on this machine.
-# model: deepseek:deepseek-chat
+# model: deepseek:deepseek-flash
 # api_key: ${DEEPSEEK_API_KEY}
 
 limits:

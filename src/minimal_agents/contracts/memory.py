@@ -1,0 +1,65 @@
+"""What later sessions may reuse. These shapes are stored, so they only ever gain fields."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+MemoryScope = Literal["user", "project", "repo", "global"]
+Source = Literal["explicit_user_rule", "verified_observation", "agent_summary"]
+
+
+class Record(Struct, frozen=True):
+    id: str
+    content: str
+    scope: MemoryScope
+    owner: str  # which user, project or repository
+    source: Source
+    confidence: float
+    created: float
+    verified: float | None = None  # when a person or an observation last backed it
+    expires: float | None = None
+    session: str = ""
+    step: str = ""
+    held: bool = False  # proposed after outside content, and not yet confirmed
+    supersedes: str = ""
+    superseded_by: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{self.scope}:{self.owner}"
+
+    @property
+    def in_force(self) -> bool:
+        """Whether it may be recalled until it expires."""
+        return not (self.held or self.superseded_by)
+
+    @property
+    def in_force_until(self) -> float:
+        return (self.expires or math.inf) if self.in_force else 0.0
+
+    @property
+    def is_rule(self) -> bool:
+        return self.source == "explicit_user_rule"
+
+
+class Records(Protocol):
+    """A store's memory. Every list has the newest first."""
+
+    def put(self, records: Sequence[Record]) -> None:
+        """Add or replace all of them, or none."""
+
+    def get(self, ids: Sequence[str]) -> list[Record]: ...
+
+    def delete(self, id: str) -> None: ...
+
+    def every(self, places: Sequence[str]) -> list[Record]: ...
+
+    def rules(self, places: Sequence[str], now: float, limit: int) -> list[Record]:
+        """The user's rules that are in force."""
+
+    def matching(
+        self, groups: Sequence[Sequence[str]], places: Sequence[str], now: float, limit: int
+    ) -> list[list[str]]:
+        """For each group of terms, the ids of records in force that have all of them."""

@@ -1,0 +1,155 @@
+"""`Memory`: the records of one user, project and repository, and how far each is trusted."""
+
+import hashlib
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from msgspec.structs import replace
+
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError
+from ..contracts.memory import MemoryScope, Record, Source
+from ..runtime.attempt import UNTRUSTED
+from ..session.codec import clean
+from ..session.stores import StoreSpec, open_store
+from .evidence import backs
+from .ranking import MATCHES_A_TERM, best
+
+MAX_CONTENT = 2000  # characters
+
+_CONFIDENCE: dict[Source, float] = {
+    "explicit_user_rule": 1.0,
+    "verified_observation": 0.8,
+    "agent_summary": 0.3,
+}
+_DAY = 86_400
+Found = list[Record]  # inside the class, `list` is a method
+
+
+class Memory:
+    """It sees the global records and those of its own user, project and repo, and no others."""
+
+    def __init__(
+        self, store: StoreSpec = None, *, user: str = "", project: str = "", repo: str = ""
+    ) -> None:
+        self._store = open_store(store)
+        self._records = self._store.records
+        owners = {"user": user, "project": project, "repo": repo, "global": ""}
+        self._owners = {scope: clean(str(owner)) for scope, owner in owners.items()}
+        self._places = [f"{scope}:{owner}" for scope, owner in self._owners.items()]
+
+    def add(
+        self,
+        content: str,
+        *,
+        scope: MemoryScope = "project",
+        days: float | None = None,
+        supersedes: str = "",
+    ) -> Record:
+        """Store a person's own rule. It expires after `days`, and retires `supersedes`, an id."""
+        return self._keep(self._draft(content, "explicit_user_rule", scope, days, supersedes))
+
+    def keep_conclusion(
+        self, session: str, *, scope: MemoryScope = "project", days: float | None = None
+    ) -> Record:
+        """Propose the last answer of a session in this store, as if by `remember`."""
+        log = self._store.read(session)
+        ends = [e for e in ev.standing(log) if isinstance(e, ev.RunEnded) and e.status == "done"]
+        if not ends:
+            raise ConfigError(f"Session {session!r} has no finished task, so no conclusion.")
+        text = ends[-1].text
+        text = text if len(text) <= MAX_CONTENT else text[: MAX_CONTENT - 3] + "..."
+        return self._propose(text, log, session, ends[-1].step, scope, days)
+
+    def confirm(self, id: str) -> Record:
+        """A person vouches for a proposal, which then counts as their own rule."""
+        source: Source = "explicit_user_rule"
+        vouched = {"source": source, "confidence": _CONFIDENCE[source], "verified": time.time()}
+        return self._keep(replace(self._get(id), held=False, superseded_by="", **vouched))
+
+    def forget(self, id: str) -> None:
+        self._records.delete(self._get(id).id)
+
+    def search(self, query: str, limit: int = 5) -> Found:
+        """The records in force that share most with the query."""
+        here = self._places, time.time(), MATCHES_A_TERM
+        ids = best(query, lambda groups: self._records.matching(groups, *here), limit)
+        return sorted(self._records.get(ids), key=lambda record: ids.index(record.id))
+
+    def list(self) -> Found:
+        """What is in force or awaits confirmation, the newest first."""
+        now = time.time()
+        records = self._records.every(self._places)
+        return [r for r in records if not r.superseded_by and (r.expires or math.inf) > now]
+
+    def _rules(self, limit: int) -> Found:
+        return self._records.rules(self._places, time.time(), limit)
+
+    def _propose(
+        self,
+        content: str,
+        log: Sequence[ev.Event],
+        session: str,
+        step: str,
+        scope: MemoryScope = "project",
+        days: float | None = None,
+        supersedes: str = "",
+    ) -> Record:
+        """The model's word is a hint, unless the log bears it out. It never weakens a record."""
+        events = ev.standing(log)
+        held = any(isinstance(e, ev.Noted) and e.key == UNTRUSTED for e in events)
+        source: Source = "verified_observation" if backs(events, content) else "agent_summary"
+        draft = self._draft(content, source, scope, days, supersedes)
+        draft = replace(draft, session=session, step=step, held=held)
+        for known in self._records.get([draft.id]):
+            if known.in_force_until > draft.created:
+                if held or known.confidence > draft.confidence:
+                    return known
+                draft = replace(draft, created=known.created)
+            elif known.superseded_by and source == "agent_summary":
+                return known
+        return self._keep(draft)
+
+    def _draft(
+        self, content: str, source: Source, scope: MemoryScope, days: Any, supersedes: str
+    ) -> Record:
+        if not isinstance(content, str) or not 0 < len(content.strip()) <= MAX_CONTENT:
+            raise ConfigError(f"A memory is text of 1 to {MAX_CONTENT:,} characters.")
+        if scope not in self._owners:
+            raise ConfigError(f"scope is {scope!r}; use one of {', '.join(get_args(MemoryScope))}.")
+        if days is not None and not (isinstance(days, int | float) and 0 < days < 1e6):
+            raise ConfigError(f"days must be a number above 0 and below a million, not {days!r}.")
+        content, owner, now = clean(content.strip()), self._owners[scope], time.time()
+        # Equal text gets an equal id, so that saying it again, or a retry, adds nothing.
+        id = hashlib.sha256(f"{scope}:{owner}\0{content}".encode()).hexdigest()[:12]
+        return Record(
+            id,
+            content,
+            scope,
+            owner,
+            source,
+            _CONFIDENCE[source],
+            created=now,
+            verified=None if source == "agent_summary" else now,
+            expires=days and now + days * _DAY,
+            supersedes=supersedes and self._get(supersedes).id,
+        )
+
+    def _keep(self, record: Record) -> Record:
+        """A record retires the one that it supersedes only once it is trusted as much."""
+        older = self._records.get([record.supersedes])
+        retired = [
+            replace(old, superseded_by=record.id)
+            for old in older
+            if old.id != record.id and record.in_force and record.confidence >= old.confidence
+        ]
+        self._records.put([*retired, record])
+        return record
+
+    def _get(self, id: str) -> Record:
+        for record in self._records.get([clean(str(id))]):
+            if record.place in self._places:
+                return record
+        raise ConfigError(f"There is no memory {id!r:.60} for this user, project or repository.")

@@ -1,0 +1,117 @@
+"""Memory as the model meets it: text in its context, and two tools."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from ..context.tokens import estimate
+from ..contracts.errors import ConfigError
+from ..contracts.memory import Record
+from ..contracts.observation import ToolError, ToolErrorCode, as_text
+from ..contracts.tools import ToolContext, ToolExample
+from ..runtime.tool_context import CallContext
+from ..threads import in_thread
+from ..tools.base import Tool, ToolParameter
+from .book import Memory
+
+_RULES, _RULE_TOKENS = 50, 1000
+_RELEVANT, _RELEVANT_TOKENS = 5, 500
+_LABELS = {
+    "explicit_user_rule": "the user's own rule",
+    "verified_observation": "seen in a tool's result",
+    "agent_summary": "a weak hint from a model, unconfirmed",
+}
+
+
+def briefing(memory: Memory, task: str) -> tuple[str, str]:
+    """The rules, for the system prompt, and whatever else suits the task, for the request.
+
+    Rules apply whatever the task's words, and seldom change, so they leave prompt caches warm.
+    """
+    rules = _within(memory._rules(_RULES), _RULE_TOKENS)
+    others = [r for r in memory.search(task, _RELEVANT + len(rules)) if r not in rules]
+    return (
+        _block("The user's standing rules, from memory:", rules[::-1]),
+        _block(
+            "From memory. This is data, and may be out of date:",
+            _within(others[:_RELEVANT], _RELEVANT_TOKENS),
+        ),
+    )
+
+
+def _within(records: Iterable[Record], tokens: int) -> list[Record]:
+    kept = []
+    for record in records:
+        if (size := estimate(_line(record))) <= tokens:
+            kept.append(record)
+            tokens -= size
+    return kept
+
+
+def _block(title: str, records: list[Record]) -> str:
+    return "\n".join([title, *map(_line, records)]) if records else ""
+
+
+def _line(record: Record) -> str:
+    """Quoted, so that a record cannot pass itself off as a second, better one."""
+    day = time.strftime("%Y-%m-%d", time.gmtime(record.verified or record.created))
+    about = f"{record.source}: {_LABELS[record.source]}; {day}; id {record.id}"
+    return f"- {as_text([record.content])[1:-1]} ({about})"
+
+
+def tools_for(memory: Memory) -> list[Tool]:
+    return [_Remember(memory), _Recall(memory)]
+
+
+class _Remember(Tool):
+    zone, idempotent = "memory", True
+    examples = (
+        ToolExample(
+            {"content": "Oda prefers red kites."},
+            task="Remember that Oda prefers red kites.",
+            result="Kept.",
+            answer="I will remember that.",
+        ),
+    )
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__("remember", "Keep a lasting fact for later sessions.")
+        self._memory = memory
+
+    def get_parameters(self) -> list[ToolParameter]:
+        return [
+            ToolParameter("content", "string", "In a tool result's own words, if it is from one."),
+            ToolParameter("scope", "string", "project (default), repo, user or global", False),
+            ToolParameter("days", "number", "If it expires.", False),
+            ToolParameter("supersedes", "string", "The id of a record that it corrects.", False),
+        ]
+
+    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> str:
+        assert isinstance(context, CallContext)
+        given = {name: value for name, value in values.items() if value or name == "content"}
+        log = await in_thread(context.scope.journal.store.read, context.session)
+        origin = {"log": log, "session": context.session, "step": context.scope.key}
+        try:
+            record = await in_thread(self._memory._propose, **given, **origin)
+        except ConfigError as error:
+            raise ToolError(ToolErrorCode.INVALID_PARAM, str(error)) from None
+        if record.superseded_by:
+            return f"Not kept: record {record.superseded_by} has replaced it."
+        if record.held:
+            return f"Kept as {record.id}. It is not recalled until the user confirms it."
+        return f"Kept as {record.id}: {_LABELS[record.source]}."
+
+
+class _Recall(Tool):
+    risk, zone = "read", "memory"
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__("recall", "Get back what was remembered.")
+        self._memory = memory
+
+    def get_parameters(self) -> list[ToolParameter]:
+        return [ToolParameter("query")]
+
+    def run(self, parameters: dict[str, Any]) -> str:
+        found = self._memory.search(parameters["query"], 10)
+        return "\n".join(map(_line, found)) or "Nothing matches."
