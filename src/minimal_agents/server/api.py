@@ -1,0 +1,170 @@
+"""The JSON API. Each route's docstring and body type go into the OpenAPI document."""
+
+import hashlib
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError, SessionBusy
+from ..contracts.messages import Usage
+from ..contracts.result import Result
+from ..core import Session
+from ..runtime.requests import PastRequest
+from .desk import Desk
+from .replies import data, idempotency_key, read, reply, stream
+
+_QUIET_SPELLS = 50  # between keep-alives
+
+
+class Resume(Struct, forbid_unknown_fields=True, kw_only=True):
+    wait: Annotated[bool, Meta(description="Reply only once the run rests.")] = False
+
+
+class Input(Resume):
+    text: str
+    skill: str = ""
+
+
+class Answer(Resume):
+    # Required, or a request that is sent twice would answer a question that nobody has seen.
+    step: Annotated[str, Meta(min_length=1, description="The step of a pending question.")]
+    text: Annotated[str, Meta(description="The answer's words, or the reason to deny.")] = ""
+
+
+class Fork(Struct, forbid_unknown_fields=True):
+    at: Annotated[int, Meta(ge=1, description="The last event to keep.")] | None = None
+
+
+class Standing(Struct, kw_only=True):
+    """A session, by its latest run. `status` is a result's, or `running`."""
+
+    id: str
+    status: str
+    text: str = ""
+    pending: list[ev.HumanAsked] = []
+    usage: Usage = Usage()
+    writable: bool = True
+
+
+class Api:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    async def sessions(self, request: Request) -> Response:
+        """List sessions, the latest first."""
+        return reply(
+            self._desk.store.sessions()[: _number(request.query_params.get("limit", "200"))]
+        )
+
+    async def start(self, request: Request) -> Response:
+        """Start a session with its first input."""
+        key = idempotency_key(request)
+        id = hashlib.sha256(key.encode()).hexdigest()[:16] if key else None
+        return await self._input(request, self._desk.agent.session(id))
+
+    async def input(self, request: Request) -> Response:
+        """Send input to a session, which is made if it is new."""
+        return await self._input(request, self._desk.agent.session(request.path_params["id"]))
+
+    async def standing(self, request: Request) -> Response:
+        """How a session stands."""
+        return self._standing(self._session(request))
+
+    async def approve(self, request: Request) -> Response:
+        """Say yes to a pending question."""
+        return await self._answer(request, True)
+
+    async def deny(self, request: Request) -> Response:
+        """Say no to a pending question."""
+        return await self._answer(request, False)
+
+    async def resume(self, request: Request) -> Response:
+        """Go on with a run that failed, was cancelled or was cut short. This is never consent."""
+        return await self._go_on(self._session(request), None, (await read(request, Resume)).wait)
+
+    async def cancel(self, request: Request) -> Response:
+        """Stop the run, or withdraw its questions."""
+        await self._desk.cancel(session := self._session(request))
+        return self._standing(session)
+
+    async def fork(self, request: Request) -> Response:
+        """Branch a session. The branch does nothing until it is resumed or given input."""
+        branch = self._session(request).fork((await read(request, Fork)).at)
+        if not branch.result:  # an open run would be picked up at the next start
+            branch.cancel()
+        return self._standing(branch, 201)
+
+    async def events(self, request: Request) -> Response:
+        """The log after `Last-Event-ID`, then live events and deltas until the run rests."""
+        session, query = self._session(request), request.query_params
+        after = _number(request.headers.get("last-event-id") or query.get("after", "0"))
+
+        async def lines() -> AsyncIterator[bytes]:
+            quiet = 0
+            async for item in self._desk.follow(session, after, query.get("follow") == "true"):
+                if item is None:
+                    if quiet % _QUIET_SPELLS == 0:
+                        yield b": waiting\n\n"
+                    quiet += 1
+                else:
+                    yield (b"id: %d\n" % item.seq if isinstance(item, ev.Event) else b"") + data(
+                        item
+                    )
+
+        return stream(lines())
+
+    async def request(self, request: Request) -> Response:
+        """Exactly what a model call was sent. Calls are counted from 1."""
+        session, number = self._session(request), _number(request.path_params["number"])
+        return reply(PastRequest(session.events(), number, session.id).to_dict())
+
+    def _session(self, request: Request) -> Session:
+        return self._desk.session(request.path_params["id"])
+
+    async def _input(self, request: Request, session: Session) -> Response:
+        given = await read(request, Input)
+        options = {"skill": given.skill, "skill_args": given.text} if given.skill else {}
+        started = await self._desk.submit(session, given.text, options, idempotency_key(request))
+        return await self._accepted(session, started, given.wait)
+
+    async def _answer(self, request: Request, approved: bool) -> Response:
+        session, given = self._session(request), await read(request, Answer)
+        answer = ev.HumanAnswered(approved, given.text, step=given.step)
+        return await self._go_on(session, answer, given.wait)
+
+    async def _go_on(
+        self, session: Session, answer: ev.HumanAnswered | None, wait: bool
+    ) -> Response:
+        try:
+            await self._desk.answer(session, answer)
+        except ConfigError as error:  # the request is sound, but the session has moved on
+            raise SessionBusy(str(error)) from None
+        return await self._accepted(session, session._log.state().run.started, wait)
+
+    async def _accepted(self, session: Session, started: ev.RunStarted, wait: bool) -> Response:
+        if not wait:
+            return self._standing(session, 202)
+        return reply(_of(await self._desk.outcome(session, started)))
+
+    def _standing(self, session: Session, status: int = 200) -> Response:
+        fault = self._desk.fault_of(session.id)
+        standing = Standing(id=session.id, status="failed" if fault else "running", text=fault)
+        standing = _of(result) if (result := session.result) else standing
+        standing.writable = self._desk.is_ours(session)
+        return reply(standing, status)
+
+
+def _of(result: Result) -> Standing:
+    fields = ("status", "text", "pending", "usage")
+    return Standing(id=result.session, **{name: getattr(result, name) for name in fields})
+
+
+def _number(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) <= 15):
+        raise HTTPException(400, f"{text!r:.40} is not a whole number of up to 15 digits.")
+    return int(text)

@@ -1,0 +1,186 @@
+"""What every protocol does with sessions: submit input and read events."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from ..contracts import events as ev
+from ..contracts.errors import AgentError, ConfigError, SessionBusy
+from ..contracts.messages import Message
+from ..contracts.model import Delta
+from ..contracts.result import Result
+from ..core import AgentBase, Session, handover
+from ..core.local_runner import LocalRunner
+from ..runtime.session_log import fold, result_of
+from ..session.state import State
+
+_POLL_SECONDS = 0.3  # for events that another process writes
+_SERVED = "served"
+
+
+class Missing(AgentError):
+    """There is no such session."""
+
+
+class Closing(AgentError):
+    """The server is stopping."""
+
+
+class Desk:
+    """`settings` are the command's, which a session remembers. By default runs stay here."""
+
+    def __init__(
+        self,
+        agent: AgentBase,
+        settings: Mapping[str, Any] = {},
+        runner: handover.Runner | None = None,
+    ) -> None:
+        self.agent, self.store = agent, agent._session_store
+        self._settings = {**settings, _SERVED: True} if settings else {}
+        self._runner = runner or LocalRunner(agent)
+        self._closing = self._closed = False
+        self._unfinished: dict[str, dict[str, list[Delta]]] = {}  # replies so far, by session, step
+        agent._observers.append(self._observe)
+
+    async def open(self) -> None:
+        """Pick up the runs that a server left open. One cut short in a terminal is its user's."""
+        for id in [info.id for info in self.store.sessions() if info.status == "interrupted"]:
+            try:
+                session = self.agent.session(id)
+                served = handover.settings_of(session).get(_SERVED) or not self._settings
+                if served and self.is_ours(session):
+                    await self._runner.wake(id)
+            except AgentError as error:
+                logging.getLogger("minimal_agents").error("Session %s is left: %s", id, error)
+
+    async def close(self) -> None:
+        self._closing = True
+        if isinstance(self._runner, LocalRunner):
+            await self._runner.close()
+        self._closed = True
+
+    def session(self, id: str) -> Session:
+        session = self.agent.session(id)
+        if not session._log.state().seq:
+            raise Missing(f"There is no session {id!r}.")
+        return session
+
+    def is_ours(self, session: Session) -> bool:
+        return handover.belongs(session, self._settings)
+
+    def fault_of(self, id: str) -> str:
+        return self._runner.faults.get(id, "") if isinstance(self._runner, LocalRunner) else ""
+
+    async def submit(
+        self,
+        session: Session,
+        text: str,
+        options: dict[str, Any],
+        key: str = "",
+        history: list[Message] | None = None,
+    ) -> ev.RunStarted:
+        if not text.strip():
+            raise ConfigError("The input is empty.")
+        started = await handover.accept_input(
+            self._own(session), text, options, key=key, history=history
+        )
+        await self._runner.wake(session.id)
+        return started
+
+    async def answer(self, session: Session, answer: ev.HumanAnswered | None) -> None:
+        await handover.accept_answer(self._own(session), answer)
+        await self._runner.wake(session.id)
+
+    async def cancel(self, session: Session) -> None:
+        await self._runner.cancel(self._own(session).id)
+
+    def _own(self, session: Session) -> Session:
+        if self._closing:
+            raise Closing("The server is stopping. Send this again once it is back.")
+        if not self.is_ours(session):
+            raise SessionBusy(
+                f"Session {session.id!r} belongs to another agent or workspace. Continue it there."
+            )
+        session._settings = self._settings
+        return session
+
+    async def follow(
+        self, session: Session, after: int = 0, forever: bool = False
+    ) -> AsyncGenerator[ev.Event | Delta | None]:
+        """Stored events, then live ones and deltas until the run rests. None: a quiet spell."""
+        live: asyncio.Queue[ev.Event | Delta] = asyncio.Queue()
+        with session.watch(live.put_nowait):
+            replies = self._unfinished.get(session.id, {}).values()
+            backlog = [*session.events(after), *(delta for reply in replies for delta in reply)]
+            while True:
+                for item in backlog:
+                    if isinstance(item, ev.Event):
+                        if item.seq <= after:
+                            continue
+                        after = item.seq
+                    yield item
+                if live.empty() and (
+                    self._closed or not (forever or self._goes_on(session, after))
+                ):
+                    return
+                backlog = await self._next(session, live, after)
+                if not backlog:
+                    yield None
+
+    def _goes_on(self, session: Session, after: int) -> bool:
+        state = session._log.state()
+        if state.seq > after and not session._log.journal:
+            return True
+        return bool(state.seq) and not state.run.ended and not self.fault_of(session.id)
+
+    async def _next(
+        self, session: Session, live: asyncio.Queue[ev.Event | Delta], after: int
+    ) -> list[ev.Event | Delta]:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS):
+                item = await live.get()
+            if not isinstance(item, ev.Event) or item.seq <= after + 1:
+                return [item]
+        return [*session.events(after)]
+
+    async def outcome(self, session: Session, started: ev.RunStarted) -> Result:
+        """Wait until a run rests. It need not be the session's latest."""
+        if session._log.state().run.started.seq == started.seq:
+            async with contextlib.aclosing(self.follow(session, started.seq)) as items:
+                async for item in items:
+                    if isinstance(item, ev.RunStarted):
+                        break
+        state = session._log.state()
+        if state.run.started.seq != started.seq:
+            log = session.events()
+            later = (e.seq for e in log[started.seq :] if isinstance(e, ev.RunStarted | ev.Rewound))
+            state = fold(State(), log[: next(later, len(log) + 1) - 1], session.id)
+        if result := result_of(state, session.id):
+            return result
+        if self._closing:
+            raise Closing(f"The server is stopping. Session {session.id} goes on once it is back.")
+        return Result("failed", self.fault_of(session.id) or "The run was cut short.", session.id)
+
+    def _observe(self, session: str, item: ev.Event | Delta) -> None:
+        """Keep the deltas of replies under way, for a reader who joins in the middle of one."""
+        if not isinstance(item, ev.Event):
+            self._unfinished.setdefault(session, {}).setdefault(item.step, []).append(item)
+        elif isinstance(item, ev.ModelAnswered | ev.ModelFailed):
+            self._unfinished.get(session, {}).pop(item.step, None)
+        elif isinstance(item, ev.RunEnded | ev.RunResumed):
+            self._unfinished.pop(session, None)
+
+
+def in_words(result: Result) -> str:
+    """The answer or, for a client that knows only answers, what happened in place of one."""
+    if result.status != "waiting":
+        return result.text
+    questions = "\n".join(
+        f"- {asked.question}\n{asked.preview}".strip() for asked in result.pending
+    )
+    return (
+        f"This run is waiting for a person.\n{questions}\n"
+        f"Approve or deny it in session {result.session}, on the server's page or through its API."
+    )

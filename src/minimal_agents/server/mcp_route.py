@@ -1,0 +1,33 @@
+"""The agent as an MCP server. It offers no way to approve, since its caller is a model."""
+
+from typing import TypedDict
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+from ..contracts.errors import AgentError
+from .desk import Desk, in_words
+
+
+class Reply(TypedDict):
+    text: str
+    status: str
+    session: str
+
+
+def mcp_server(desk: Desk) -> MCPServer:
+    server: MCPServer = MCPServer(desk.agent.name, log_level=None)
+    about = f"Give a task to the agent {desk.agent.name}. To follow up, pass the reply's session."
+
+    @server.tool(description=about)
+    async def ask(task: str, session: str = "") -> Reply:
+        try:
+            conversation = desk.agent.session(session or None)
+            result = await desk.outcome(conversation, await desk.submit(conversation, task, {}))
+        except AgentError as error:
+            raise ToolError(str(error)) from None
+        if result.status in ("failed", "cancelled"):
+            raise ToolError(f"{result.text} (Session {result.session})")
+        return {"text": in_words(result), "status": result.status, "session": result.session}
+
+    return server

@@ -1,0 +1,153 @@
+"""The agent as a model behind Chat Completions. Each request is a session of its own."""
+
+import hashlib
+import uuid
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ..contracts import events as ev
+from ..contracts.errors import AgentError
+from ..contracts.images import Image
+from ..contracts.messages import Message
+from ..contracts.model import TextDelta
+from ..contracts.result import Result
+from ..core import Session
+from .desk import Desk, in_words
+from .replies import data, idempotency_key, read, reply, stream
+
+_RECENT = 1000
+
+
+class _Url(Struct):
+    url: Annotated[str, Meta(pattern="^(data:image/|https?://)")]
+
+
+class _Part(Struct):
+    type: Literal["text", "image_url", "refusal"]
+    text: str = ""
+    image_url: _Url | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+
+    def as_ours(self) -> Message:
+        parts = (
+            self.content if isinstance(self.content, list) else [_Part("text", self.content or "")]
+        )
+        return Message(
+            self.role.replace("developer", "system"),
+            "\n".join(part.text for part in parts if part.text),
+            images=tuple(Image(part.image_url.url) for part in parts if part.image_url),
+        )
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Completion(Struct):
+    """Other fields are ignored: the model, its options and its tools are the server's."""
+
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+
+
+class OpenAIRoute:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._keys: dict[bytes, str] = {}  # of recent requests, by their bodies
+
+    async def models(self, request: Request) -> Response:
+        """The agent, as the one model."""
+        model = {"id": self._desk.agent.name, "object": "model", "created": 0, "owned_by": "user"}
+        return reply({"object": "list", "data": [model]})
+
+    async def complete(self, request: Request) -> Response:
+        """Run the agent on the last message, with those before it as its history."""
+        given, key = await read(request, Completion), await self._key(request)
+        *earlier, last = (message.as_ours() for message in given.messages)
+        if last.role != "user":
+            raise HTTPException(400, "The last message must be the user's.")
+        history = [message for message in earlier if message.role != "tool" and message.content]
+        session = self._desk.agent.session(hashlib.sha256(key.encode()).hexdigest()[:16])
+        text = last.content or " ".join(image.marker for image in last.images)
+        started = await self._desk.submit(session, text, {"images": last.images}, key, history)
+        head = {"id": f"chatcmpl-{session.id}", "created": int(started.time), "session": session.id}
+        head["model"] = self._desk.agent.name
+        if given.stream:
+            usage = bool(given.stream_options and given.stream_options.include_usage)
+            return stream(self._chunks(session, started, head, usage))
+        result = await self._answer(session, started)
+        message = {"role": "assistant", "content": in_words(result)}
+        choice = {"index": 0, "message": message, "finish_reason": _finish(result)}
+        return reply(head | {"object": "chat.completion", "choices": [choice], **_usage(result)})
+
+    async def _key(self, request: Request) -> str:
+        """OpenAI's clients send a request again after a timeout. That must join the first run."""
+        digest = hashlib.sha256(await request.body()).digest()
+        known = self._keys.pop(digest, "")
+        retried = request.headers.get("x-stainless-retry-count", "0") != "0"
+        key = idempotency_key(request) or (known if retried else "") or uuid.uuid4().hex
+        self._keys[digest] = key
+        if len(self._keys) > _RECENT:
+            del self._keys[next(iter(self._keys))]
+        return key
+
+    async def _answer(self, session: Session, started: ev.RunStarted) -> Result:
+        result = await self._desk.outcome(session, started)
+        if result.status in ("failed", "cancelled"):
+            raise HTTPException(502, f"{result.text} (Session {session.id})")
+        return result
+
+    async def _chunks(
+        self, session: Session, started: ev.RunStarted, head: dict[str, Any], with_usage: bool
+    ) -> AsyncIterator[bytes]:
+        head = head | {"object": "chat.completion.chunk"}
+
+        def chunk(finish: str | None = None, **delta: str) -> bytes:
+            choice = {"index": 0, "delta": delta, "finish_reason": finish}
+            return data(head | {"choices": [choice]})
+
+        yield chunk(role="assistant", content="")
+        said, gap = "", ""  # what was sent cannot be taken back, so a new reply is a new paragraph
+        try:
+            async for item in self._desk.follow(session, started.seq):
+                if item is None:
+                    yield b": working\n\n"
+                elif ev.parent_of(item.step) != started.step:
+                    continue
+                elif isinstance(item, TextDelta):
+                    yield chunk(content=gap + item.text)
+                    said, gap = said + item.text, ""
+                elif said and item.type in ("model_asked", "retrying"):
+                    said, gap = "", "\n\n"
+            result = await self._answer(session, started)
+        except (AgentError, HTTPException) as error:
+            yield data({"error": {"message": getattr(error, "detail", str(error))}})
+            return
+        if (text := in_words(result)).strip() != said.strip():
+            yield chunk(
+                content=gap + (text[len(said) :] if text.startswith(said) else f"\n\n{text}")
+            )
+        yield chunk(_finish(result))
+        if with_usage:
+            yield data(head | {"choices": [], **_usage(result)})
+        yield b"data: [DONE]\n\n"
+
+
+def _finish(result: Result) -> str:
+    return "length" if result.status == "limit" else "stop"
+
+
+def _usage(result: Result) -> dict[str, Any]:
+    usage = result.usage
+    counts = {"prompt_tokens": usage.input_tokens, "completion_tokens": usage.output_tokens}
+    return {"usage": counts | {"total_tokens": usage.total_tokens}}

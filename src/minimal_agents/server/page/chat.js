@@ -1,0 +1,67 @@
+// The conversation, the reply under way, and questions for the user.
+
+import { button, callLine, make, prose, visible } from "./dom.js";
+import { depthOf, tokensOf } from "./runs.js";
+import { word } from "./words.js";
+
+const unfolded = new Set();
+
+function fold(spec, key, summary, body) {
+  const details = make(`details.${spec}`, make("summary", summary), body);
+  details.open = unfolded.has(key);
+  details.ontoggle = () => unfolded[details.open ? "add" : "delete"](key);
+  return details;
+}
+
+const thought = (event, text) => text && fold("thought", event.time, word("thinking"), make("p", text));
+
+function stepOf(step, ended) {
+  if (step.tool_proposed) {
+    const result = step.tool_finished?.response;
+    const body = result && make("pre", result.text);
+    const line = fold(`call.${result?.status ?? "open"}`, step.opened.time + step.key, callLine(step.opened), body);
+    line.style.marginLeft = `${Math.floor(depthOf(step.key) / 2)}rem`;
+    return line;
+  }
+  if (!step.model_answered || depthOf(step.key)) return null;
+  const { content, reasoning } = step.model_answered.response;
+  const isAnswer = content?.trim() === ended?.text?.trim();
+  return [thought(step.model_answered, reasoning), content && !isAnswer && make("div.said", prose(content))];
+}
+
+export function turns(runs) {
+  if (!runs.length) return [make("p.empty", word("empty"))];
+  return runs.map((run) => {
+    const { status, text = "" } = run.ended ?? {};
+    const answered = status === "done" || status === "limit";
+    return make(
+      "article",
+      make("div.user", run.started.input),
+      thought(run.started, run.notes.thinking),
+      [...run.steps.values()].map((step) => stepOf(step, run.ended)),
+      answered && make("div.said.answer", prose(text)),
+      status === "failed" && make("p.error", text),
+      status && status !== "waiting" && make("small", `${word(status)} · ${tokensOf(run).toLocaleString()} ${word("tokens")}`),
+    );
+  });
+}
+
+export function live(replies) {
+  return [...replies].map(([key, { reasoning, text }]) =>
+    make("article", reasoning && make("p.aside", reasoning), depthOf(key) ? make("p.aside", text) : make("div.said", prose(text))),
+  );
+}
+
+export function question(asked, answer) {
+  const detail = visible(asked.preview ?? (asked.tool ? callLine(asked) : ""));
+  const colour = (line) => (detail.includes("\n@@") && { "+": "added", "-": "removed" }[line[0]]) || "";
+  const words = make("input");
+  words.placeholder = words.ariaLabel = word(asked.kind === "question" ? "words" : "reason");
+  const reply = (action) => () => answer(action, { step: asked.step, text: words.value });
+  return make(
+    "div.question",
+    make("p", visible(asked.question)),
+    detail && make("pre", detail.replace(/\n$/, "").split("\n").map((line) => make(`span.${colour(line)}`, `${line}\n`))),
+    make("div", words, button("deny", word("deny"), reply("deny")), button("primary.approve", word("approve"), reply("approve"))),
+  );
+}

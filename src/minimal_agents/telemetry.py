@@ -1,0 +1,110 @@
+"""Runs as OpenTelemetry spans, by the GenAI conventions. No message or argument is included."""
+
+from typing import Any
+
+from .contracts import events as ev
+from .contracts.errors import ConfigError
+from .contracts.model import Delta
+from .core import AgentBase
+from .providers.connect import is_bare_name
+
+try:
+    from opentelemetry import trace
+except ImportError as error:
+    raise ConfigError('Tracing needs: pip install "minimal-agents[otel]"') from error
+
+__all__ = ["instrument"]
+
+
+def instrument(agent: AgentBase, tracer_provider: trace.TracerProvider | None = None) -> None:
+    """Trace this agent's runs, to the global provider unless one is given."""
+    tracer = trace.get_tracer("minimal_agents", tracer_provider=tracer_provider)
+    agent._observers.append(_Spans(tracer, agent).observe)
+
+
+class _Spans:
+    """A run that waits for a person ends its span, and opens another when it goes on."""
+
+    def __init__(self, tracer: trace.Tracer, agent: AgentBase) -> None:
+        self._tracer, self._agent = tracer, agent
+        self._open: dict[str, dict[str, trace.Span]] = {}  # by session and step
+
+    def observe(self, session: str, event: ev.Event | Delta) -> None:
+        match event:
+            case ev.RunStarted() | ev.RunResumed():
+                self._close(session, event)
+            case ev.ModelAsked():
+                about: dict[str, Any] = {
+                    "request.model": event.model,
+                    "provider.name": self._provider(event.model),
+                }
+                self._begin(session, event, "chat", event.model, about)
+            case ev.ModelAnswered(response=reply):
+                about = {
+                    "response.model": reply.model,
+                    "response.finish_reasons": [reply.stop],
+                    "usage.input_tokens": reply.usage.input_tokens,
+                    "usage.output_tokens": reply.usage.output_tokens,
+                }
+                self._end(session, event, "", about)
+            case ev.ModelFailed():
+                self._end(session, event, event.fault)
+            case ev.ToolStarted():
+                call = self._agent.session(session)._log.state().run.steps[event.step].opened
+                assert isinstance(call, ev.ToolProposed)
+                about = {"tool.name": call.tool, "tool.call.id": event.step}
+                self._begin(session, event, "execute_tool", call.tool, about)
+            case ev.ToolFinished(response=result):
+                self._end(session, event, str((result.error_info or {}).get("code", "")))
+            case ev.RunEnded():
+                self._run(session, event).set_attribute("minimal_agents.status", event.status)
+                if event.status == "failed":
+                    self._end(session, event, "failed")
+                self._close(session, event)
+
+    def _run(self, session: str, event: ev.Event) -> trace.Span:
+        """Opened by the first event that needs it, since another process may have begun the run."""
+        step, name = event.step.partition(".")[0], self._agent.name
+        if step not in self._open.get(session, ()):
+            opening = ev.Event(step=step, time=event.time)
+            self._begin(session, opening, "invoke_agent", name, {"agent.name": name})
+        return self._open[session][step]
+
+    def _begin(
+        self, session: str, event: ev.Event, operation: str, subject: str, about: dict[str, Any]
+    ) -> None:
+        spans, parent = self._open.setdefault(session, {}), None
+        if "." in event.step:
+            around = (spans[step] for step in ev.lineage(event.step)[1:] if step in spans)
+            parent = trace.set_span_in_context(next(around, None) or self._run(session, event))
+        spans[event.step] = self._tracer.start_span(
+            f"{operation} {subject}",
+            parent,
+            trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+            _named(about | {"operation.name": operation, "conversation.id": session}),
+            start_time=int(event.time * 1e9),
+        )
+
+    def _end(
+        self, session: str, event: ev.Event, fault: str, about: dict[str, Any] | None = None
+    ) -> None:
+        if span := self._open.get(session, {}).pop(event.step, None):
+            span.set_attributes(_named(about or {}))
+            if fault:
+                span.set_attribute("error.type", fault)
+                span.set_status(trace.StatusCode.ERROR)
+            span.end(int(event.time * 1e9))
+
+    def _close(self, session: str, event: ev.Event) -> None:
+        for span in reversed(self._open.pop(session, {}).values()):
+            span.end(int(event.time * 1e9))
+
+    def _provider(self, model: str) -> str:
+        """The spec's prefix. A server that is known only by its URL speaks OpenAI's format."""
+        prefix = self._agent.llm.model.partition(":")[0].lower()
+        ours = self._agent.llm.model.endswith(model) and not is_bare_name(self._agent.llm.model)
+        return prefix if ours else "openai"
+
+
+def _named(about: dict[str, Any]) -> dict[str, Any]:
+    return {f"gen_ai.{name}": value for name, value in about.items()}

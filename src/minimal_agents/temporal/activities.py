@@ -1,0 +1,62 @@
+"""What a worker does for a workflow. Temporal may run either twice; the log makes that safe."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
+from ..core import AgentBase, Session, handover
+
+_BEAT_SECONDS = 1
+
+
+class Activities:
+    def __init__(self, agent: AgentBase, settings: Mapping[str, Any]) -> None:
+        self._agent, self._settings = agent, settings
+
+    @activity.defn
+    async def advance(self, session_id: str) -> bool:
+        """Returns whether the run now waits for a person."""
+        with self._opened(session_id) as session:
+            work = asyncio.ensure_future(handover.carry_on(session))
+            try:
+                while not (await asyncio.wait([work], timeout=_BEAT_SECONDS))[0]:
+                    activity.heartbeat()
+            except asyncio.CancelledError:
+                details = activity.cancellation_details()
+                if details and details.cancel_requested and session._log.journal:
+                    session.cancel()
+                else:  # this worker is stopping, or was given up for dead: the run stays open
+                    work.cancel()
+                await asyncio.gather(work, return_exceptions=True)
+                raise
+            result = work.result()
+        return bool(result and result.pending)
+
+    @activity.defn
+    async def cancel(self, session_id: str, run: str) -> None:
+        with self._opened(session_id) as session:
+            if session._log.state().run.started.step == run:
+                session.cancel()
+
+    @contextlib.contextmanager
+    def _opened(self, id: str) -> Iterator[Session]:
+        """Only an error's kind goes to Temporal, since its text may quote the conversation."""
+        try:
+            session = self._agent.session(id)
+            if not session._log.state().seq:
+                raise ConfigError("It is not in this worker's store.")
+            if not handover.belongs(session, self._settings):
+                raise ConfigError("It was begun with another agent, folder or workspace.")
+            yield session
+            return
+        except AgentError as error:
+            if not isinstance(error, SessionBusy):
+                logging.getLogger("minimal_agents").error("Session %s stopped: %s", id, error)
+            kind, passing = type(error).__name__, isinstance(error, StoreError)
+        raise ApplicationError("See the worker's log.", type=kind, non_retryable=not passing)

@@ -1,0 +1,140 @@
+"""Hands an agent's runs to workers, and is one when asked."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from ..contracts import events as ev
+from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
+from ..contracts.result import Result
+from ..core import AgentBase, handover
+from .activities import Activities
+from .workflow import SessionWorkflow
+
+_POLL_SECONDS, _POLLS_A_CHECK = 0.2, 25
+_OUTAGE_SECONDS = _CANCEL_SECONDS = 15
+
+
+class Workers:
+    """`temporal` is an address or a connected client. `queue` defaults to the agent's name."""
+
+    def __init__(
+        self,
+        agent: AgentBase,
+        temporal: str | Client = "127.0.0.1:7233",
+        *,
+        queue: str | None = None,
+    ) -> None:
+        if getattr(agent._session_store, "path", True) is None:
+            raise ConfigError("Workers share a store, so give the agent store=.")
+        self._agent, self._temporal, self._queue = agent, temporal, queue or agent.name
+        self._settings: Mapping[str, Any] = {}
+
+    async def work(self, *, jobs: int = 50) -> None:
+        """Be a worker until cancelled. Steps in flight may then finish, and the runs stay open."""
+        activities = Activities(self._agent, self._settings)
+        async with Worker(
+            await self._client(),
+            task_queue=self._queue,
+            workflows=[SessionWorkflow],
+            activities=[activities.advance, activities.cancel],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_concurrent_activities=jobs,
+            max_heartbeat_throttle_interval=timedelta(seconds=1),  # a cancel comes as the reply
+        ):
+            await asyncio.Event().wait()
+
+    async def submit(self, session: str, text: str, *, key: str = "", **options: Any) -> None:
+        """Like `Session.send`, returning once it is logged. A `key` makes it safe to repeat."""
+        conversation = self._agent.session(session)
+        await handover.accept_input(conversation, text, options, key=key)
+        await self.wake(session)
+
+    async def approve(self, session: str, step: str, *, answer: str = "") -> None:
+        await self._answer(session, ev.HumanAnswered(True, answer, step=step))
+
+    async def deny(self, session: str, step: str, *, reason: str = "") -> None:
+        await self._answer(session, ev.HumanAnswered(False, reason, step=step))
+
+    async def resume(self, session: str) -> None:
+        await self._answer(session, None)
+
+    async def result(self, session: str) -> Result:
+        """Wait until the latest run ends, or needs a person."""
+        conversation = self._agent.session(session)
+        conversation._require(conversation._log.state())
+        for poll in itertools.count(1):
+            if result := conversation.result:
+                return result
+            if poll % _POLLS_A_CHECK == 0 and await self._has_failed(session):
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        raise AgentError(f"No worker can go on with session {session!r}; their logs say why.")
+
+    async def cancel(self, session: str) -> None:
+        conversation = self._agent.session(session)
+        try:
+            conversation.cancel()
+        except SessionBusy:
+            await self._signal(session, "cancel", conversation._log.state().run.started.step)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.result(session), _CANCEL_SECONDS)
+        else:
+            await self.wake(session)  # so that its workflow ends
+
+    async def wake(self, session: str) -> None:
+        """Have a worker look at the session. It is harmless if there is nothing to do."""
+        await self._signal(session, "wake")
+
+    async def _answer(self, session: str, answer: ev.HumanAnswered | None) -> None:
+        await handover.accept_answer(self._agent.session(session), answer)
+        await self.wake(session)
+
+    async def _signal(self, session: str, signal: str, *values: str) -> None:
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            try:
+                await (await self._client()).start_workflow(
+                    SessionWorkflow.run,
+                    session,
+                    id=f"{self._queue}/{session}",
+                    task_queue=self._queue,
+                    start_signal=signal,
+                    start_signal_args=values,
+                )
+                return
+            except RPCError as error:
+                if time.monotonic() > deadline:
+                    raise StoreError(
+                        f"Session {session!r} is logged, but Temporal was not told ({error}). "
+                        "Resume the session once Temporal is back."
+                    ) from error
+                await asyncio.sleep(0.5)
+
+    async def _has_failed(self, session: str) -> bool:
+        with contextlib.suppress(RPCError):
+            handle = (await self._client()).get_workflow_handle(f"{self._queue}/{session}")
+            return (await handle.describe()).status == WorkflowExecutionStatus.FAILED
+        return False
+
+    async def _client(self) -> Client:
+        if isinstance(address := self._temporal, str):
+            try:  # namespace, key and TLS come from Temporal's own variables
+                settings: Any = ClientConfig.load_client_connect_config() | {"target_host": address}
+                self._temporal = await Client.connect(**settings)
+            except (RuntimeError, ValueError) as error:
+                raise ConfigError(
+                    f"Temporal does not answer at {address}. Check the address, or start one "
+                    "with `temporal server start-dev`."
+                ) from error
+        assert isinstance(self._temporal, Client)
+        return self._temporal

@@ -1,0 +1,64 @@
+"""One workflow a session. It holds ids alone. Temporal replays it, so change it only by patches."""
+
+import asyncio
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError
+
+HEARTBEAT_SECONDS = 10  # of silence, after which another worker is tried
+
+_ADVANCES = 100  # before it continues as new
+_LOOK_AGAIN = timedelta(days=1)  # a person may have answered without telling Temporal
+_ACTIVITY: dict[str, Any] = {
+    "start_to_close_timeout": timedelta(days=30),
+    "heartbeat_timeout": timedelta(seconds=HEARTBEAT_SECONDS),
+    "retry_policy": RetryPolicy(maximum_interval=timedelta(seconds=5)),
+    "cancellation_type": workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+}
+
+
+@workflow.defn(name="minimal-agents-session")
+class SessionWorkflow:
+    def __init__(self) -> None:
+        self._woken = False
+        self._to_cancel = ""  # a run's step
+
+    @workflow.signal
+    def wake(self) -> None:
+        self._woken = True
+
+    @workflow.signal
+    def cancel(self, run: str) -> None:
+        self._woken, self._to_cancel = True, run
+
+    @workflow.run
+    async def run(self, session: str) -> None:
+        advances = 0
+        while advances < _ADVANCES or self._to_cancel:
+            advances, self._woken = advances + 1, False
+            if run := self._to_cancel:
+                self._to_cancel = ""
+                await workflow.execute_activity("cancel", args=[session, run], **_ACTIVITY)
+            if await self._advance(session):
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await workflow.wait_condition(lambda: self._woken, timeout=_LOOK_AGAIN)
+            elif not self._woken:
+                return
+        workflow.continue_as_new(session)
+
+    async def _advance(self, session: str) -> bool:
+        """Whether the run now waits for a person."""
+        activity = workflow.start_activity("advance", session, **_ACTIVITY)
+        await workflow.wait_condition(lambda: activity.done() or bool(self._to_cancel))
+        if not activity.done():
+            activity.cancel()
+            await workflow.wait_condition(activity.done)
+        if self._to_cancel and (
+            activity.cancelled() or isinstance(activity.exception(), ActivityError)
+        ):
+            return False
+        return bool(await activity)

@@ -1,0 +1,157 @@
+import asyncio
+import http.client
+import json
+import re
+import signal
+import time
+
+import aiohttp
+import jsonschema_rs
+import uvicorn
+
+from minimal_agents import HelloAgentsLLM, MinimalAgent
+from minimal_agents.server import create_app
+from tests.support.command import as_json, command, served_by
+
+ONE = "/api/sessions/s"
+
+
+def until(stream, kind):
+    return next(event for event in stream if event["type"] == kind)
+
+
+def test_input_with_a_key_runs_once_and_events_resume(served, model):
+    first = served.ask("/api/sessions", {"text": "add 2+3", "wait": True}, Idempotency_Key="k")[1]
+    assert (first["status"], first["text"]) == ("done", "Got: 2+3 = 5.0")
+    one = f"/api/sessions/{first['id']}"
+    assert served.ask(f"{one}/input", {"text": "hi", "wait": True})[1]["status"] == "done"
+    again = served.ask("/api/sessions", {"text": "add 2+3", "wait": True}, Idempotency_Key="k")[1]
+    assert (again, len(model.requests)) == (first, 3)
+    assert served.ask("/api/sessions", {"text": "other"}, Idempotency_Key="k")[0] == 400
+
+    log = list(served.events(first["id"]))
+    assert [event["seq"] for event in log] == list(range(1, len(log) + 1))
+    assert list(served.events(first["id"], Last_Event_ID="4")) == log[4:]
+    assert served.ask(f"{one}/requests/2")[1]["messages"][-1]["role"] == "tool"
+    assert [info["id"] for info in served.ask("/api/sessions")[1]] == [first["id"]]
+
+
+def test_an_approval_outlasts_the_server_and_counts_once(served, tmp_path):
+    (asked,) = served.ask(f"{ONE}/input", {"text": "write oak", "wait": True})[1]["pending"]
+    assert "+oak" in asked["preview"]
+    assert served.ask(f"{ONE}/input", {"text": "hi"})[0] == 409
+    served.restart()
+    assert served.ask(f"{ONE}/resume", {"wait": True})[1]["status"] == "waiting"
+    assert served.ask(f"{ONE}/approve", {})[0] == 400
+    assert not (tmp_path / "out.txt").exists()
+    answer = {"step": asked["step"], "wait": True}
+    assert served.ask(f"{ONE}/approve", answer)[1]["status"] == "done"
+    assert (tmp_path / "out.txt").read_text() == "oak"
+    assert served.ask(f"{ONE}/approve", answer)[0] == 409
+
+
+def test_a_denial_reaches_the_model_and_a_fork_waits_to_be_resumed(served, model):
+    (asked,) = served.ask(f"{ONE}/input", {"text": "write oak", "wait": True})[1]["pending"]
+    answer = {"step": asked["step"], "text": "not oak", "wait": True}
+    assert "not oak" in served.ask(f"{ONE}/deny", answer)[1]["text"]
+    status, branch = served.ask(f"{ONE}/fork", {"at": asked["seq"] - 1})
+    assert (status, branch["status"], len(model.requests)) == (201, "cancelled", 2)
+    assert served.ask(f"/api/sessions/{branch['id']}/resume", {"wait": True})[1]["pending"]
+
+
+def test_a_late_reader_gets_the_reply_so_far_and_cancel_stops_it(served):
+    assert served.ask(f"{ONE}/input", {"text": "slow"})[0] == 202
+    first, late = served.events("s"), served.events("s")
+    assert until(first, "text_delta")["text"] == until(late, "text_delta")["text"] == "First half, "
+    assert served.ask(f"{ONE}/input", {"text": "hi"})[0] == 409
+    assert served.ask(f"{ONE}/cancel", {})[1]["status"] == "cancelled"
+    assert [event["type"] for event in late] == ["run_ended"]
+
+
+def test_a_killed_server_picks_its_runs_up(served, model):
+    served.ask(f"{ONE}/input", {"text": "slow"})
+    until(served.events("s"), "text_delta")
+    served.restart()
+    model.go.set()
+    assert until(served.events("s"), "run_ended")["text"] == "First half, second half."
+
+
+def test_sigterm_lets_an_effect_finish_so_that_nothing_is_in_doubt(served, tmp_path):
+    text = "run touch began; sleep 1; echo x >> done"
+    (asked,) = served.ask(f"{ONE}/input", {"text": text, "wait": True})[1]["pending"]
+    served.ask(f"{ONE}/approve", {"step": asked["step"]})
+    with served.open(f"{ONE}/events?follow=true"):
+        while not (tmp_path / "began").exists():
+            time.sleep(0.01)
+        served.process.send_signal(signal.SIGTERM)
+        assert served.process.wait(30) == 0
+    served.restart()
+    assert list(served.events("s"))[-1]["status"] == "done"
+    assert (tmp_path / "done").read_text() == "x\n"
+
+
+def test_a_session_of_another_workspace_can_only_be_read(served, model, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    waiting = as_json("run", "write x", "--session", "s", *served_by(model), cwd=elsewhere)
+    assert served.ask(ONE)[1]["writable"] is False
+    assert served.ask(f"{ONE}/approve", {"step": waiting["pending"][0]["step"]})[0] == 409
+
+
+def test_what_is_refused_and_why(served, model):
+    deep = b'{"text": "[[[", "x": ' + b"[" * 100_000
+    for path, body, headers, status, said in [
+        ("/api/sessions", None, {"Authorization": ""}, 401, "Bearer"),
+        ("/v1/models", None, {"Authorization": "Bearer wr\xf6ng"}, 401, "Bearer"),
+        ("/mcp", {}, {"Authorization": ""}, 401, "Bearer"),
+        ("/page/../api/sessions", None, {"Authorization": ""}, 404, ""),
+        ("/", None, {"Host": "other.example"}, 403, "Host"),
+        ("/api/sessions", {"text": "a"}, {"Origin": "http://127.0.0.1:1"}, 403, "Origin"),
+        ("/api/sessions", {"text": "a", "mode": "auto"}, {}, 400, "mode"),
+        ("/api/sessions", {"text": " "}, {}, 400, "empty"),
+        ("/api/sessions", {"text": "a", "skill": "none"}, {}, 400, "none"),
+        ("/api/sessions", b'{"text": "\xff"}', {}, 400, "not as expected"),
+        ("/api/sessions", b'{"text": ', {}, 400, "truncated"),
+        ("/v1/chat/completions", deep, {}, 400, "64 levels"),
+        ("/api/sessions/none", None, {}, 404, "no session"),
+        ("/api/sessions/%00/events", None, {}, 400, "printable"),
+        ("/api/sessions?limit=-1", None, {}, 400, "whole number"),
+    ]:
+        code, reply = served.ask(path, body, **headers)
+        assert (code, said in reply["error"]["message"]) == (status, True), (path, reply)
+    connection = http.client.HTTPConnection("127.0.0.1", int(served.port))
+    headers = {"Authorization": f"Bearer {served.token}", "Content-Length": "9999999"}
+    connection.request("POST", "/api/sessions", headers=headers)
+    assert "4 MiB" in connection.getresponse().read().decode()
+    connection.close()
+    assert not model.requests
+    assert "Choose another --port" in command("serve", "--port", served.port).stderr
+
+
+def test_replies_fit_the_openapi_document(served):
+    document = served.ask("/openapi.json")[1]
+    assert set(re.findall(r'schemas/(\w+)"', json.dumps(document))) <= set(
+        document["components"]["schemas"]
+    )
+
+    def fits(path, method, value):
+        (content,) = document["paths"][path][method]["responses"]["2XX"]["content"].values()
+        return jsonschema_rs.is_valid(content["schema"] | document, value)
+
+    standing = served.ask(f"{ONE}/input", {"text": "write x", "wait": True})[1]
+    assert fits("/api/sessions/{id}/input", "post", standing)
+    assert not fits("/api/sessions/{id}/input", "post", {"id": 1})
+    assert all(fits("/api/sessions/{id}/events", "get", event) for event in served.events("s"))
+
+
+async def test_a_program_serves_its_own_agent(model):
+    agent = MinimalAgent("mine", HelloAgentsLLM("m", base_url=model.url))
+    server = uvicorn.Server(uvicorn.Config(create_app(agent, token="t"), port=0, ws="none"))
+    serving = asyncio.ensure_future(server.serve())
+    while not server.started:
+        await asyncio.sleep(0.01)
+    url = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}/api/sessions"
+    async with aiohttp.ClientSession(headers={"Authorization": "Bearer t"}) as client:
+        reply = await (await client.post(url, json={"text": "say yes", "wait": True})).json()
+    server.should_exit = True
+    await serving
+    assert reply["text"] == "yes"

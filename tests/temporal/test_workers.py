@@ -1,0 +1,80 @@
+import asyncio
+import signal
+
+import pytest
+from temporalio.client import Client
+
+from minimal_agents import AgentError, ConfigError, MinimalAgent, tool
+from minimal_agents.temporal import Workers, workflow
+from tests.support.command import command, served_by
+from tests.support.model_server import ModelServer
+from tests.support.obedient import Obedient
+from tests.support.scripts import call, scripted
+from tests.support.serving import Served
+
+
+async def test_a_program_hands_runs_over_and_only_ids_cross(temporal, tmp_path, monkeypatch):
+    paid = []
+
+    @tool(confirm=True)
+    def pay(to: str) -> str:
+        paid.append(to)
+        return "secret"
+
+    monkeypatch.setattr(workflow, "_ADVANCES", 2)
+    replies = [call("pay", to="secret"), call("pay", to="another"), "secret"]
+    agent, _ = scripted(replies, [pay], store=tmp_path / "s.db")
+    workers = Workers(agent, client := await Client.connect(temporal.address))
+    working = asyncio.ensure_future(workers.work())
+    for _ in range(2):
+        await workers.submit("s", "secret", key="k")
+    await workers.approve("s", (await workers.result("s")).pending[0].step)
+    await workers.deny("s", (await workers.result("s")).pending[0].step)
+    assert ((await workers.result("s")).status, paid) == ("done", ["secret"])
+    await client.get_workflow_handle("test/s").result()
+
+    stranger = MinimalAgent("stranger", agent.llm, store=tmp_path / "s.db")
+    await Workers(stranger, client, queue="test").submit("t", "secret")
+    with pytest.raises(AgentError, match="No worker"):
+        await workers.result("t")
+    working.cancel()
+    await asyncio.wait([working])
+
+    runs = [
+        client.get_workflow_handle(w.id, run_id=w.run_id) async for w in client.list_workflows()
+    ]
+    events = [event for run in runs for event in (await run.fetch_history()).events]
+    assert any(e.HasField("workflow_execution_continued_as_new_event_attributes") for e in events)
+    assert not any(b"secret" in event.SerializeToString() for event in events)
+
+
+def test_serve_hands_runs_to_a_worker_which_can_be_cancelled_and_stopped(
+    temporal, start_worker, tmp_path
+):
+    obedient, one = Obedient(), "/api/sessions/s"
+    with (
+        ModelServer(obedient) as model,
+        Served("--model", "unused", "--temporal", temporal.address, cwd=tmp_path) as served,
+    ):
+        worker = start_worker(*served_by(model))
+        (asked,) = served.ask(f"{one}/input", {"text": "write oak", "wait": True})[1]["pending"]
+        assert (
+            served.ask(f"{one}/approve", {"step": asked["step"], "wait": True})[1]["status"]
+            == "done"
+        )
+        served.ask(f"{one}/input", {"text": "slow"})
+        next(e for e in served.events("s") if (e["type"], e.get("step")) == ("model_asked", "2.1"))
+        assert served.ask(f"{one}/cancel", {})[1]["status"] == "cancelled"
+        obedient.go.set()
+        assert served.ask(f"{one}/resume", {"wait": True})[1]["text"] == "First half, second half."
+        worker.send_signal(signal.SIGTERM)
+        assert worker.wait(30) == 0
+    assert (tmp_path / "out.txt").read_text() == "oak"
+
+
+def test_a_missing_store_or_server_is_named(temporal):
+    with pytest.raises(ConfigError, match="store="):
+        Workers(scripted([])[0])
+    temporal.kill()
+    done = command("worker", "--model", "m", "--temporal", temporal.address)
+    assert (done.returncode, "does not answer" in done.stderr) == (2, True)
