@@ -13,7 +13,9 @@ from .arguments import parser, script_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return _execute(parser().parse_args(argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    bare = not words or (words[0].startswith("-") and words[0] not in ("-h", "--help"))
+    return _execute(parser().parse_args(["chat"] * bare + words))
 
 
 def folder_main(folder: Path, argv: Sequence[str] | None = None) -> int:

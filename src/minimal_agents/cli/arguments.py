@@ -1,6 +1,8 @@
 """The commands and their flags. Nothing heavy is imported here, so that `--help` is quick."""
 
 import argparse
+import functools
+from typing import Any
 
 _EXIT_CODES = (
     "Exit codes: 0 done, 1 failed, 2 bad usage or configuration, 3 waiting for a person, "
@@ -16,15 +18,7 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,  # or each new flag could break a script that shortens an old one
     )
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def command(name: str, function: str, summary: str, id: bool = True) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(command=function)
-        if id:
-            sub.add_argument("session", metavar="ID", help="a session, as listed by `sessions`")
-        sub.add_argument("--store", metavar="PATH", help="where sessions are kept")
-        sub.add_argument("--json", action="store_true", help="print JSON")
-        return sub
+    command = functools.partial(_command, commands)
 
     run = command("run", "running:run", "Work on a task.", id=False)
     run.add_argument("task", metavar="TASK")
@@ -33,10 +27,26 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--image", metavar="FILE", action="append", default=[], help="attach a picture"
     )
-    strategies = ["minimal", "react", "plan", "checklist", "routed"]
-    run.add_argument("--strategy", choices=strategies, help="the way of working")
-    _places(run)
-    _overrides(run)
+    _agent(run)
+
+    chat = command("chat", "chat:run", "Talk with the agent. This is the default.", id=False)
+    chat.set_defaults(mcp=True)
+    _conversation(chat)
+    _agent(chat)
+
+    serve = command("serve", "serving:serve", "Serve a page, an API and MCP.", id=False)
+    serve.add_argument("--port", type=int, default=8765, metavar="N", help="default: 8765")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on")
+    summary = "a name by which clients reach this server (repeatable)"
+    serve.add_argument("--allow-host", action="append", default=[], metavar="NAME", help=summary)
+    serve.add_argument("--stdio", action="store_true", help="speak only MCP, on stdin and stdout")
+    worker = command("worker", "working:work", "Run sessions that Temporal hands out.", id=False)
+    worker.add_argument("--jobs", type=_count, default=50, metavar="N", help="sessions at once")
+    for sub, address in ((serve, None), (worker, "127.0.0.1:7233")):
+        summary = f"Temporal's address (default: {address or 'none, and runs stay here'})"
+        sub.add_argument("--temporal", metavar="HOST:PORT", default=address, help=summary)
+        sub.add_argument("--queue", metavar="NAME", help="default: the agent's name")
+        _agent(sub)
 
     _overrides(command("resume", "running:resume", "Go on with a run that was cut short."))
     approve = command("approve", "running:approve", "Say yes to a pending question, and go on.")
@@ -50,6 +60,7 @@ def parser() -> argparse.ArgumentParser:
     show = command("show", "reading:show", "Print a session's log.")
     show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")
     show.add_argument("--tokens", action="store_true", help="that request's size, by source")
+    show.add_argument("--case", action="store_true", help="the session as a case for `eval`")
     _overrides(command("replay", "running:replay", "Check today's agent against a session's log."))
     fork = command("fork", "reading:fork", "Branch a session, and print the new id.")
     fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
@@ -69,16 +80,88 @@ def parser() -> argparse.ArgumentParser:
     for name in ("tools", "skills"):
         summary = f"List the {name} that load, and those that do not."
         _places(command(name, f"folders:{name}", summary, id=False))
+    _memory(commands.add_parser("memory", help="List, add, confirm and forget what is remembered."))
+    _evals(command("eval", "evaluating:run", "Run a file of test cases.", id=False))
     return top
+
+
+def _memory(top: argparse.ArgumentParser) -> None:
+    actions = top.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    def action(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        sub = _command(actions, name, f"remembering:{function}", summary, id=False)
+        sub.add_argument("--workspace", metavar="DIR", default=".", help="the project (default .)")
+        return sub
+
+    action("list", "listing", "List this user's, project's and repository's records.")
+    add = action("add", "add", "Store a rule of your own.")
+    add.add_argument("text", metavar="TEXT", nargs="?")
+    add.add_argument("--session", metavar="ID", help="propose its last answer, in place of TEXT")
+    add.add_argument("--scope", choices=["project", "repo", "user", "global"], default="project")
+    add.add_argument("--days", type=float, metavar="N", help="when it expires")
+    add.add_argument("--supersedes", metavar="ID", default="", help="a record that it replaces")
+    action("confirm", "confirm", "Vouch for what the model proposed.").add_argument(
+        "id", metavar="ID"
+    )
+    action("forget", "forget", "Remove a record for good.").add_argument("id", metavar="ID")
+
+
+def _evals(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("file", metavar="FILE")
+    _places(sub)
+    _trials(sub)
+    _overrides(sub)
+
+
+def _trials(sub: argparse.ArgumentParser) -> None:
+    group = sub.add_argument_group("test cases")
+    group.add_argument("--repeat", type=_count, default=1, metavar="N", help="runs of each case")
+    group.add_argument("--jobs", type=_count, metavar="N", help="default: 4, or 1 if embedded")
+    group.add_argument("--baseline", metavar="FILE", help="a saved report to compare with")
+    group.add_argument("--save", metavar="FILE", help="write the report as JSON")
+    group.add_argument("--junit", metavar="FILE", help="write the report as JUnit XML")
+    summary = "test the skills' examples too (default: yes)"
+    group.add_argument(
+        "--examples", action=argparse.BooleanOptionalAction, default=True, help=summary
+    )
+
+
+def _command(
+    commands: Any, name: str, function: str, summary: str, id: bool = True
+) -> argparse.ArgumentParser:
+    sub: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=summary, allow_abbrev=False
+    )
+    sub.set_defaults(command=function)
+    if id:
+        sub.add_argument("session", metavar="ID", help="a session, as listed by `sessions`")
+    sub.add_argument("--store", metavar="PATH_OR_URL", help="where sessions and memory are kept")
+    sub.add_argument("--json", action="store_true", help="print JSON")
+    return sub
 
 
 def script_parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(description="Chat with this folder's agent.", allow_abbrev=False)
-    top.set_defaults(command="agent_script:main", json=False, store=None, session=None)
+    top.set_defaults(command="agent_script:main", json=False, store=None, workspace=None)
+    _conversation(top)
     top.add_argument("--mcp", action="store_true", help="connect the MCP servers")
     top.add_argument("--test", action="store_true", help="run cases.yaml, with the servers")
+    _trials(top)
     _overrides(top)
     return top
+
+
+def _conversation(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--session", metavar="ID", help="continue or name a session")
+    summary = "continue this workspace's latest session"
+    sub.add_argument("--continue", dest="go_on", action="store_true", help=summary)
+
+
+def _agent(sub: argparse.ArgumentParser) -> None:
+    strategies = ["minimal", "react", "plan", "checklist", "routed"]
+    sub.add_argument("--strategy", choices=strategies, help="the way of working")
+    _places(sub)
+    _overrides(sub)
 
 
 def _places(sub: argparse.ArgumentParser) -> None:
@@ -96,6 +179,8 @@ def _overrides(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--context-window", type=_count, metavar="TOKENS", help="default: the model's")
     ways = ["auto", "native", "text", "constrained"]
     sub.add_argument("--calling", choices=ways, help="how tools are offered (default: auto)")
+    switch = argparse.BooleanOptionalAction
+    sub.add_argument("--memory", action=switch, help="use what is remembered (default: yes)")
     limits = sub.add_argument_group("boundaries (the first five can be repeated)")
     for flag, metavar, summary in (
         ("--allow", "RULE", "run these calls unasked, as in 'run_command(pytest *)'"),
@@ -106,7 +191,6 @@ def _overrides(sub: argparse.ArgumentParser) -> None:
     ):
         key = "domains" if flag == "--domain" else flag[2:]
         limits.add_argument(flag, dest=key, metavar=metavar, action="append", help=summary)
-    switch = argparse.BooleanOptionalAction
     limits.add_argument("--network", action=switch, help="for commands (default: no)")
     limits.add_argument("--sandbox", action=switch, help="for commands (default: yes)")
 

@@ -22,7 +22,7 @@ from ..threads import block_on
 from ..tools import Tool, ToolExample, tool
 from ..tools.builtin.sandbox import Sandbox
 from ..tools.builtin.workspace import Workspace
-from .loading import open_tools, skills_for
+from .loading import load, skills_for
 from .output import print_json, print_text, say
 from .settings import settings_for, store_for
 
@@ -60,9 +60,9 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         yield Finding(name, "ok", f"{len(store.sessions())} sessions")
         name = "config"
         settings = assembly.with_model(settings_for(arguments)[0], say)
-        with open_tools(settings, store) as tools:
-            yield from _loaded(settings, tools)
-            specs = [made.to_spec() for made in tools]
+        with load(settings, store) as parts:
+            yield from _loaded(settings, parts.tools)
+            specs = [made.to_spec() for made in parts.tools]
         yield _sandbox(settings)
         name = "endpoint"
         llm = assembly.llm_for(settings.overridden({"fallbacks": ()}))  # they would hide an outage

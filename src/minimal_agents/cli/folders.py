@@ -7,7 +7,7 @@ from ..contracts.redaction import redact
 from ..folder import AgentFolder
 from ..folder.assembly import faults_of_skills
 from ..folder.toolbox import Fault
-from .loading import open_tools, skills_for
+from .loading import load, skills_for
 from .output import one_line, print_json, print_text, say
 from .settings import settings_for
 
@@ -23,7 +23,8 @@ def init(arguments: Namespace) -> int:
 
 def tools(arguments: Namespace) -> int:
     settings, _ = settings_for(arguments)
-    with open_tools(settings) as box:
+    with load(settings) as parts:
+        box = parts.tools
         loaded = [(tool.name, box.sources[tool.name], tool.description) for tool in box]
     loaded += [(sub.name, "sub-agent", sub.description or "") for sub in settings.sub_agents]
     return _list(arguments, loaded, box.errors)
@@ -33,8 +34,8 @@ def skills(arguments: Namespace) -> int:
     settings, _ = settings_for(arguments)
     found = skills_for(settings)
     served = any(name.startswith("mcp_") for skill in found for name in skill.tool_names)
-    with open_tools(settings, connect=served) as box:
-        faults = faults_of_skills(settings, found, box)
+    with load(settings, connect=served) as parts:
+        faults = faults_of_skills(settings, found, parts.tools)
     failed = {fault[:2] for fault in faults}
     loaded = [(skill.name, str(skill.source), skill.description) for skill in found]
     return _list(arguments, [entry for entry in loaded if entry[:2] not in failed], faults)

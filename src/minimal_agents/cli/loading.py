@@ -1,8 +1,10 @@
-"""What the command gives an agent: tools, servers, skills and the workspace's instructions."""
+"""What the command gives an agent: tools, servers, skills, memory and the workspace's notes."""
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ..contracts.errors import ConfigError
 from ..contracts.observation import ToolError
@@ -13,40 +15,77 @@ from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ..folder import assembly
 from ..folder.settings import Settings
 from ..folder.toolbox import Toolbox, hidden, scan_tools, skill_places
+from ..memory import Memory
+from ..session.stores import open_store
 from ..skills import SkillLoader
 from ..tools.builtin.workspace import Workspace
 from ..yaml_text import read_text
 from .output import say
+from .settings import memory_at
+from .tracing import traced
+
+if TYPE_CHECKING:
+    from ..mcp import Connections
 
 _MAX_INSTRUCTIONS = 32_000  # characters
 
 
+@dataclass(frozen=True)
+class Parts:
+    """What is slow to load. Agents with other settings or stores can be built from it."""
+
+    settings: Settings
+    store: Store
+    own: Toolbox
+    servers: "Connections | None"
+    skills: SkillLoader
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        return memory_at(self.settings.workspace, self.store) if self.settings.memory else None
+
+    @cached_property
+    def tools(self) -> Toolbox:
+        return assembly.gather_tools(self.settings, self.own, self.servers, self.store, self.memory)
+
+    def agent(self) -> AgentBase:
+        settings = self.settings
+        if notes := _instructions(settings, self.store):
+            prompt = settings.system_prompt or DEFAULT_SYSTEM_PROMPT
+            settings = replace(settings, system_prompt=f"{prompt}\n\nFrom AGENTS.md:\n{notes}")
+        return assembly.build_agent(settings, self.tools, self.skills, self.store, self.memory)
+
+
 @contextlib.contextmanager
-def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterator[AgentBase]:
-    """The agent, whose servers last as long as the block. What did not load is said."""
-    with open_tools(settings, store, connect) as tools:
-        skills = skills_for(settings)
-        for fault in (*tools.errors, *assembly.faults_of_skills(settings, skills, tools)):
+def load(settings: Settings, store: Store | None = None, connect: bool = True) -> Iterator[Parts]:
+    """The servers last as long as the block."""
+    own = scan_tools(settings.folder) if settings.folder else Toolbox()
+    servers = assembly.connect(settings, own.sources) if connect else None
+    with servers or contextlib.nullcontext():
+        yield Parts(settings, open_store(store), own, servers, skills_for(settings))
+
+
+@contextlib.contextmanager
+def open_parts(
+    settings: Settings, store: Store | None = None, connect: bool = True
+) -> Iterator[Parts]:
+    """Like `load`, and what did not load is said."""
+    with load(settings, store, connect) as parts:
+        tools = parts.tools
+        for fault in (*tools.errors, *assembly.faults_of_skills(settings, parts.skills, tools)):
             say(f"Warning: {redact(fault.error)}")
         if settings.mode == "auto" and _can_add_modules(settings, tools):
             say(
                 "Warning: the workspace is the agent's own folder, where it can add a module that "
                 "runs at the next start, outside the sandbox. Work in another folder."
             )
-        if notes := _instructions(settings, store):
-            prompt = settings.system_prompt or DEFAULT_SYSTEM_PROMPT
-            settings = replace(settings, system_prompt=f"{prompt}\n\nFrom AGENTS.md:\n{notes}")
-        yield assembly.build_agent(settings, tools, skills, store)
+        yield parts
 
 
 @contextlib.contextmanager
-def open_tools(
-    settings: Settings, store: Store | None = None, connect: bool = True
-) -> Iterator[Toolbox]:
-    own = scan_tools(settings.folder) if settings.folder else Toolbox()
-    servers = assembly.connect(settings, own.sources) if connect else None
-    with servers or contextlib.nullcontext():
-        yield assembly.gather_tools(settings, own, servers, store)
+def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterator[AgentBase]:
+    with open_parts(settings, store, connect) as parts:
+        yield traced(parts.agent())
 
 
 def skills_for(settings: Settings) -> SkillLoader:

@@ -29,6 +29,11 @@ def sessions(arguments: Namespace) -> int:
 
 def show(arguments: Namespace) -> int:
     events = log_of(store_for(arguments), arguments.session)
+    if arguments.case:
+        from ..evals.export import as_case
+
+        print(as_case(events))
+        return 0
     if arguments.tokens and not arguments.request:
         raise ConfigError("--tokens breaks down one request; say which with --request N.")
     if arguments.request:

@@ -8,7 +8,7 @@ import msgspec
 from ..contracts.errors import ConfigError
 from ..core.rewind import RewindReport, rewind
 from ..runtime.session_log import SessionLog
-from .output import print_json, print_text, say
+from .output import YES, print_json, print_text, say
 from .settings import log_of, store_for
 
 _LISTED = 30
@@ -20,22 +20,22 @@ def run(arguments: Namespace) -> int:
     log, agreed = SessionLog(store, arguments.session), arguments.yes
     report = rewind(log, arguments.to, dry_run=not agreed)
     if not arguments.json:
-        print_text(_describe(report, agreed))
+        print_text(describe(report, agreed))
     if not agreed and not arguments.json and sys.stdin and sys.stdin.isatty():
         say("Rewind? [y/N]")
-        if agreed := sys.stdin.readline().strip().lower() in ("y", "yes"):
+        if agreed := sys.stdin.readline().strip().lower() in YES:
             if log.state().seq != seen:
                 raise ConfigError("The session moved on after this preview. Rewind again.")
             done = rewind(log, report.to, dry_run=False)
             if done != report:
-                print_text(_describe(done, True))
+                print_text(describe(done, True))
     if arguments.json:
         print_json({"rewound": agreed, **msgspec.to_builtins(report)})
     say(f"Rewound to event {report.to}." if agreed else "Nothing changed. To rewind, add --yes.")
     return 0 if agreed else 3
 
 
-def _describe(report: RewindReport, done: bool) -> str:
+def describe(report: RewindReport, done: bool) -> str:
     lines = [f"{report.diff}The conversation goes back to event {report.to}."]
     for title, items in (
         ("Restored" if done else "To restore", report.restored),

@@ -11,19 +11,20 @@ from typing import Any
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.result import Result
-from ..core import Session
+from ..core import AgentBase, Session
 from ..folder.assembly import with_model
 from ..threads import block_on
 from .loading import open_agent
-from .output import print_json, print_text, say
+from .output import NO, YES, print_json, print_text, say
+from .piped import with_piped
 from .settings import log_of, settings_for, store_for
-from .timeline import call_line, show_progress, spent
+from .timeline import question_of, show_progress, spent
 
 _EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130}
 
 
 def run(arguments: Namespace) -> int:
-    if not (task := arguments.task).strip():
+    if not (task := with_piped(arguments.task)).strip():
         raise ConfigError("The task is empty; say what you want done.")
     chosen = {"skill": arguments.skill, "skill_args": task} if arguments.skill else {}
     with open_session(arguments, new=True) as session:
@@ -50,7 +51,7 @@ def deny(arguments: Namespace) -> int:
 def replay(arguments: Namespace) -> int:
     with open_session(arguments) as session:
         block_on(session.replay())
-    return _report(arguments, Result("done", "Every step matches the log.", session.id))
+    return report(arguments, Result("done", "Every step matches the log.", session.id))
 
 
 @contextlib.contextmanager
@@ -80,6 +81,14 @@ def open_session(
         yield session
 
 
+@contextlib.contextmanager
+def open_service(arguments: Namespace) -> Iterator[tuple[AgentBase, dict[str, Any]]]:
+    """An agent for many sessions, and the settings that each of them remembers."""
+    arguments.session = None
+    with open_session(arguments, new=True) as blank:
+        yield blank._agent, blank._settings
+
+
 def advance(
     arguments: Namespace, session: Session, begin: Callable[[Session], Coroutine[Any, Any, Result]]
 ) -> int:
@@ -92,28 +101,30 @@ def advance(
                     break
                 result = block_on(answer)
     except KeyboardInterrupt:
-        _report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
+        report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
         raise
-    return _report(arguments, result)
-
-
-def _question(asked: ev.HumanAsked) -> str:
-    detail = asked.preview or (asked.tool and call_line(asked.tool, asked.arguments))
-    return f"{asked.question}\n{detail}".rstrip()
+    return report(arguments, result)
 
 
 def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] | None:
-    say(f"{_question(asked)}\nType y, or n and a reason if you like. Enter decides later.")
+    say(f"{question_of(asked)}\nType y, or n and a reason if you like. Enter decides later.")
     word, _, rest = sys.stdin.readline().strip().partition(" ")
-    if word.lower() in ("y", "yes", "是", "好"):
+    if word.lower() in YES:
         return session.approve(asked.step, answer=rest)
-    if word.lower() in ("n", "no", "否", "不"):
+    if word.lower() in NO:
         return session.deny(rest, step=asked.step)
     return _ask(session, asked) if word else None
 
 
-def _report(arguments: Namespace, result: Result) -> int:
-    where = shlex.join([result.session, *(["--store", arguments.store] if arguments.store else [])])
+def how_to_name(session: str, arguments: Namespace) -> str:
+    store = arguments.store and (
+        "URL" if "://" in arguments.store else arguments.store
+    )  # a password
+    return shlex.join([session, *(["--store", store] if store else [])])
+
+
+def report(arguments: Namespace, result: Result) -> int:
+    where = how_to_name(result.session, arguments)
     if arguments.json:
         print_json(result.to_dict())
     elif result.status in ("done", "limit"):
@@ -121,7 +132,7 @@ def _report(arguments: Namespace, result: Result) -> int:
     match result.status:
         case "waiting":
             for asked in result.pending:
-                say(f"Waiting at step {asked.step}: {_question(asked)}")
+                say(f"Waiting at step {asked.step}: {question_of(asked)}")
             say(f"Answer with: minimal-agents approve {where}  (or deny)")
         case "failed":
             say(f"Error: {result.text}")

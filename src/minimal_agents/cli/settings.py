@@ -1,5 +1,6 @@
 """The store, and the settings from flags, a session's memory, config.yaml and the environment."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from ..session.stores import open_store
 
 if TYPE_CHECKING:
     from ..folder.settings import Settings
+    from ..memory import Memory
 
 
 def store_for(arguments: Namespace, create: bool = False) -> Store:
@@ -24,6 +26,15 @@ def store_for(arguments: Namespace, create: bool = False) -> Store:
     if given and not create and "://" not in given and not resolved(given).exists():
         raise ConfigError(f"There is no store at {given}; check --store.")
     return open_store(given or home() / "sessions.db")
+
+
+def memory_at(workspace: Path, store: Store | None) -> "Memory":
+    """The project is the workspace, and the repo is the git repository around it."""
+    from ..memory import Memory
+
+    project = workspace.resolve()
+    repo = next((p for p in (project, *project.parents) if os.path.exists(p / ".git")), project)
+    return Memory(store, user=Path.home().name, project=str(project), repo=str(repo))
 
 
 def log_of(store: Store, session: str) -> list[ev.Event]:

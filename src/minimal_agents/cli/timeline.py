@@ -11,6 +11,11 @@ def call_line(tool: str, arguments: dict[str, object]) -> str:
     return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
 
 
+def question_of(asked: ev.HumanAsked) -> str:
+    detail = asked.preview or (asked.tool and call_line(asked.tool, asked.arguments))
+    return f"{asked.question}\n{detail}".rstrip()
+
+
 def spent(usage: Usage) -> str:
     cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     return f"{usage.total_tokens:,} tokens{cached}" + (

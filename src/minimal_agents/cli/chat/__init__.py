@@ -1,0 +1,5 @@
+"""The `chat` command."""
+
+from .conversation import run
+
+__all__ = ["run"]

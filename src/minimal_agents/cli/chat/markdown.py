@@ -1,0 +1,38 @@
+"""A model's Markdown, for a terminal."""
+
+import re
+
+from markdown_it import MarkdownIt
+from rich.markdown import Markdown
+
+from ..output import harmless
+
+# With HTML on, `List<int>` would lose its type, and an entity could spell a control character.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_PARSER.disable("entity")
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+_CONTINUES = re.compile(r"\s|[-*+\d]")  # an indented line, or a list's next item
+
+
+def rendered(text: str) -> Markdown:
+    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+    markdown.parsed = _PARSER.parse(harmless(text))
+    for token in markdown.parsed:
+        for child in token.children or ():
+            if child.type == "softbreak":  # a model means its line breaks
+                child.type = "hardbreak"
+    return markdown
+
+
+def settled(text: str) -> int:
+    """How much of a growing text is whole blocks, which more text cannot change."""
+    whole = position = 0
+    fence, after_blank = "", False
+    for line in text.splitlines(keepends=True):
+        if after_blank and not fence and not _CONTINUES.match(line):
+            whole = position
+        if found := _FENCE.match(line):
+            fence = found[1] if not fence else "" if line.strip().startswith(fence) else fence
+        after_blank = not line.strip()
+        position += len(line)
+    return whole

@@ -1,0 +1,168 @@
+"""Shows a turn as it happens: plainly, or live on a terminal."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.live import Live
+from rich.segment import Segment
+from rich.spinner import Spinner
+from rich.text import Text
+
+from ...contracts import events as ev
+from ...contracts.messages import Message
+from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
+from ..output import harmless, one_line, print_text, say
+from ..timeline import call_line, describe, question_of, show_progress
+from .markdown import rendered, settled
+
+_FRAME_SECONDS = 0.08
+_DIFF = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def view_for() -> "View":
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return LiveView() if sys.stdout.isatty() and not plain else View()
+
+
+class View:
+    """Answers go to stdout and all else to stderr, with no control sequence."""
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        yield
+
+    def show(self, event: ev.Event | Delta) -> None:
+        show_progress(event)
+
+    def answer(self, text: str) -> None:
+        print_text(text)
+        sys.stdout.flush()
+
+    def note(self, text: str) -> None:
+        say(text)
+
+    def recap(self, turn: Message) -> None:
+        self.note(f"{turn.role}: {one_line(turn.content, 300)}")
+
+    def question(self, asked: ev.HumanAsked) -> None:
+        say(question_of(asked))
+
+
+class LiveView(View):
+    """What is finished scrolls away. The last block and the running calls are redrawn."""
+
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._lock = threading.Lock()
+        self._calls: dict[str, tuple[str, float]] = {}  # by step: a call's line, and its start
+        self._thought = self._text = self._aside = self._said = self._asked = ""
+        self._spinner = Spinner("dots", style="cyan")
+
+    @contextlib.contextmanager
+    def showing(self) -> Iterator[None]:
+        self._said, over = "", threading.Event()
+        live = Live(self, console=self._console, transient=True, auto_refresh=False)
+
+        def redraw() -> None:  # rich's own thread would race with `show`, and leave stale lines
+            while not over.wait(_FRAME_SECONDS):
+                with self._lock:
+                    live.refresh()
+
+        with live:
+            (drawing := threading.Thread(target=redraw, daemon=True)).start()
+            try:
+                yield
+            finally:
+                over.set()
+                drawing.join()
+                with self._lock:
+                    self._flush()
+                    self._calls.clear()
+
+    def show(self, event: ev.Event | Delta) -> None:
+        with self._lock:
+            self._show(event, main=event.step.count(".") <= 1)
+
+    def _show(self, event: ev.Event | Delta, main: bool) -> None:
+        match event:
+            case TextDelta() | ReasoningDelta() if not main:
+                self._aside = (self._aside + event.text)[-200:]
+            case ReasoningDelta():
+                whole, _, self._thought = (self._thought + event.text).rpartition("\n")
+                self._dim(whole)
+            case TextDelta():
+                self._text += event.text
+                self._flush(settled(self._text))
+            case Retrying():
+                self._thought = self._text = self._aside = ""
+                self._dim(f"Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")
+            case ev.ModelAnswered():
+                self._said = event.response.content if main and self._text else self._said
+                self._flush()
+            case ev.Noted(key="thinking"):
+                self._dim(event.value)
+            case ev.ToolProposed():
+                self._calls[event.step] = call_line(event.tool, event.arguments), event.time
+            case ev.HumanAnswered() if self._asked:
+                self._calls[event.step] = self._asked, event.time
+            case ev.ToolFinished(response=result):
+                call, began = self._calls.pop(event.step, ("", event.time))
+                line = self._call(event.step, call, "✓" if result.ok else "✗")
+                line.stylize(
+                    "green" if result.ok else "red", 0, len(line) - len(line.plain.lstrip()) + 1
+                )
+                line.append(
+                    f"  {event.time - began:.1f} s  {harmless(one_line(result.text))}", "dim"
+                )
+                self._console.print(line, no_wrap=True, overflow="ellipsis")
+            case ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
+                self._dim(describe(event))
+
+    def _call(self, step: str, call: str, mark: str) -> Text:
+        line = Text(f"{'  ' * ((step.count('.') - 1) // 2)}{mark} {harmless(one_line(call, 200))}")
+        line.truncate(self._console.width * 2 // 3, overflow="ellipsis")
+        return line
+
+    def _flush(self, upto: int | None = None) -> None:
+        thought, whole = self._thought, self._text[:upto]
+        self._thought, self._aside, self._text = "", "", self._text[len(whole) :]
+        self._dim(thought)
+        if whole.strip():
+            self._console.print(rendered(whole))
+            if upto:
+                self._console.print()
+
+    def _dim(self, text: str) -> None:
+        if text.strip():
+            self._console.print(harmless(text), style="dim")
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        parts: list[RenderableType] = []
+        if dimmed := self._thought or " ".join(self._aside.split()):
+            parts.append(Text(harmless(dimmed), "dim"))
+        if self._text.strip():
+            parts.append(rendered(self._text))
+        mark = str(self._spinner.render(console.get_time()))
+        running = [self._call(step, call, mark) for step, (call, _) in list(self._calls.items())]
+        parts += running or [Text(mark, "cyan")]
+        lines = [line for part in parts for line in console.render_lines(part, options, pad=False)]
+        for line in lines[2 - console.height :]:  # what scrolls off the top cannot be redrawn
+            yield from (*line, Segment.line())
+
+    def answer(self, text: str) -> None:
+        if text.strip() != self._said.strip():
+            self._console.print(rendered(text))
+
+    def note(self, text: str) -> None:
+        self._dim(text)
+
+    def question(self, asked: ev.HumanAsked) -> None:
+        self._console.print(harmless(asked.question), style="bold yellow")
+        self._asked = asked.tool and call_line(asked.tool, asked.arguments)
+        detail = question_of(asked).removeprefix(asked.question).lstrip("\n")
+        for line in harmless(detail).splitlines():
+            self._console.print(line, style=_DIFF.get(line[:1], "") if "\n@@" in detail else "bold")

@@ -1,0 +1,92 @@
+"""The `eval` command."""
+
+import json
+import sys
+import time
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ..contracts.errors import ConfigError
+from ..core import AgentBase
+from ..evals.cases import Case, CaseFile, examples_of, named
+from ..evals.copies import Original
+from ..evals.report import Report, Trial, read_baseline
+from ..evals.trials import Bench
+from ..folder import assembly
+from ..folder.settings import Settings
+from ..folder.toolbox import hidden
+from ..paths import resolved
+from ..session.stores import open_store
+from ..threads import block_on
+from ..tools.builtin.workspace import Workspace
+from .loading import Parts, open_parts
+from .output import print_json, print_text, say
+from .settings import settings_for
+
+_JOBS = 4
+
+
+def run(arguments: Namespace) -> int:
+    path = resolved(arguments.file)
+    file = CaseFile(path)
+    baseline = read_baseline(resolved(arguments.baseline)) if arguments.baseline else {}
+    for target in map(resolved, filter(None, (arguments.save, arguments.junit))):
+        if target == path or target.is_dir() or not target.parent.is_dir():
+            raise ConfigError(f"The report cannot be written to {target}. Name another file.")
+    if arguments.folder is None and path.with_name("config.yaml").exists():
+        say(f"This tests the default agent. For that folder's, add --agent {path.parent}")
+    settings = assembly.with_model(settings_for(arguments)[0], say)
+    with open_parts(settings) as parts:
+        subs = [sub.name for sub in settings.sub_agents]
+        tools = [*parts.tools.sources, *subs, *(n for s in parts.skills for n in s.tool_names)]
+        if unknown := list(file.unknown_names(tools, parts.skills.list_skills())):
+            raise ConfigError("\n".join(unknown))
+        examples = examples_of(parts.skills) if arguments.examples else ()
+        if not (cases := list(named([*file.cases, *examples]))):
+            raise ConfigError(f"{path} has no cases. Add one, as in `- input: hello`.")
+        began = time.monotonic()
+        trials = _try(cases, parts, arguments)
+    report = Report(trials, baseline, time.monotonic() - began)
+    _deliver(report, path, arguments)
+    return 1 if report.failed else 0
+
+
+def _try(cases: list[Case], parts: Parts, arguments: Namespace) -> dict[str, list[Trial]]:
+    settings = parts.settings
+
+    def build(own: Settings) -> AgentBase:
+        return replace(parts, settings=own, store=open_store(None)).agent()
+
+    sees_files = settings.builtin_tools or not settings.folder
+    copied = sees_files or any(case.files or case.command for case in cases)
+    original = Original(Workspace(settings.workspace, hidden(settings, None))) if copied else None
+    jobs = arguments.jobs or (1 if (settings.model or "").startswith("local:") else _JOBS)
+    trials: dict[str, list[Trial]] = {case.name: [] for case in cases}
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    quiet = not sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet) as bar:
+        runs = [case for case in cases for _ in range(arguments.repeat)]
+        counter = bar.add_task("Cases", total=len(runs))
+
+        def count(case: Case, trial: Trial) -> None:
+            trials[case.name].append(trial)
+            bar.advance(counter)
+
+        block_on(Bench(settings, build, original).run(runs, jobs, count))
+    return trials
+
+
+def _deliver(report: Report, path: Path, arguments: Namespace) -> None:
+    if arguments.json:
+        print_json(report.to_dict())
+    else:
+        print_text("\n".join(report.lines()))
+    if arguments.save:
+        text = json.dumps(report.to_dict(), ensure_ascii=False, indent=1)
+        resolved(arguments.save).write_text(text + "\n", "utf-8", "replace")
+    if arguments.junit:
+        resolved(arguments.junit).write_text(report.to_junit(path.stem), "utf-8")

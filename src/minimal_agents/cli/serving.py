@@ -1,0 +1,91 @@
+"""The `serve` command."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+from argparse import Namespace
+from urllib.parse import quote
+
+import uvicorn
+
+from ..contracts.errors import ConfigError
+from ..core.handover import Runner
+from ..paths import home
+from ..server.app import app_for
+from ..server.desk import Desk
+from ..server.mcp_route import mcp_server
+from ..threads import block_on
+from .output import say
+from .running import open_service
+
+_ANY_ADDRESS = ("", "0.0.0.0", "::")
+
+
+class _Server(uvicorn.Server):
+    desk: Desk
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self.desk.close()  # first, or uvicorn would wait for event streams that never end
+        await super().shutdown(sockets)
+
+
+def serve(arguments: Namespace) -> int:
+    with contextlib.ExitStack() as stack:
+        listener = None if arguments.stdio else stack.enter_context(_listen(arguments))
+        agent, settings = stack.enter_context(open_service(arguments))
+        runner: Runner | None = None
+        if arguments.temporal:
+            from ..temporal import Workers
+
+            runner = Workers(agent, arguments.temporal, queue=arguments.queue)
+            block_on(runner._client())  # so that a wrong address is said at once
+        desk = Desk(agent, settings, runner)
+        asyncio.run(_over_http(desk, listener, arguments) if listener else _over_stdio(desk))
+    return 0
+
+
+async def _over_http(desk: Desk, listener: socket.socket, arguments: Namespace) -> None:
+    host, port, token = arguments.host, listener.getsockname()[1], _token()
+    shown = "127.0.0.1" if host in _ANY_ADDRESS else f"[{host}]" if ":" in host else host
+    app = app_for(desk, token, [shown, *arguments.allow_host])
+    config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5)
+    server = _Server(config)
+    server.desk = desk
+    for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
+        signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
+    link = "" if os.environ.get("MINIMAL_AGENTS_TOKEN") else f"#token={quote(token)}"
+    say(f"Serving {desk.agent.name} at http://{shown}:{port}/{link}")
+    await server.serve([listener])
+
+
+async def _over_stdio(desk: Desk) -> None:
+    try:
+        await mcp_server(desk).run_stdio_async()
+    finally:
+        await desk.close()
+
+
+def _listen(arguments: Namespace) -> socket.socket:
+    family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
+    try:
+        return socket.create_server((arguments.host, arguments.port), family=family, backlog=1024)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot listen on {arguments.host}, port {arguments.port}: "
+            f"{getattr(error, 'strerror', None) or error}. Choose another --port or --host."
+        ) from None
+
+
+def _token() -> str:
+    """A generated token is kept, so that an open page outlasts a restart."""
+    if token := os.environ.get("MINIMAL_AGENTS_TOKEN"):
+        return token
+    path = home() / "server-token"
+    if not (path.exists() and path.read_text().strip()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        path.write_text(secrets.token_urlsafe(24))
+    return path.read_text().strip()

@@ -1,0 +1,1 @@
+"""Cases that test an agent. The `eval` command is their interface."""

@@ -1,0 +1,81 @@
+"""What a conversation did, and how that falls short of its case."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from ..contracts import events as ev
+from ..contracts.observation import ToolError, as_text
+from ..tools.builtin import disk
+from ..tools.builtin.workspace import Workspace
+from .cases import Case, FileChecks, TextChecks
+
+_REGEX_SECONDS = 2
+
+
+def calls_in(events: Sequence[ev.Event]) -> list[ev.ToolProposed]:
+    return [event for event in events if isinstance(event, ev.ToolProposed)]
+
+
+def successes_in(events: Sequence[ev.Event]) -> list[ev.ToolProposed]:
+    succeeded = {e.step for e in events if isinstance(e, ev.ToolFinished) and e.response.ok}
+    return [call for call in calls_in(events) if call.step in succeeded]
+
+
+def skills_in(events: Sequence[ev.Event]) -> list[str]:
+    chosen = [e.options.get("skill") for e in events if isinstance(e, ev.RunStarted)]
+    loaded = [e.value for e in events if isinstance(e, ev.Noted) and e.key == "skill"]
+    return list(dict.fromkeys(filter(None, chosen + loaded)))
+
+
+def check_steps(case: Case, events: Sequence[ev.Event]) -> Iterator[str]:
+    skills, successes = skills_in(events), successes_in(events)
+    if case.skill and case.skill not in skills:
+        yield f"The skill was {', '.join(skills) or 'none'}, not {case.skill}."
+    if case.not_skill in skills:
+        yield f"The skill {case.not_skill} was used."
+    for tool in dict.fromkeys([*case.tools, *case.arguments]):
+        wanted = case.arguments.get(tool, {})
+        given = [call.arguments for call in successes if call.tool == tool]
+        if not given:
+            yield f"{tool} did not run, or failed."
+        elif not any(_includes(arguments, wanted) for arguments in given):
+            yield f"{tool} never got {as_text(wanted)}. It got {as_text(given):.300}"
+    tried = {call.tool for call in calls_in(events)}
+    yield from (f"{tool} was called, and is forbidden." for tool in case.not_tools if tool in tried)
+
+
+def _includes(given: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Also as text, since YAML makes a number of an order id such as 17."""
+    return all(
+        name in given and (given[name] == value or as_text(given[name]) == as_text(value))
+        for name, value in wanted.items()
+    )
+
+
+def check_text(checks: TextChecks, text: str, what: str) -> Iterator[str]:
+    folded = text.casefold()
+    faults = [f"lacks {part!r}" for part in checks.contains if part.casefold() not in folded]
+    faults += [f"has {part!r}" for part in checks.not_contains if part.casefold() in folded]
+    if checks.equals and text.strip() not in map(str.strip, checks.equals):
+        faults.append(f"is not {' or '.join(map(repr, checks.equals)):.300}")
+    for pattern in checks.regex:
+        try:
+            if not regex.search(pattern, text, regex.MULTILINE, timeout=_REGEX_SECONDS):
+                faults.append(f"does not match /{pattern}/")
+        except TimeoutError:
+            faults.append(f"takes over {_REGEX_SECONDS} seconds to match against /{pattern}/")
+    yield from (f"{what} {fault}: {text!r:.300}" for fault in faults)
+
+
+def check_file(checks: FileChecks, root: Path, name: str) -> Iterator[str]:
+    try:  # a link that the agent made must not bring an outside file into the report
+        path = Workspace(root).resolve(name)
+        if path.exists() != checks.exists:
+            yield f"{name} does not exist." if checks.exists else f"{name} exists."
+        elif checks.exists and checks != FileChecks():
+            yield from check_text(checks, disk.as_text(disk.read_bytes(path, name), name)[0], name)
+    except ToolError as error:
+        yield str(error)
