@@ -1,4 +1,4 @@
-"""Ask the model and run its calls. A spec such as "deepseek:deepseek-chat" can replace `llm`."""
+"""Ask the model and run its calls. A spec such as "deepseek:deepseek-flash" can replace `llm`."""
 
 from minimal_agents import MinimalAgent, ScriptedLLMBackend
 

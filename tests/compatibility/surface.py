@@ -1,0 +1,100 @@
+"""The public surface, one fact a line. Run as a module, it adds new facts to surface.txt."""
+
+import argparse
+import dataclasses
+import enum
+import importlib
+import inspect
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from minimal_agents import AgentBase
+from minimal_agents.cli.arguments import parser, script_parser
+from minimal_agents.contracts.events import AnyEvent
+from minimal_agents.evals.cases import Case, FileChecks
+from minimal_agents.folder.settings import Route, Server, Settings, SubAgent
+from minimal_agents.server import app
+
+LISTING = Path(__file__).with_name("surface.txt")
+MODULES = ["", ".core", ".tools", ".tools.response", ".tools.errors", ".tools.builtin", ".skills"]
+MODULES += [".mcp", ".memory", ".folder", ".testing", ".server", ".telemetry", ".temporal"]
+OTHERS = [
+    (".core.agent_base", "AgentBase"),
+    (".core.llm", "HelloAgentsLLM"),
+    (".cli", "folder_main"),
+]
+PROTECTED = ("_build_messages", "_resolve_skill_context", "_execute_tool_call", "_save_turn")
+
+
+def exported():
+    for path in MODULES:
+        yield from (
+            (path, name) for name in importlib.import_module(f"minimal_agents{path}").__all__
+        )
+    yield from OTHERS
+
+
+def of_callable(name, function):
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    starred = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in starred]
+    yield f"{'await ' * inspect.iscoroutinefunction(function)}{name}({', '.join(required)})"
+    for place, p in enumerate(parameters):
+        if p.name not in required:
+            yield f"{name} takes {p.name}" + f" at {place}" * (p.kind == p.POSITIONAL_OR_KEYWORD)
+
+
+def of_class(kind):
+    name = kind.__name__
+    if issubclass(kind, enum.Enum):
+        yield from (f"{name}.{member.name} is {member.value}" for member in kind)
+        return
+    public = {name for _, name in exported()}
+    bases = [b for b in kind.__bases__ if b.__name__ in public or issubclass(b, Exception)]
+    yield from (f"{name} is a {base.__name__}" for base in bases)
+    if issubclass(kind, msgspec.Struct):
+        yield from of_callable(name, kind)
+    elif inspect.isfunction(kind.__init__) and ("__init__" in vars(kind) or not bases):
+        yield from of_callable(name, kind.__init__) if name != "ToolContext" else ()
+    for member in set(dir(kind)).difference(*map(dir, bases)):
+        if not member.startswith("_") or member in PROTECTED:
+            value = getattr(kind, member)
+            function = inspect.isfunction(value) or inspect.ismethod(value)
+            yield from of_callable(f"{name}.{member}", value) if function else [f"{name}.{member}"]
+
+
+def of_command(name, command):
+    for action in command._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for word, inner in action.choices.items():
+                yield from of_command(f"{name} {word}", inner)
+            continue
+        for flag in action.option_strings or [action.metavar]:
+            yield from (f"{name} {flag} {choice}".strip() for choice in action.choices or [""])
+
+
+def facts():
+    for path, name in exported():
+        value = getattr(importlib.import_module(f"minimal_agents{path}"), name)
+        yield f"from minimal_agents{path} import {name}"
+        yield from of_class(value) if isinstance(value, type) else of_callable(name, value)
+    yield from of_command("minimal-agents", parser())
+    yield from of_command("agent.py", script_parser())
+    for kind in (Settings, Server, Route, SubAgent, Case, FileChecks):
+        yield from (f"YAML {kind.__name__}: {field.name}" for field in dataclasses.fields(kind))
+    for kind in get_args(AnyEvent):
+        yield from (f"event {kind.__struct_config__.tag}: {f}" for f in kind.__struct_fields__)
+    desk = app.Desk(AgentBase("a", "m"))
+    for route in app._operations(app.Api(desk), app.OpenAIRoute(desk)):
+        inputs = ["", *route.options, *getattr(route.body, "__struct_fields__", ())]
+        yield from (f"{route.method} {route.path} {given}".strip() for given in inputs)
+
+
+def listed():
+    return set(LISTING.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    LISTING.write_text("".join(f"{fact}\n" for fact in sorted(listed() | set(facts()))))
