@@ -12,7 +12,7 @@ from minimal_agents.context.tokens import estimate
 from minimal_agents.core import Message
 from minimal_agents.testing import crash_everywhere
 from tests.support.model_server import ModelServer, error
-from tests.support.scripts import call, of_type, scripted
+from tests.support.scripts import call, calls, of_type, scripted
 from tests.support.ways import OwnBlocking
 
 TASK = "逐条检查记录, then give the serial of record 3."
@@ -65,10 +65,15 @@ def check_whole(messages):
     assert not waiting
 
 
-async def work(server, **config):
+def session_at(server, store=None, **config):
     llm = HelloAgentsLLM(model="m", base_url=server.url)
     config = AgentConfig(max_tool_iterations=600, **config)
-    session = MinimalAgent("a", llm, tools=[tool(record, risk="read")], config=config).session()
+    tools = [tool(record, risk="read")]
+    return MinimalAgent("a", llm, tools=tools, config=config, store=store).session("s")
+
+
+async def work(server, **options):
+    session = session_at(server, **options)
     return session, await session.send(TASK)
 
 
@@ -128,6 +133,43 @@ async def test_a_fixed_part_that_is_too_big_is_named_before_any_call():
     agent.system_prompt = "规则" * 2000
     assert "Shorten the system prompt" in (await agent.session().send("hi")).text
     assert backend.calls == []
+
+
+async def test_a_run_that_had_no_room_resumes_once_the_server_has_a_larger_window(tmp_path):
+    worker = Worker(60, window=100)
+    with ModelServer(worker) as server:
+        _, result = await work(server, store=tmp_path / "s.db")
+        assert "larger window" in result.text
+        worker.window = 8000
+        assert (await session_at(server, tmp_path / "s.db").resume()).status == "done"
+
+
+async def test_a_window_that_is_set_replaces_one_that_was_learned(tmp_path):
+    async def folds(window, **config):
+        with ModelServer(Worker(40, window)) as server:
+            session, result = await work(server, store=tmp_path / "s.db", **config)
+        assert result.status == "done"
+        return len(of_type(session, "compacted"))
+
+    assert await folds(3000) == await folds(None, context_window=100_000) > 0
+
+
+async def test_of_more_results_than_fit_the_first_are_still_shown():
+    page = tool(lambda n: f"page {n} " + "word " * 2000, name="page", risk="read")
+    together = calls(*(call("page", n=n) for n in range(6)))
+    agent, backend = scripted([together, "ok"], [page], context_window=8000)
+    await agent.session().send(TASK)
+    check_whole(messages := backend.calls[-1]["messages"])
+    assert ["Put away" in m["content"] for m in messages[-6:]] == [False] * 3 + [True] * 3
+
+
+async def test_what_was_put_away_can_be_reread_beside_a_long_system_prompt():
+    page = tool(lambda: "开头" + "汉字" * 5000, name="page")
+    replies = [call("page"), call("read_artifact", name="history-2"), "ok", "ok"]
+    agent, backend = scripted(replies, [page], context_window=8000)
+    agent.system_prompt = "rule " * 3400
+    await agent.session().send(TASK)
+    assert "开头" in backend.calls[-1]["messages"][-1]["content"]
 
 
 @pytest.mark.parametrize("kind", [MinimalAgent, OwnBlocking])

@@ -30,6 +30,16 @@ def tail_start(messages: Sequence[Message], room: float) -> int:
     return start
 
 
+def results_within(messages: Sequence[Message], earliest: int, room: int) -> set[int]:
+    """The positions of as many of the latest step's results as fit, from its first on."""
+    found = set()
+    for index in range(max(tail_start(messages, 0), earliest), len(messages)):
+        if messages[index].role == "tool" and (size := estimate_messages([messages[index]])) < room:
+            found.add(index)
+            room -= size
+    return found
+
+
 def essential(
     messages: Sequence[Message], tasks: Collection[str], lasting: Collection[str]
 ) -> set[int]:

@@ -30,7 +30,9 @@ class Room:
         self.transcript = scope.state.transcript(scope.key, prompt.own)
         self.gauge: Gauge = self.transcript.memo.setdefault("gauge", Gauge())
         self.window: int | None = None
-        self._learned = f"window {model.name}"
+        given = scope.kit.limits.window  # what was learned under another setting does not bind
+        self._learned = f"window {model.name}" + (f" within {given}" if given else "")
+        self._left = f"room in {scope.key}"
 
     @cached_property
     def messages(self) -> list[Message]:
@@ -46,13 +48,16 @@ class Room:
         scope = self.scope
         told = scope.kit.limits.window or await window_of(self.model)
         known = filter(None, (told, scope.state.notes.get(self._learned)))
-        self.window = scope.window = min(known, default=None)
+        self.window = min(known, default=None)
         if scope.state.notes.get(COMPACT_NOW) and scope.parent is None:
             await self._compact(self.window or _ASSUMED_WINDOW, forced=True)
             scope.note(COMPACT_NOW, False)
         if self.window and self.size() > self._budget(self.window):
             await self._compact(self.window)
             self.size()  # so that the gauge has seen what is really sent
+        # A result may take a quarter of this. More than half of what is left could not be shown.
+        left = self.transcript.memo.get(self._left)
+        scope.window = min(self.window, 2 * left) if self.window and left else self.window
 
     def learn_from(self, overflow: ModelError) -> None:
         """Either the window is smaller than we thought, or the request is larger."""
@@ -77,7 +82,8 @@ class Room:
         keep = compaction.essential(messages, {self._task, scope.state.run.started.input}, lasting)
         fixed = estimate(prompt.system) + estimate_messages(messages[i] for i in keep)
         if (room := limit - fixed) <= 0:
-            raise ModelError(self._too_big(window, keep), "overflow")
+            raise self._give_up(window, keep)
+        self.transcript.memo[self._left] = room
 
         def folded(summarised: int, shortened: int, summary: str) -> ev.Compacted:
             kept = sorted(i for i in keep if i < summarised)
@@ -97,10 +103,12 @@ class Room:
             fold = folded(start, max(start, old.shortened), summary)
         if size(fold) > limit:  # the latest step is too long by itself
             fold = folded(fold.summarised, len(messages), fold.summary)
+            keep |= compaction.results_within(messages, fold.summarised, limit - size(fold))
+            fold = folded(fold.summarised, len(messages), fold.summary)
         if size(fold) > limit:
             fold = folded(len(messages), len(messages), fold.summary or self._worded(""))
         if size(fold) > limit:
-            raise ModelError(self._too_big(window, keep), "overflow")
+            raise self._give_up(window, keep)
         if size(fold) < size(old) or fold.summarised > old.summarised:
             scope.journal.add(fold)
             scope.note(HAS_ARTIFACTS, True)
@@ -152,6 +160,11 @@ class Room:
         }
         steps = sum(message.role == "tool" for message in self.messages)
         return compaction.summary(notes, steps, list(files))
+
+    def _give_up(self, window: int, keep: set[int]) -> ModelError:
+        if self.scope.state.notes.get(self._learned):  # the server may be enlarged before a resume
+            self.scope.note(self._learned, None)
+        return ModelError(self._too_big(window, keep), "overflow")
 
     def _too_big(self, window: int, keep: set[int]) -> str:
         def of(*roles: str) -> int:
