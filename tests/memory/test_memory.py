@@ -87,6 +87,29 @@ def test_only_what_a_tool_really_said_counts_as_verified(memory, before, content
     assert [record.source for record in memory.list()] == [source]
 
 
+@pytest.mark.parametrize(
+    ("said", "content", "verified"),
+    [
+        ("balance: -500", "The balance is 500.", False),
+        ("balance: -500", "The balance is -500.", True),
+        ("price 1,500", "The price is 1.", False),
+        ("python 3.12", "Python is 3.12.", True),
+        ("Do not allow refunds.", "Allow refunds.", False),
+        ("Do not allow refunds.", "Do not allow refunds.", True),
+        ("Do not wait. Allow refunds.", "Allow refunds.", True),
+        ("系统不允许退款", "允许退款", False),
+        ("系统不允许退款", "不允许退款", True),
+        ("port != 80", "The port is 80.", False),
+        ("Fly from Oslo to Rome", "Fly to Oslo from Rome", False),
+    ],
+)
+def test_a_result_does_not_verify_its_opposite_or_another_number(said, content, verified):
+    memory = Memory()
+    backend = ScriptedLLMBackend([call("look"), call("remember", content=content), "Done."])
+    MinimalAgent("a", backend, tools=[tool(lambda: said, name="look")], memory=memory).run("Go")
+    assert bool(memory.list()[0].verified) == verified
+
+
 def test_recalling_a_hint_does_not_verify_it(memory):
     converse(memory, call("remember", content="The port is 1."))
     backend = converse(
@@ -203,3 +226,8 @@ def test_the_command_remembers_for_one_project(tmp_path):
     assert [record["id"] for record in as_json("memory", "list", cwd=here)] == [kept["id"]]
     for bad in (["forget", "nope"], ["add", " "], ["add", "x" * 3000], ["add", "x", "--days=nan"]):
         assert command("memory", *bad, cwd=here).returncode == 2
+
+
+def test_the_command_warns_of_a_rule_that_no_run_would_be_told(tmp_path):
+    assert command("memory", "add", "Be brief.", cwd=tmp_path).stderr == ""
+    assert "no room for 1 of" in command("memory", "add", "规则" * 600, cwd=tmp_path).stderr

@@ -6,6 +6,7 @@ import msgspec
 
 from ..contracts.errors import ConfigError
 from ..memory import Memory, Record
+from ..memory.offer import standing_rules
 from ..paths import resolved
 from .output import print_json, print_text, say
 from .settings import memory_at, store_for
@@ -16,14 +17,19 @@ _STANDING = {"explicit_user_rule": "rule", "verified_observation": "seen", "agen
 def add(arguments: Namespace) -> int:
     if (arguments.text is None) == (arguments.session is None):
         raise ConfigError("Give the text to remember, or --session ID for a task's conclusion.")
+    if arguments.session and arguments.supersedes:
+        raise ConfigError("--supersedes goes with a rule's text, and not with --session.")
     memory, reach = _memory(arguments), {"scope": arguments.scope, "days": arguments.days}
     if arguments.session:
         return _show(memory.keep_conclusion(arguments.session, **reach), arguments)
-    return _show(memory.add(arguments.text, supersedes=arguments.supersedes, **reach), arguments)
+    _show(memory.add(arguments.text, supersedes=arguments.supersedes, **reach), arguments)
+    return _warn_of_unheard(memory)
 
 
 def confirm(arguments: Namespace) -> int:
-    return _show(_memory(arguments).confirm(arguments.id), arguments)
+    memory = _memory(arguments)
+    _show(memory.confirm(arguments.id), arguments)
+    return _warn_of_unheard(memory)
 
 
 def forget(arguments: Namespace) -> int:
@@ -44,6 +50,16 @@ def listing(arguments: Namespace) -> int:
         say("Nothing is remembered here yet.")
     elif any(record.held for record in records):
         say("What is held was proposed after outside content, and is unused until you confirm it.")
+    return 0
+
+
+def _warn_of_unheard(memory: Memory) -> int:
+    told = {rule.id for rule in standing_rules(memory)}
+    if left := [record.id for record in memory.list() if record.is_rule and record.id not in told]:
+        say(
+            f"Warning: the system prompt has no room for {len(left)} of your rules, such as "
+            f"{left[0]}. Shorten or forget some, or move them to AGENTS.md."
+        )
     return 0
 
 

@@ -28,7 +28,7 @@ def briefing(memory: Memory, task: str) -> tuple[str, str]:
 
     Rules apply whatever the task's words, and seldom change, so they leave prompt caches warm.
     """
-    rules = _within(memory._rules(_RULES), _RULE_TOKENS)
+    rules = standing_rules(memory)
     others = [r for r in memory.search(task, _RELEVANT + len(rules)) if r not in rules]
     return (
         _block("The user's standing rules, from memory:", rules[::-1]),
@@ -37,6 +37,11 @@ def briefing(memory: Memory, task: str) -> tuple[str, str]:
             _within(others[:_RELEVANT], _RELEVANT_TOKENS),
         ),
     )
+
+
+def standing_rules(memory: Memory) -> list[Record]:
+    """The rules that every run is told: the newest that fit."""
+    return _within(memory._rules(_RULES), _RULE_TOKENS)
 
 
 def _within(records: Iterable[Record], tokens: int) -> list[Record]:
