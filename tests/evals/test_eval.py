@@ -90,6 +90,10 @@ def test_every_kind_of_check_can_fail(evaluate):
         ("- input: a\n  not_tools: write_flie\n", ("line 2", "write_file")),
         ("- input: a\n  given: {../x: y}\n", ("line 2", "relative path")),
         ("- input: a\n - input: [b\n", ("line 2",)),
+        ("- input: a\n  approve: '*'\n  refuse: write_flie\n", ("line 3", "write_file")),
+        ("- input: a\n  contains: [x, '']\n", ("line 2", "empty text")),
+        ("- input: a\n  files: {x: {exists: no, contains: y}}\n", ("line 2", "must not exist")),
+        ("- input: a\n- b\n", ("line 2", "- input:")),
         ("input: a\n", ("line 1", "must be a list")),
         ("", ("no cases",)),
     ],
@@ -145,3 +149,15 @@ def test_an_exported_session_passes_as_a_case(evaluate):
     case = command("show", session, "--case").stdout
     assert "write_file" in case
     assert evaluate(case).returncode == 0
+
+
+def test_a_react_session_is_exported_as_what_it_did(tmp_path):
+    (tmp_path / "config.yaml").write_text("strategy: react\nbuiltin_tools: [calculator]")
+    script = [call("calculator", expression="1+1"), call("Finish", answer="2")]
+    with ModelServer([call("Thought", reasoning="Add."), *script, *script]) as server:
+        flags = "--agent", tmp_path, *served_by(server)
+        session = as_json("run", "1+1?", *flags, cwd=tmp_path)["session"]
+        case = command("show", session, "--case").stdout
+        (tmp_path / "cases.yaml").write_text(f"{case}  not_tools: Thought\n")
+        done = command("eval", "cases.yaml", *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -28,6 +28,7 @@ from .output import print_json, print_text, say
 from .settings import settings_for
 
 _JOBS = 4
+_TOOLS_OF_REACT = ("Thought", "Finish")
 
 
 def run(arguments: Namespace) -> int:
@@ -37,12 +38,16 @@ def run(arguments: Namespace) -> int:
     for target in map(resolved, filter(None, (arguments.save, arguments.junit))):
         if target == path or target.is_dir() or not target.parent.is_dir():
             raise ConfigError(f"The report cannot be written to {target}. Name another file.")
+    if arguments.save and arguments.junit and resolved(arguments.save) == resolved(arguments.junit):
+        raise ConfigError("--save and --junit name the same file. Give each its own.")
     if arguments.folder is None and path.with_name("config.yaml").exists():
         say(f"This tests the default agent. For that folder's, add --agent {path.parent}")
     settings = assembly.with_model(settings_for(arguments)[0], say)
     with open_parts(settings) as parts:
         subs = [sub.name for sub in settings.sub_agents]
         tools = [*parts.tools.sources, *subs, *(n for s in parts.skills for n in s.tool_names)]
+        ways = settings.way_of_working, *(sub.strategy for sub in settings.sub_agents)
+        tools += _TOOLS_OF_REACT if "react" in ways else ()
         if unknown := list(file.unknown_names(tools, parts.skills.list_skills())):
             raise ConfigError("\n".join(unknown))
         examples = examples_of(parts.skills) if arguments.examples else ()

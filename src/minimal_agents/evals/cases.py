@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..folder.settings import Amount, Count, Texts
 from ..skills.skill import Skill
 from ..yaml_text import Keys, read_yaml
 
-_TOOLS_OF_A_RUN = ("load_skill", "find_skills", "read_skill_file", "read_artifact")
+_TOOLS_OF_A_RUN = ("load_skill", "find_skills", "read_skill_file", "read_artifact", "find_tools")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,9 @@ class CaseFile:
             self._top = ()
         if not isinstance(data or [], list):
             raise self.error("the cases must be a list. Start each with `- input:`.")
+        for number, written in enumerate(data or ()):
+            if not isinstance(written, dict):
+                raise self.error("a case needs keys. Start it with `- input:`.", number)
         self.cases: tuple[Case, ...] = (
             read_as(_Headed, path).cases if self._top else read_as(tuple[Case, ...], path)
         )
@@ -85,6 +89,10 @@ class CaseFile:
                 for name in (name for name in names if name not in known):
                     fault = f"{key} names {name}, which is not loaded. {hint(name, known)}"
                     yield str(self.error(fault, number, key))
+            for pattern in case.refuse:  # beside `approve: "*"`, a misspelt one would be a yes
+                if not any(fnmatchcase(tool, pattern) for tool in tools):
+                    fault = f"refuse names {pattern}, which is not loaded. {hint(pattern, tools)}"
+                    yield str(self.error(fault, number, "refuse"))
 
 
 def _faults(case: Case, written: dict[str, Any]) -> Iterator[tuple[str, Keys]]:
@@ -97,6 +105,8 @@ def _faults(case: Case, written: dict[str, Any]) -> Iterator[tuple[str, Keys]]:
                 yield f"{name!r} is not a file in the workspace. Give a relative path.", (key, name)
     yield from _faults_of_text(case, written, ())
     for name, checks in case.files.items():
+        if not checks.exists and checks != FileChecks(exists=False):
+            yield f"{name} must not exist, so has no text to check. Keep one.", ("files", name)
         yield from _faults_of_text(checks, written["files"][name] or {}, ("files", name))
 
 
@@ -105,7 +115,11 @@ def _faults_of_text(
 ) -> Iterator[tuple[str, Keys]]:
     for key in TextChecks.__dataclass_fields__:
         if (text := written.get(key)) in ("", "~", "null"):
-            yield f'{key} would check nothing. For this very text, write ["{text}"].', (*keys, key)
+            fix = f'For this very text, write ["{text}"].'
+            fix = fix if text or key == "equals" else "Give it a text, or remove it."
+            yield f"{key} would check nothing. {fix}", (*keys, key)
+        elif key in ("contains", "regex") and "" in getattr(checks, key):
+            yield f"{key} has an empty text, which any text passes. Remove it.", (*keys, key)
     for number, pattern in enumerate(checks.regex):
         try:
             regex.compile(pattern)

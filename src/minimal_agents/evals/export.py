@@ -11,6 +11,7 @@ from ..contracts.observation import as_text
 from .checks import calls_in, skills_in, successes_in
 
 _VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(?::-[^}]*)?\}")
+_MEANS = ("Thought", "Finish", "find_tools", "read_artifact")  # how it worked, and not what it did
 _LONGEST_ARGUMENT = 80  # a longer one, such as a file's content, will not come the same way twice
 
 
@@ -25,7 +26,8 @@ def as_case(log: Sequence[ev.Event]) -> str:
     # What ran unasked under the session's own flags may be asked about under the defaults.
     acted = [e for e in events if isinstance(e, ev.ToolStarted) and not e.reads_only]
     approved = {tool_at.get(event.step, "") for event in (*answers, *acted)} - refused
-    calls = {call.tool: call for call in successes_in(events) if call.tool not in refused}
+    skipped = {*refused, *_MEANS}
+    calls = {call.tool: call for call in successes_in(events) if call.tool not in skipped}
     ends = [e for e in events if isinstance(e, ev.RunEnded) and e.seq > runs[-1].seq]
     case = {
         "input": [_literal(_message(run)) for run in runs],
