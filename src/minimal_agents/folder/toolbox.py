@@ -59,6 +59,8 @@ def scan_tools(folder: Path) -> Toolbox:
     # Each folder gets a package of its own, in which relative imports work.
     package = ModuleType(f"agent_tools_{zlib.crc32(bytes(folder)):x}")
     package.__path__ = [str(folder / "tools")]
+    for stale in [name for name in list(sys.modules) if name.startswith(f"{package.__name__}.")]:
+        del sys.modules[stale]
     sys.modules[package.__name__] = package
     sys.path += [str(p) for p in (folder, folder / "tools") if str(p) not in sys.path]
     box = Toolbox()
@@ -78,11 +80,17 @@ def scan_tools(folder: Path) -> Toolbox:
 
 def _import(path: Path, package: str) -> ModuleType:
     """Python's own loader would refuse a file saved as GBK."""
-    module = ModuleType(f"{package}.{path.stem}")
+    if (name := f"{package}.{path.stem}") in sys.modules:  # an earlier file imported it
+        return sys.modules[name]
+    module = ModuleType(name)
     module.__file__, module.__package__ = str(path), package
-    sys.modules[module.__name__] = module
-    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer
-        exec(compile(read_text(path), path, "exec"), vars(module))
+    sys.modules[name] = module
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for the answer
+            exec(compile(read_text(path), path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]  # or a later file would import half of it
+        raise
     return module
 
 
