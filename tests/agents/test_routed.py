@@ -29,6 +29,7 @@ async def test_it_thinks_briefly_then_calls_the_tool_without_asking_the_model():
     [
         ({"arguments": {"cents": 3}}, [], [3]),
         ({"arguments": {"cents": 3}, "patterns": [r"(?P<cents>[0-9]+)分"]}, [], [12]),
+        ({"patterns": [r"(?P<cents>\d+)分"]}, [], [12]),
         ({"patterns": [r"\$(?P<cents>\d+)"]}, ['{"cents": 7}'], [7]),
         ({}, ["I cannot say."], []),
     ],

@@ -137,7 +137,7 @@ class RoutedAgent(AgentBase):
         known = dict(route.arguments)
         for pattern in route.patterns:
             if found := pattern.search(task) or pattern.search(unicodedata.normalize("NFKC", task)):
-                known |= {name: value for name, value in found.groupdict().items() if value}
+                known |= {name: _narrow(text) for name, text in found.groupdict().items() if text}
                 break
         if not (missing := [name for name in schema.get("required", ()) if name not in known]):
             return known
@@ -153,6 +153,12 @@ class RoutedAgent(AgentBase):
                 raise
             return None
         return {**given, **known}
+
+
+def _narrow(text: str) -> str:
+    """A number or code typed in full width, as a tool expects it. Prose stays as written."""
+    plain = unicodedata.normalize("NFKC", text)
+    return plain if plain.isascii() else text
 
 
 def _joined(*parts: str) -> str:
