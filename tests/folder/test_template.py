@@ -56,7 +56,7 @@ def test_the_chat_is_one_conversation_with_the_servers_connected(folder):
 def test_a_failed_case_is_named_and_fails_the_run(folder):
     (folder / "config.yaml").write_text("")
     (folder / "cases.yaml").write_text("- {input: a, contains: A}\n- {input: b, tools: calculator}")
-    with ModelServer(["a", "b"]) as server:
+    with ModelServer(lambda body: body["messages"][-1]["content"]) as server:
         done = python(folder / "agent.py", "--test", *served_by(server))
     assert done.returncode == 1
     assert done.stdout.splitlines()[:2] == ["ok   a", "FAIL b"]
