@@ -112,3 +112,10 @@ def test_sqlite_and_csv_files_join_and_stay_current_and_read_only(path):
     sheet.write_text("id,limit\n1,50\n")
     sql = 'SELECT region, "limit" FROM orders JOIN db2.orders USING (id)'
     assert made.run({"sql": sql}).data["rows"] == [["华东", 50]]
+
+
+@pytest.mark.parametrize("wrong", ["SELECT id FROM orderz", "SELECT regions FROM orders"])
+def test_a_near_miss_is_answered_with_a_query_that_works(path, wrong):
+    advice = query(path, f"{wrong} WHERE 'orderz' > 'a'").error_info["suggestion"]
+    mended = advice.partition("Perhaps you meant: ")[2]
+    assert "'orderz'" in mended and query(path, mended).ok

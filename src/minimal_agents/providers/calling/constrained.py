@@ -50,7 +50,7 @@ async def respond(model: Model, request: Request, emit: Emit) -> LLMResponse:
     reply = _read(reply, typed=request.schema is not None)
     if reply.content and not reply.fault and (doubt := doubt_about(reply.content, request)):
         emit(Retrying(doubt))
-        reply = replace(reply, fault=doubt)
+        reply = replace(reply, content="", fault=doubt)
     return replace(reply, calling="constrained")
 
 

@@ -16,7 +16,8 @@ MAX_EXAMPLES = 15
 _LONGEST_REMINDER = 300  # characters
 HOW_TO_CALL = 'To use a tool, reply {"tool": NAME, "arguments": {...}} and wait for the result.'
 
-# Without a turn that needs no tool, a small model calls one for everything.
+# Without turns that need no tool, a small model calls one for everything. Shown with no call
+# beside them, they make it call none.
 _NO_TOOL = (
     ("What is the opposite of cold?", "The opposite of cold is hot."),
     ("Good morning, nice to meet you.", "Good morning! What can I do for you?"),

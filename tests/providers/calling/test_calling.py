@@ -174,3 +174,105 @@ def test_only_a_mistake_of_the_model_asks_for_a_corrected_call():
 
     assert "corrected" in shown("invalid_input")
     assert "corrected" not in shown("permission_denied")
+
+
+def file_tool(name, reads_only):
+    example = ToolExample({"path": "a.txt"}, f"Use {name}.", "ok", "Done.")
+    fields = {"path": {"type": "string"}, "start": {"type": "integer"}}
+    return ToolSpec(name, "", {"properties": fields}, (example,), reads_only)
+
+
+SUM = ToolSpec(
+    "sum", "", {}, (ToolExample({}, "Add up b.txt.", "3", "3.", ("read", {}, "1 2")),), True
+)
+DESK = [file_tool("read", True), file_tool("write", False), SUM]
+
+
+def after_reading(task, result, *more):
+    call = Message("assistant", "", tool_calls=(ToolCall("1", "read", {"path": "a.txt"}),))
+    return Request([Message("user", task), call, Message("tool", result, "read", "1"), *more], DESK)
+
+
+def allowed(request):
+    actions = as_sent(request, "constrained").schema["anyOf"]
+    return [action["properties"].get("tool", {"const": "answer"})["const"] for action in actions]
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "then"),
+    [
+        ("Total of a.txt?", "1,250 and 0.5, in 2 lines.", None),
+        ("Total of a.txt?", "It is 1251.", ["sum"]),
+        ("Multiply a.txt by 37.", "1250.", ["sum"]),
+        ("Copy a.txt to b.txt.", "Copied.", ["read", "write"]),
+    ],
+)
+def test_an_answer_that_comes_too_soon_is_sent_back(task, answer, then):
+    says = Says(json.dumps({"answer": answer}))
+    reply, deltas = ask(says, after_reading(task, "1250\n0.48"))
+    assert (bool(reply.fault), reply.content) == ((True, "") if then else (False, answer))
+    if then:
+        assert isinstance(deltas[-1], Retrying)
+        doubt = Message("user", reply.fault)
+        again = after_reading(task, "1250", doubt)
+        assert allowed(again) == then
+        twice = after_reading(task, "1250", doubt, doubt, *again.messages[1:3])
+        assert ask(says, twice)[0].content == answer
+
+
+def test_after_a_mistake_it_must_read_again_and_after_a_repeat_differently():
+    missing = ToolResponse.error("not_found", "No.").to_message()
+    once = after_reading("Go.", missing)
+    assert allowed(once) == ["read", "sum"]
+    assert allowed(after_reading("Go.", missing, *once.messages[1:])) == ["sum"]
+    assert "answer" in allowed(after_reading("Go.", missing, *once.messages[1:] * 2))
+    assert "answer" in allowed(after_reading("Go.", ToolResponse.error("x", "No.").to_message()))
+
+
+def test_an_option_that_no_example_uses_opens_once_it_is_named():
+    paging = {"tool": "read", "arguments": {"start": 9}}
+
+    def fields(result):
+        schema = as_sent(after_reading("Go.", result), "constrained").schema
+        assert jsonschema_rs.is_valid(schema, paging)
+        return list(schema["anyOf"][0]["properties"]["arguments"]["properties"])
+
+    assert (fields("text"), fields("Next: start=9")) == (["path"], ["path", "start"])
+
+
+def test_a_two_step_example_needs_both_of_its_tools():
+    assert "Add up b.txt." in str(as_sent(Request(OPENING, DESK), "constrained").messages)
+    assert "Add up b.txt." not in str(as_sent(Request(OPENING, DESK[1:]), "constrained").messages)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "called", "shown"),
+    [
+        (
+            ["Let me look.\n", '```json\n{"tool": "weather",', ' "arguments": {}}\n```'],
+            1,
+            "Let me look.",
+        ),
+        (['{"tool": "weather", "arguments": {}}\n{"tool": "weather"}'], 1, ""),
+        (["Use\n", '{"city": 1}', " there."], 0, 'Use\n{"city": 1} there.'),
+        (['{"tool": "weather", "argu'], 0, None),
+    ],
+)
+def test_text_calling_reads_one_call_and_streams_only_prose(pieces, called, shown):
+    deltas, model = [], Says(*pieces)
+    reply = block_on(with_calling(model, "text").respond(ASKED, deltas.append))
+    assert (len(reply.tool_calls), bool(reply.fault)) == (called, shown is None)
+    assert shown is None or "".join(delta.text for delta in deltas) == shown
+    assert (model.seen.tools, model.seen.schema) == ((), None)
+
+
+@pytest.mark.parametrize(
+    ("shows", "way"), [(True, "native"), (None, "native"), (False, "constrained")]
+)
+def test_auto_follows_what_the_server_says(shows, way):
+    class Telling(Says):
+        async def shows_tools(self):
+            return shows
+
+    reply = block_on(with_calling(Telling('{"answer": "a"}'), "auto").respond(ASKED, print))
+    assert reply.calling == way
