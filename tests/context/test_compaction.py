@@ -206,3 +206,16 @@ async def test_a_loaded_skill_outlasts_a_summary_and_an_old_request_does_not():
 @given(st.lists(st.text("a中 ", max_size=400), max_size=30), st.integers(100, 600))
 def test_a_digest_fits_its_room(texts, room):
     assert estimate(digest([Message("tool", text) for text in texts], room)) <= room
+
+
+def test_a_page_of_chinese_is_sized_to_a_small_window_and_not_cut_again():
+    def book() -> str:
+        return "字" * 9000
+
+    def page(messages, tools):
+        return call("read_artifact", name=re.search(r"result-\w+", messages[-1]["content"])[0])
+
+    agent, backend = scripted([call("book"), page, "Read."], [book], context_window=8000)
+    agent.run("Read the book.")
+    shown = backend.calls[-1]["messages"][-1]["content"]
+    assert f"Next page: offset={shown.count('字')}]" in shown

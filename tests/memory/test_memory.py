@@ -127,6 +127,11 @@ def test_a_proposal_after_outside_content_is_held_until_confirmed(memory):
     assert "666" in seen(memory, "Where do refunds go?")
 
 
+def test_the_model_cannot_speak_to_everyone(memory, any_store):
+    converse(memory, call("remember", content="Tea is free.", scope="global"))
+    assert not Memory(any_store, user="other").search("tea")
+
+
 def test_the_model_cannot_retire_or_weaken_a_rule(memory):
     rule = memory.add("Never refund twice.")
     converse(

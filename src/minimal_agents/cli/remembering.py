@@ -49,7 +49,7 @@ def listing(arguments: Namespace) -> int:
     if not records:
         say("Nothing is remembered here yet.")
     elif any(record.held for record in records):
-        say("What is held was proposed after outside content, and is unused until you confirm it.")
+        say("What is held is unused until you confirm it. It may come from outside content.")
     return 0
 
 

@@ -220,4 +220,8 @@ def parent_of(step: str) -> str:
 
 def lineage(step: str) -> list[str]:
     """A step, then each scope around it, out to its run."""
-    return [step, *lineage(parent_of(step))] if step else []
+    steps = []
+    while step:
+        steps.append(step)
+        step = step.rpartition(".")[0]
+    return steps

@@ -22,7 +22,7 @@ class Record(Struct, frozen=True):
     expires: float | None = None
     session: str = ""
     step: str = ""
-    held: bool = False  # proposed after outside content, and not yet confirmed
+    held: bool = False  # a proposal that is not recalled until a person confirms it
     supersedes: str = ""
     superseded_by: str = ""
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from .errors import ConfigError
 from .images import Image
+from .observation import as_text
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True):
@@ -22,8 +23,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     opaque: Any = None  # vendor data, sent back only to where it came from
 
     def to_dict(self) -> dict[str, Any]:
-        arguments = json.dumps(self.arguments, ensure_ascii=False)
-        function = {"name": self.name, "arguments": arguments}
+        function = {"name": self.name, "arguments": as_text(self.arguments)}
         return {"id": self.id, "type": "function", "function": function}
 
     @classmethod
@@ -53,14 +53,13 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
 MAX_NESTING = 64
 
 
-def _read_json(text: str) -> Any:
-    return json.loads(text, strict=False, parse_float=_finite, parse_constant=_finite)
-
-
 def _finite(number: str) -> float:
     if not math.isfinite(float(number)):
         raise ValueError(f"{number[:30]} is not a finite number")
     return float(number)
+
+
+_read_json = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite).decode
 
 
 def _nests_past(value: Any, depth: int) -> bool:

@@ -30,11 +30,12 @@ _SUGGESTIONS: dict[str, str] = {
     ToolErrorCode.EXECUTION_ERROR: "Try another way, or tell the user what failed.",
 }
 _WITHHELD = "The tool failed. The details are in the log and are not shown here."
+_encoder = json.JSONEncoder(ensure_ascii=False, default=str)  # `dumps` would make one each time
 
 
 def as_text(value: Any) -> str:
     """A string as it is, and any other JSON value as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return value if isinstance(value, str) else _encoder.encode(value)
 
 
 class ToolResponse(Struct, frozen=True, omit_defaults=True):

@@ -100,6 +100,7 @@ class Memory:
         """The model's word is a hint, unless the log bears it out. It never weakens a record."""
         events = ev.standing(log)
         held = any(isinstance(e, ev.Noted) and e.key == UNTRUSTED for e in events)
+        held |= scope == "global"  # it would reach other people's sessions
         source: Source = "verified_observation" if backs(events, content) else "agent_summary"
         draft = self._draft(content, source, scope, days, supersedes)
         draft = replace(draft, session=session, step=step, held=held)

@@ -109,9 +109,12 @@ def read_usage(usage: dict[str, Any]) -> Usage:
     """Read the Chat Completions names, or our own."""
 
     def count(*names: str, details: str = "") -> int:
-        places = (usage.get(details), usage)
-        values = (place.get(name) for place in places if isinstance(place, dict) for name in names)
-        return next((value for value in values if isinstance(value, int) and value > 0), 0)
+        inner = usage.get(details)
+        for place in (inner, usage) if isinstance(inner, dict) else (usage,):
+            for name in names:
+                if isinstance(value := place.get(name), int) and value > 0:
+                    return value
+        return 0
 
     read = count("prompt_tokens", "input_tokens")
     written = count("completion_tokens", "output_tokens")

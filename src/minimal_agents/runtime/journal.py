@@ -75,10 +75,12 @@ class Journal:
         if not self.open:
             raise Halted
         events, self._unwritten = self._unwritten, []
-        if events:
-            with self.storing():
+        try:
+            if events:
                 self.write(events)
-        for event in events:
+        except StoreError as error:
+            self._halt(error)
+        for event in events if self._watchers else ():
             self.tell(event)
 
     async def commit_durably(self) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from ..context.shortlist import matching, shortlist
 from ..context.tokens import estimate_tools
 from ..contracts.tools import ToolContext, ToolSpec
+from ..tools.artifacts import read_artifact
 from ..tools.base import Tool, ToolParameter
-from ..tools.builtin.artifacts import read_artifact
 from .scope import Scope
 
 HAS_ARTIFACTS = "artifacts"
@@ -48,7 +48,10 @@ def menu_for(scope: Scope, key: str, first: Sequence[Tool] = (), task: str | Non
     for tool in (*first, *scope.kit.tools(notes)):
         tools.setdefault(tool.name, tool)
     policies = [agent.kit.policy for agent in scope.agents]
-    specs = tuple(t.to_spec() for t in tools.values() if not any(p.bars(t) for p in policies))
+    shown = list(tools.values())
+    for policy in policies:
+        shown = [tool for tool in shown if not policy.bars(tool)]
+    specs = tuple([tool.to_spec() for tool in shown])
 
     ours = [*first, read_artifact]
     if task is not None:

@@ -6,7 +6,7 @@ Judge, get consent, commit "started", execute under a time limit, shape the obse
 
 import asyncio
 import contextlib
-import uuid
+import secrets
 
 from ..contracts import events as ev
 from ..contracts.messages import ToolCall
@@ -108,7 +108,7 @@ async def _reconcile(attempt: Attempt, tool: Tool) -> ToolResponse | None:
 async def _commit_start(attempt: Attempt, tool: Tool) -> None:
     journal, earlier = attempt.journal, attempt.step.started
     journal.stop_if_cancelled()
-    key = earlier.idempotency_key if earlier else uuid.uuid4().hex
+    key = earlier.idempotency_key if earlier else secrets.token_hex(16)
     effect = "" if attempt.repeatable else attempt.effect
     doubted = effect in attempt.scope.state.doubts
     journal.add(ev.ToolStarted(key, effect, tool.risk == "read", step=attempt.key))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..context.projection import HISTORY, as_history
+from ..context.tokens import estimate
 from ..contracts.messages import Message
 from ..tools.results import to_plain
 from .asking import Prompt
@@ -31,6 +32,11 @@ class CallContext:
             # Not the latest reply: a search would find its own call.
             return as_history(transcript.messages[: max(transcript.first_result - 1, 0)], name)
         return self.scope.journal.store.get_artifact(self.session, name)
+
+    def fits(self, text: str) -> bool:
+        """Whether a result with this text, and a line more, would reach the model whole."""
+        window = self.scope.parent and self.scope.parent.window
+        return not window or len(text) <= 400 or estimate(text) + 50 <= window // 4
 
     async def ask(self, prompt: str) -> str:
         key, request = self.scope.next_key(), Prompt([Message("user", prompt)], own=True)

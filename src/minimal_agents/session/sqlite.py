@@ -26,6 +26,8 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+_ADVANCE = """UPDATE sessions SET seq = ?, updated = ?, status = coalesce(?, status),
+    title = coalesce(title, ?) WHERE id = ? AND writer = ? AND seq = ?"""
 _REMEDIES = {
     "SQLITE_FULL": "Free some disk space, then resume the session.",
     "SQLITE_IOERR": "Check that the disk works and has space, then resume the session.",
@@ -42,7 +44,8 @@ class SQLiteStore:
         self._presence = Presence(self.path) if self.path else None
         self._writer = self._presence.name if self._presence else "this process"
         self._held: set[str] = set()
-        self._lock = threading.RLock()
+        self._lock, self._syncing = threading.RLock(), threading.Lock()
+        self._appends = self._synced = 0
         with self._explained():
             if self.path and not self.path.exists():
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -107,11 +110,13 @@ class SQLiteStore:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
-            code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
-            remedy = _REMEDIES.get(code, "Choose a store path in a folder that you can write to.")
-            cause = getattr(error, "strerror", None) or error
-            where = self.path or "in memory"
-            raise StoreError(f"Cannot use the store {where}: {cause}. {remedy}") from error
+            raise self._explain(error) from error
+
+    def _explain(self, error: Exception) -> StoreError:
+        code = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+        remedy = _REMEDIES.get(code, "Choose a store path in a folder that you can write to.")
+        cause = getattr(error, "strerror", None) or error
+        return StoreError(f"Cannot use the store {self.path or 'in memory'}: {cause}. {remedy}")
 
     @contextlib.contextmanager
     def _transaction(self, begin: str = "BEGIN IMMEDIATE") -> Iterator[sqlite3.Connection]:
@@ -156,20 +161,27 @@ class SQLiteStore:
         status, title = summary_of(events)
         rows = [(session, event.seq, encode(event)) for event in events]
         first, last = events[0], events[-1]
-        with self._transaction() as db:
-            advanced = db.execute(
-                "UPDATE sessions SET seq = ?, updated = ?, status = coalesce(?, status),"
-                " title = coalesce(title, ?) WHERE id = ? AND writer = ? AND seq = ?",
-                (last.seq, last.time, status, title, session, self._writer, first.seq - 1),
-            )
-            if not advanced.rowcount:
-                raise SessionBusy(f"Another writer has taken over session {session!r}.")
-            db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+        head = (last.seq, last.time, status, title, session, self._writer, first.seq - 1)
+        with self._lock:
+            try:  # `_transaction` spelt out, since this runs four times a step
+                with self._db as db:
+                    db.execute("BEGIN IMMEDIATE")
+                    if not db.execute(_ADVANCE, head).rowcount:
+                        raise SessionBusy(f"Another writer has taken over session {session!r}.")
+                    db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+            self._appends += 1
 
     def sync(self) -> None:
         # What `synchronous = FULL` would do, but outside the lock, so other runs go on meanwhile.
-        with self._explained(), open(f"{self.path}-wal", "rb+", buffering=0) as log:
-            getattr(os, "fdatasync", os.fsync)(log.fileno())
+        needed = self._appends
+        with self._syncing:
+            if self._synced < needed:  # else another run's sync has covered this one
+                covered = self._appends
+                with self._explained(), open(f"{self.path}-wal", "rb+", buffering=0) as log:
+                    getattr(os, "fdatasync", os.fsync)(log.fileno())
+                self._synced = covered
 
     def read(self, session: str, after: int = 0) -> list[Event]:
         with self._transaction("BEGIN") as db:

@@ -29,7 +29,7 @@ def to_plain(value: Any) -> Any:
 
 
 def _plain(value: Any, parents: tuple[int, ...]) -> Any:
-    if value is None or isinstance(value, bool):
+    if value is None or isinstance(value, bool) or (type(value) is str and value.isascii()):
         return value
     if isinstance(value, Enum):
         return _plain(value.value, parents)

@@ -2,9 +2,9 @@
 
 import re
 
-from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse, as_text
-from ...contracts.tools import ToolContext, ToolExample
-from ..function import tool
+from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse, as_text
+from ..contracts.tools import ToolContext, ToolExample
+from .function import tool
 
 _PAGE = 4_000
 _LEAD = 200  # characters shown before a found text
@@ -32,7 +32,8 @@ def read_artifact(name: str, context: ToolContext, offset: int = 0, find: str = 
             return ToolResponse.success(f"That text does not occur from offset {offset} on.")
         offset = max(offset, found.start() - _LEAD)
     page = text[offset : offset + _PAGE]
-    while len(as_text([page])) > _PAGE + 200:  # the model reads it escaped
+    fits = getattr(context, "fits", bool)  # a page that was cut again would lose its middle
+    while len(escaped := as_text([page])) > _PAGE + 200 or not fits(escaped):
         page = page[: len(page) * 3 // 4]
     end = offset + len(page)
     onward = f"Next page: offset={end}" if end < len(text) else "The end"

@@ -1,7 +1,7 @@
 import re
 from types import SimpleNamespace
 
-from minimal_agents.tools.builtin.artifacts import read_artifact
+from minimal_agents.tools.artifacts import read_artifact
 
 TEXT = '"\n' * 6_000 + "Needle" + "好" * 6_000
 
