@@ -95,7 +95,7 @@ async def test_strings_are_decoded_only_where_no_string_is_allowed():
 
 def test_every_fault_is_named_with_what_was_expected():
     with pytest.raises(ToolError) as caught:
-        order.check_arguments({"items": [{"size": "huge"}], "count": "two", "cuont": 1})
+        order.meaning_of({"items": [{"size": "huge"}], "count": "two", "cuont": 1})
     info = caught.value.response.error_info
     assert info["code"] == "invalid_input"
     assert "items[0].title: missing, expected string" in info["message"]
@@ -107,7 +107,7 @@ def test_every_fault_is_named_with_what_was_expected():
 
 def test_a_models_own_validator_is_part_of_the_check():
     with pytest.raises(ToolError, match=r"items\[0\].title: .*must not be blank"):
-        order.check_arguments({"items": [{"title": ""}]})
+        order.meaning_of({"items": [{"title": ""}]})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Clients of real servers. Each connects when it is first used."""
 
-import ipaddress
 import os
 import re
 import weakref
@@ -13,6 +12,7 @@ from ..contracts.errors import ConfigError
 from ..contracts.observation import ToolError, ToolResponse
 from ..contracts.redaction import keep_secret
 from ..contracts.tools import ToolContext
+from ..providers.endpoint import is_loopback
 from ..threads import block_on
 from .adapter import MCPToolAdapter, MCPToolSpec
 from .connection import Connection
@@ -219,14 +219,7 @@ class HTTPMCPClient(ServerClient):
         _noting_secrets([*parse_qsl(parts.query), ("password", parts.password or "")])
         name, sent = name or parts.hostname, _noting_secrets((headers or {}).items())
         connection = Connection(name, transport, start_timeout, url=url, headers=sent)
-        super().__init__(name, connection, timeout, untrusted, _is_remote(parts.hostname))
-
-
-def _is_remote(host: str) -> bool:
-    try:
-        return not ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host != "localhost"
+        super().__init__(name, connection, timeout, untrusted, not is_loopback(url))
 
 
 def _noting_secrets(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:

@@ -112,10 +112,6 @@ class Tool:
         entry: dict[str, Any] = to_plain(self.to_spec().to_dict())  # a copy that is safe to edit
         return entry
 
-    def check_arguments(self, arguments: dict[str, Any]) -> None:
-        """Raise a `ToolError` that says exactly what to fix. Has no effect."""
-        self._prepare(arguments)
-
     def read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments as the tool will understand them, as plain JSON, not yet checked."""
         read: dict[str, Any] = self._compiled().read(self._rename(to_plain(arguments)))
