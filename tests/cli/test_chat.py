@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.cli.chat.markdown import settled
+from minimal_agents.cli.chat.markdown import settled, tail
 from tests.support.command import command, served_by
-from tests.support.model_server import ModelServer
+from tests.support.model_server import DONE, ModelServer, Raw, chunk
 from tests.support.obedient import Obedient
+from tests.support.scripts import call
 from tests.support.terminal import Terminal
 
 
@@ -136,3 +137,65 @@ def test_piped_input_joins_the_task(chat, tmp_path, task, sent):
 @given(st.lists(st.sampled_from(["text\n", "\n", "```\n", "- item\n"])).map("".join))
 def test_a_code_block_is_never_split(text):
     assert text[: settled(text)].count("```") % 2 == 0
+
+
+def test_a_plan_names_its_steps(tmp_path):
+    script = ['{"steps": ["Add them"]}', call("calculator", expression="1+1"), "2", "It is 2."]
+    with (
+        ModelServer(script) as server,
+        Terminal("--strategy", "plan", *served_by(server), cwd=tmp_path) as terminal,
+    ):
+        terminal.type("go\r")
+        terminal.shows(" tokens")
+        assert "# Add them\n  ✓ calculator" in terminal.text
+
+
+def test_react_shows_whole_thoughts_and_its_answer_once(tmp_path):
+    thought = "I know this one, so there is nothing to look up or work out."
+    with (
+        ModelServer([call("Thought", reasoning=thought), call("Finish", answer="Oslo")]) as server,
+        Terminal("--strategy", "react", *served_by(server), cwd=tmp_path) as terminal,
+    ):
+        terminal.type("go\r")
+        terminal.shows(" tokens")
+        assert f"> go\n{thought}\nOslo\n" in terminal.text
+
+
+def test_a_sub_agent_keeps_its_line_across_an_approval(tmp_path):
+    (tmp_path / "bot").mkdir()
+    (tmp_path / "bot/config.yaml").write_text(
+        "builtin_tools: [write_file]\nsub_agents: [{name: helper}]"
+    )
+    script = [call("helper", task="t"), call("write_file", path="a", content="b"), "Made", "Done"]
+    with (
+        ModelServer(script) as server,
+        Terminal("--agent", "bot", *served_by(server), cwd=tmp_path) as terminal,
+    ):
+        terminal.type("go\r")
+        terminal.type("y\r", "(a)lways:")
+        terminal.shows(" tokens")
+        assert "\n✓ helper(task='t')" in terminal.text
+
+
+def test_a_long_code_block_does_not_hold_up_the_stream(tmp_path):
+    text = "```python\n" + "".join(f"x{n} = {n}\n" for n in range(3000)) + "```"
+    pieces = [chunk({"content": text[at : at + 2]}) for at in range(0, len(text), 2)]
+    with (
+        ModelServer([Raw(b"".join([*pieces, chunk({}, "stop"), DONE]))]) as server,
+        Terminal(*served_by(server), cwd=tmp_path, rows=12) as terminal,
+    ):
+        terminal.type("go\r")
+        terminal.shows(" tokens")  # quadratic work would outlast the terminal's deadline
+        assert "x2999 = 2999" in terminal.text
+
+
+def test_the_tail_of_a_code_block_is_still_code():
+    assert tail("a\n```py\n1\n2\n3", 2) == "```py\n2\n3"
+    assert tail("```\n1\n```\na\nb", 2) == "a\nb"
+
+
+def test_yes_but_is_no_consent_in_run(chat, tmp_path):
+    with Terminal("run", "write oak", *served_by(chat.server), cwd=tmp_path) as terminal:
+        terminal.type("y but call it elm\rn\r", "decides later.")
+        terminal.shows(" tokens")
+    assert not (tmp_path / "out.txt").exists()

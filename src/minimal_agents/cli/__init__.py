@@ -1,6 +1,7 @@
 """The `minimal-agents` command. It submits input and reads events, and has no loop of its own."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -10,6 +11,9 @@ from pathlib import Path
 
 from ..contracts.errors import AgentError, ConfigError
 from .arguments import parser, script_parser
+
+_RUN_TOOLS = ("running", "evaluating", "doctor")
+_CHAT = ("chat", "agent_script")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +34,8 @@ def _execute(arguments: argparse.Namespace) -> int:
     module, _, function = arguments.command.partition(":")
     try:
         command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
-        code: int = command(arguments)
+        with _apart_from_tools(module):
+            code: int = command(arguments)
         sys.stdout.flush()
         return code
     except AgentError as error:
@@ -47,3 +52,11 @@ def _execute(arguments: argparse.Namespace) -> int:
         print(f"Error: {error}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # it may be stdout's fault
         return 1
+
+
+def _apart_from_tools(module: str) -> contextlib.AbstractContextManager[None]:
+    from .output import stdout_reserved
+
+    if module in _RUN_TOOLS or (module in _CHAT and not sys.stdout.isatty()):
+        return stdout_reserved()
+    return contextlib.nullcontext()

@@ -109,7 +109,7 @@ def advance(
 def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] | None:
     say(f"{question_of(asked)}\nType y, or n and a reason if you like. Enter decides later.")
     word, _, rest = sys.stdin.readline().strip().partition(" ")
-    if word.lower() in YES:
+    if word.lower() in YES and (not rest or asked.kind == "question"):  # "yes, but" is no consent
         return session.approve(asked.step, answer=rest)
     if word.lower() in NO:
         return session.deny(rest, step=asked.step)

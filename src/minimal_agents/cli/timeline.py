@@ -73,9 +73,21 @@ def describe(event: ev.Event) -> str:
     return event.type
 
 
+def indent_of(step: str) -> str:
+    return "  " * (step.count(".") // 2)
+
+
+def heading_of(scope: ev.ScopeOpened) -> str:
+    if scope.name in ("thinking", "arguments"):  # `routed` opens these for nearly every message
+        return ""
+    return f"{indent_of(ev.parent_of(scope.step))}# {one_line(scope.name, 200)}"
+
+
 def show_progress(event: ev.Event | Delta) -> None:
-    indent = "  " * (event.step.count(".") // 2)
+    indent = indent_of(event.step)
     match event:
+        case ev.ScopeOpened() if heading := heading_of(event):
+            say(heading)
         case ev.ToolProposed():
             say(f"{indent}> {one_line(describe(event), 200)}")
         case ev.ToolFinished() | ev.LimitReached() | ev.ModelChanged() | ev.Compacted():

@@ -90,7 +90,8 @@ class Chat:
 
     def turn(self, begin: Callable[[Session], Coroutine[Any, Any, Result]]) -> Result | None:
         try:
-            with self.view.showing(), self.session.watch(self.view.show):
+            steps = self.session._log.state().run.steps
+            with self.view.showing(steps), self.session.watch(self.view.show):
                 result = block_on(begin(self.session))
         except KeyboardInterrupt:
             if not self.keyboard.live:

@@ -13,6 +13,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from ...paths import home
 from ...session.codec import clean
+from ..output import answers
 
 
 class _History(FileHistory):
@@ -27,7 +28,7 @@ class Keyboard:
     def __init__(self, commands: Callable[[], list[str]]) -> None:
         self.live = bool(sys.stdin and sys.stdin.isatty())
         self._editor: PromptSession[str] | None = None
-        if self.live and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        if self.live and answers().isatty() and os.environ.get("TERM") != "dumb":
             self._editor = PromptSession(
                 history=_History(home() / "history"),
                 completer=WordCompleter(commands, pattern=re.compile(r"\A/\S*"), sentence=True),

@@ -31,8 +31,21 @@ def settled(text: str) -> int:
     for line in text.splitlines(keepends=True):
         if after_blank and not fence and not _CONTINUES.match(line):
             whole = position
-        if found := _FENCE.match(line):
-            fence = found[1] if not fence else "" if line.strip().startswith(fence) else fence
-        after_blank = not line.strip()
+        fence, after_blank = _fence_after(line, fence), not line.strip()
         position += len(line)
     return whole
+
+
+def tail(text: str, count: int) -> str:
+    """The last lines, which are still code if they begin inside a code block."""
+    lines, fence, opening = text.splitlines(keepends=True), "", ""
+    for line in lines[:-count]:
+        opening = opening if fence else line
+        fence = _fence_after(line, fence)
+    return (opening if fence else "") + "".join(lines[-count:])
+
+
+def _fence_after(line: str, fence: str) -> str:
+    if not (found := _FENCE.match(line)):
+        return fence
+    return found[1] if not fence else "" if line.strip().startswith(fence) else fence

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
@@ -15,9 +14,10 @@ from rich.text import Text
 from ...contracts import events as ev
 from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
-from ..output import harmless, one_line, print_text, say
-from ..timeline import call_line, describe, question_of, show_progress
-from .markdown import rendered, settled
+from ...session.state import Step
+from ..output import answers, harmless, one_line, print_text, say
+from ..timeline import describe, heading_of, indent_of, question_of, show_progress
+from .markdown import rendered, settled, tail
 
 _FRAME_SECONDS = 0.08
 _DIFF = {"+": "green", "-": "red", "@": "cyan"}
@@ -25,14 +25,15 @@ _DIFF = {"+": "green", "-": "red", "@": "cyan"}
 
 def view_for() -> "View":
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return LiveView() if sys.stdout.isatty() and not plain else View()
+    return LiveView() if answers().isatty() and not plain else View()
 
 
 class View:
     """Answers go to stdout and all else to stderr, with no control sequence."""
 
     @contextlib.contextmanager
-    def showing(self) -> Iterator[None]:
+    def showing(self, steps: Mapping[str, Step]) -> Iterator[None]:
+        """`steps` are those of the latest run, which this turn may go on with."""
         yield
 
     def show(self, event: ev.Event | Delta) -> None:
@@ -40,7 +41,7 @@ class View:
 
     def answer(self, text: str) -> None:
         print_text(text)
-        sys.stdout.flush()
+        answers().flush()
 
     def note(self, text: str) -> None:
         say(text)
@@ -58,18 +59,23 @@ class LiveView(View):
     def __init__(self) -> None:
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._lock = threading.Lock()
-        self._calls: dict[str, tuple[str, float]] = {}  # by step: a call's line, and its start
-        self._thought = self._text = self._aside = self._said = self._asked = ""
+        self._running: dict[str, float] = {}  # since when, by step
+        self._proposed: dict[str, ev.ToolProposed] = {}
+        self._thought = self._text = self._aside = self._said = ""
         self._spinner = Spinner("dots", style="cyan")
 
     @contextlib.contextmanager
-    def showing(self) -> Iterator[None]:
+    def showing(self, steps: Mapping[str, Step]) -> Iterator[None]:
         self._said, over = "", threading.Event()
+        opened = (step.opened for step in steps.values())
+        self._proposed = {call.step: call for call in opened if isinstance(call, ev.ToolProposed)}
         live = Live(self, console=self._console, transient=True, auto_refresh=False)
 
         def redraw() -> None:  # rich's own thread would race with `show`, and leave stale lines
             while not over.wait(_FRAME_SECONDS):
                 with self._lock:
+                    if upto := settled(self._text):  # for each delta, this would be quadratic
+                        self._flush(upto)
                     live.refresh()
 
         with live:
@@ -81,7 +87,7 @@ class LiveView(View):
                 drawing.join()
                 with self._lock:
                     self._flush()
-                    self._calls.clear()
+                    self._running.clear()
 
     def show(self, event: ev.Event | Delta) -> None:
         with self._lock:
@@ -95,8 +101,8 @@ class LiveView(View):
                 whole, _, self._thought = (self._thought + event.text).rpartition("\n")
                 self._dim(whole)
             case TextDelta():
-                self._text += event.text
-                self._flush(settled(self._text))
+                self._dim(self._thought)
+                self._thought, self._text = "", self._text + event.text
             case Retrying():
                 self._thought = self._text = self._aside = ""
                 self._dim(f"Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")
@@ -105,25 +111,30 @@ class LiveView(View):
                 self._flush()
             case ev.Noted(key="thinking"):
                 self._dim(event.value)
+            case ev.ScopeOpened():
+                self._dim(heading_of(event))
             case ev.ToolProposed():
-                self._calls[event.step] = call_line(event.tool, event.arguments), event.time
-            case ev.HumanAnswered() if self._asked:
-                self._calls[event.step] = self._asked, event.time
-            case ev.ToolFinished(response=result):
-                call, began = self._calls.pop(event.step, ("", event.time))
-                line = self._call(event.step, call, "✓" if result.ok else "✗")
-                line.stylize(
-                    "green" if result.ok else "red", 0, len(line) - len(line.plain.lstrip()) + 1
-                )
-                line.append(
-                    f"  {event.time - began:.1f} s  {harmless(one_line(result.text))}", "dim"
-                )
-                self._console.print(line, no_wrap=True, overflow="ellipsis")
+                self._proposed[event.step], self._running[event.step] = event, event.time
+            case ev.ToolStarted():
+                self._running[event.step] = event.time
+            case ev.ToolFinished():
+                self._finish(event)
             case ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
                 self._dim(describe(event))
 
-    def _call(self, step: str, call: str, mark: str) -> Text:
-        line = Text(f"{'  ' * ((step.count('.') - 1) // 2)}{mark} {harmless(one_line(call, 200))}")
+    def _finish(self, event: ev.ToolFinished) -> None:
+        call, result = self._proposed[event.step], event.response
+        took = event.time - self._running.pop(event.step, event.time)
+        if result.ok and call.tool in ("Thought", "Finish"):  # how `react` thinks and answers
+            return self._dim(str(call.arguments.get("reasoning", "")))
+        line = self._call(event.step, "✓" if result.ok else "✗")
+        line.stylize("green" if result.ok else "red", 0, len(indent_of(event.step)) + 1)
+        line.append(f"  {took:.1f} s  {harmless(one_line(result.text))}", "dim")
+        return self._console.print(line, no_wrap=True, overflow="ellipsis")
+
+    def _call(self, step: str, mark: str) -> Text:
+        call = one_line(describe(self._proposed[step]), 200)
+        line = Text(f"{indent_of(step)}{mark} {harmless(call)}")
         line.truncate(self._console.width * 2 // 3, overflow="ellipsis")
         return line
 
@@ -145,9 +156,9 @@ class LiveView(View):
         if dimmed := self._thought or " ".join(self._aside.split()):
             parts.append(Text(harmless(dimmed), "dim"))
         if self._text.strip():
-            parts.append(rendered(self._text))
+            parts.append(rendered(tail(self._text, 2 * console.height)))
         mark = str(self._spinner.render(console.get_time()))
-        running = [self._call(step, call, mark) for step, (call, _) in list(self._calls.items())]
+        running = [self._call(step, mark) for step in list(self._running)]
         parts += running or [Text(mark, "cyan")]
         lines = [line for part in parts for line in console.render_lines(part, options, pad=False)]
         for line in lines[2 - console.height :]:  # what scrolls off the top cannot be redrawn
@@ -162,7 +173,6 @@ class LiveView(View):
 
     def question(self, asked: ev.HumanAsked) -> None:
         self._console.print(harmless(asked.question), style="bold yellow")
-        self._asked = asked.tool and call_line(asked.tool, asked.arguments)
         detail = question_of(asked).removeprefix(asked.question).lstrip("\n")
         for line in harmless(detail).splitlines():
             self._console.print(line, style=_DIFF.get(line[:1], "") if "\n@@" in detail else "bold")

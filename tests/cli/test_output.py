@@ -1,0 +1,31 @@
+import json
+
+import pytest
+
+from tests.support.command import command, served_by
+from tests.support.model_server import ModelServer
+from tests.support.scripts import call
+
+NOISY = """
+import subprocess, sys
+
+def noisy() -> str:
+    "Talks."
+    print("from print")
+    subprocess.run([sys.executable, "-c", "print('from a child')"])
+    return "ok"
+
+TOOLS = [noisy]
+"""
+
+
+@pytest.mark.parametrize("words", [("run", "go", "--json"), ("run", "go"), ("chat",)])
+def test_what_a_tool_prints_goes_to_stderr(tmp_path, words):
+    (tmp_path / "bot/tools").mkdir(parents=True)
+    (tmp_path / "bot/config.yaml").write_text("name: bot")
+    (tmp_path / "bot/tools/noisy.py").write_text(NOISY)
+    with ModelServer([call("noisy"), "完成"]) as server:
+        done = command(*words, "--agent", "bot", *served_by(server), input="go", cwd=tmp_path)
+    answer = json.loads(done.stdout)["text"] + "\n" if "--json" in words else done.stdout
+    assert answer == "完成\n"
+    assert "from print\nfrom a child\n" in done.stderr
