@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import http.client
 import json
 import re
@@ -155,3 +156,22 @@ async def test_a_program_serves_its_own_agent(model):
     server.should_exit = True
     await serving
     assert reply["text"] == "yes"
+
+
+def test_a_run_of_another_strategy_is_left_as_it_is(served, model, tmp_path):
+    flags = "--session", "s", "--strategy", "react", *served_by(model)
+    step = as_json("run", "write oak", *flags, cwd=tmp_path)["pending"][0]["step"]
+    status, reply = served.ask("/api/sessions/s/approve", {"step": step})
+    assert status == 409 and "react" in reply["error"]["message"]
+    assert served.ask("/api/sessions/s")[1]["status"] == "waiting"
+
+
+def test_replies_on_a_kept_connection_are_not_delayed(served):
+    times = []
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(served.port))) as kept:
+        for _ in range(12):
+            began = time.monotonic()
+            kept.request("GET", "/v1/models", headers={"Authorization": f"Bearer {served.token}"})
+            kept.getresponse().read()
+            times.append(time.monotonic() - began)
+    assert min(times[4:]) < 0.03  # a new connection's first packets are acknowledged at once

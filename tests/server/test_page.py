@@ -6,7 +6,10 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.command import command, served_by
+from tests.support.model_server import ModelServer
 from tests.support.programs import require
+from tests.support.scripts import call
 
 expect.set_options(timeout=30_000)
 
@@ -88,3 +91,19 @@ def test_text_stays_text_in_chinese_and_in_the_dark(visit, served):
     expect(page.locator("#status")).to_have_text("已完成")
     assert not page.locator("img").count()
     expect(page.locator("body")).to_have_css("background-color", "rgb(22, 24, 29)")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "script", "shown"),
+    [
+        ("react", [call("Thought", reasoning="Easy"), call("Finish", answer="Oslo")], ["Easy"]),
+        ("plan", ['{"steps": ["Recall it"]}', "Got it", "Oslo"], ["plan", "Recall it", "summary"]),
+    ],
+)
+def test_thoughts_and_a_plans_steps_are_shown(visit, served, tmp_path, strategy, script, shown):
+    with ModelServer(script) as model:
+        flags = "--session", "s", "--strategy", strategy, *served_by(model)
+        command("run", "Norway's capital?", *flags, cwd=tmp_path)
+    page = visit(f"{served.link}&session=s")
+    expect(page.locator(".answer")).to_have_text("Oslo")
+    expect(page.locator(".thought p, .aside, .call")).to_have_text(shown)

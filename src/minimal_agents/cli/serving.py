@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import secrets
 import signal
 import socket
+import sys
 from argparse import Namespace
 from urllib.parse import quote
 
@@ -62,6 +64,9 @@ async def _over_http(desk: Desk, listener: socket.socket, arguments: Namespace) 
 
 
 async def _over_stdio(desk: Desk) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # While it serves, the SDK sends stdout to stderr. A tool's print must not wait until after.
+        sys.stdout.reconfigure(line_buffering=True, write_through=True)
     try:
         await mcp_server(desk).run_stdio_async()
     finally:
@@ -71,12 +76,17 @@ async def _over_stdio(desk: Desk) -> None:
 def _listen(arguments: Namespace) -> socket.socket:
     family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
     try:
-        return socket.create_server((arguments.host, arguments.port), family=family, backlog=1024)
+        listener = socket.create_server(
+            (arguments.host, arguments.port), family=family, backlog=1024
+        )
     except (OSError, OverflowError) as error:
         raise ConfigError(
             f"Cannot listen on {arguments.host}, port {arguments.port}: "
             f"{getattr(error, 'strerror', None) or error}. Choose another --port or --host."
         ) from None
+    # Connections inherit it. Without it, each reply on a kept connection is 40 ms late.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _token() -> str:

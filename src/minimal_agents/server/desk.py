@@ -50,7 +50,7 @@ class Desk:
             try:
                 session = self.agent.session(id)
                 served = handover.settings_of(session).get(_SERVED) or not self._settings
-                if served and self.is_ours(session):
+                if served and self.is_ours(session) and not self._other_strategy(session):
                     await self._runner.wake(id)
             except AgentError as error:
                 logging.getLogger("minimal_agents").error("Session %s is left: %s", id, error)
@@ -90,11 +90,23 @@ class Desk:
         return started
 
     async def answer(self, session: Session, answer: ev.HumanAnswered | None) -> None:
-        await handover.accept_answer(self._own(session), answer)
+        self._own(session)
+        if strategy := self._other_strategy(session):
+            raise SessionBusy(
+                f"This run began with the {strategy} strategy, and the server uses another. Go on "
+                f"with `minimal-agents approve`, `deny` or `resume` and the id {session.id}."
+            )
+        await handover.accept_answer(session, answer)
         await self._runner.wake(session.id)
 
     async def cancel(self, session: Session) -> None:
         await self._runner.cancel(self._own(session).id)
+
+    def _other_strategy(self, session: Session) -> str:
+        """The one that an unfinished run began with, if this agent could not follow its log."""
+        began: str = handover.settings_of(session).get("began_as", "")
+        finished = session._log.state().run.finished
+        return "" if finished or began == self._settings.get("began_as") else began
 
     def _own(self, session: Session) -> Session:
         if self._closing:
@@ -182,5 +194,6 @@ def in_words(result: Result) -> str:
     )
     return (
         f"This run is waiting for a person.\n{questions}\n"
-        f"Approve or deny it in session {result.session}, on the server's page or through its API."
+        f"Approve or deny it in session {result.session}: on the server's page, through its API, "
+        "or with `minimal-agents approve`."
     )

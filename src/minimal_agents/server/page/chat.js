@@ -16,11 +16,18 @@ function fold(spec, key, summary, body) {
 const thought = (event, text) => text && fold("thought", event.time, word("thinking"), make("p", text));
 
 function stepOf(step, ended) {
+  if (step.scope_opened) {
+    const routine = ["thinking", "arguments"].includes(step.opened.name); // `routed` opens these for nearly every message
+    return !routine && !depthOf(step.key) && make("p.aside", step.opened.name);
+  }
   if (step.tool_proposed) {
     const result = step.tool_finished?.response;
+    if (result?.status === "success" && ["Thought", "Finish"].includes(step.opened.tool)) {
+      return thought(step.opened, step.opened.arguments?.reasoning); // how `react` thinks and answers
+    }
     const body = result && make("pre", result.text);
     const line = fold(`call.${result?.status ?? "open"}`, step.opened.time + step.key, callLine(step.opened), body);
-    line.style.marginLeft = `${Math.floor(depthOf(step.key) / 2)}rem`;
+    line.style.marginLeft = `${Math.ceil(depthOf(step.key) / 2)}rem`;
     return line;
   }
   if (!step.model_answered || depthOf(step.key)) return null;

@@ -42,7 +42,8 @@ async function choose(step, actions) {
 function row(step, run, actions) {
   const [kind, name, tags] = labelOf(step);
   const whole = Math.max(run.last.time - run.started.time, 0.001);
-  const began = (step.tool_started ?? step.opened).time; // waiting for a person is not the tool's time
+  // Waiting for approval is not the tool's time. A sub-agent starts again after each wait within it.
+  const began = (step.events.find((event) => event.type === "tool_started") ?? step.opened).time;
   const bar = make(`span.bar.${kind}`);
   bar.style.left = `${(99 * (began - run.started.time)) / whole}%`;
   bar.style.width = `${(99 * (step.last.time - began)) / whole}%`;
