@@ -31,7 +31,7 @@ def stdout_reserved() -> Iterator[None]:
     """Within the block, what a tool or a program that it starts prints goes to stderr."""
     with contextlib.ExitStack() as stack:
         given = sys.stdout
-        if sys.stdout is sys.__stdout__ and sys.stderr:
+        if sys.stdout is sys.__stdout__ and sys.stdout and sys.stderr:
             given.flush()
             copy = os.dup(1)
             given = stack.enter_context(
