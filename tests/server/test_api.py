@@ -98,6 +98,20 @@ def test_a_session_of_another_workspace_can_only_be_read(served, model, tmp_path
     assert served.ask(f"{ONE}/approve", {"step": waiting["pending"][0]["step"]})[0] == 409
 
 
+def test_a_session_with_stricter_rules_can_only_be_read(served, model, tmp_path):
+    for name, flags in {
+        "a": [],
+        "b": ["--deny", "write_file"],
+        "c": ["--mode", "read-only"],
+    }.items():
+        command("run", "hi", "--session", name, *flags, *served_by(model), cwd=tmp_path)
+    assert [served.ask(f"/api/sessions/{n}/input", {"text": "hi"})[0] for n in "abc"] == [
+        202,
+        409,
+        409,
+    ]
+
+
 def test_what_is_refused_and_why(served, model):
     deep = b'{"text": "[[[", "x": ' + b"[" * 100_000
     for path, body, headers, status, said in [

@@ -68,7 +68,13 @@ class Desk:
         return session
 
     def is_ours(self, session: Session) -> bool:
-        return handover.belongs(session, self._settings)
+        """A session from the terminal must not lose the limits that its user gave it there."""
+        theirs, ours = handover.settings_of(session), self._settings
+        keeps = all(
+            {*theirs.get(key, ())} <= {*ours.get(key, ())} for key in ("deny", "ask", "hide")
+        )
+        keeps &= theirs.get("mode") != "read-only" or ours.get("mode") == "read-only"
+        return handover.belongs(session, ours) and bool(keeps or theirs.get(_SERVED))
 
     def fault_of(self, id: str) -> str:
         return self._runner.faults.get(id, "") if isinstance(self._runner, LocalRunner) else ""
@@ -113,7 +119,8 @@ class Desk:
             raise Closing("The server is stopping. Send this again once it is back.")
         if not self.is_ours(session):
             raise SessionBusy(
-                f"Session {session.id!r} belongs to another agent or workspace. Continue it there."
+                f"Session {session.id!r} belongs to another agent or workspace, or has stricter "
+                "rules. Continue it there."
             )
         session._settings = self._settings
         return session

@@ -18,7 +18,7 @@ const TABLE = {
   locked: ["Open the link that the server printed, or enter its token.", "请打开服务器打印的链接，或输入令牌。"],
   offline: ["The server does not answer. Trying again…", "服务器没有响应，正在重试……"],
   unsent: ["The server does not answer. Try again.", "服务器没有响应，请重试。"],
-  foreign: ["This session belongs to another agent or workspace.", "此会话属于其他智能体或工作区，只能查看。"],
+  foreign: ["This session has another agent, workspace or rules, so it can only be read here.", "此会话的智能体、工作区或规则与这里不同，只能查看。"],
   thinking: ["Thinking", "思考过程"],
   tokens: ["tokens", "token"],
   chart: ["Tokens for each model call", "每次模型调用的 token 数"],
