@@ -78,6 +78,8 @@ def test_no_effect_repeats_and_no_session_is_lost(temporal, start_worker, tmp_pa
             cut.append(caught_in_an_effect(killed))
             killed.kill()
             start_worker(*flags, "--jobs", 2)
+        # Before the crash of PostgreSQL, which would free the session even if no lease ran out.
+        until(lambda: statuses()[cut[0]] != "running", 20)
         for service in (postgres, temporal):
             more_effects()
             service.kill()
@@ -99,8 +101,16 @@ def test_no_effect_repeats_and_no_session_is_lost(temporal, start_worker, tmp_pa
         ended = statuses()
         assert len(ended) == SESSIONS
         assert {ended[session] for session in cut} == {"waiting"}
+        # Each of five faults can cut only the calls in flight: 2 a worker, or 4 for a server.
+        assert list(ended.values()).count("waiting") <= 3 * 2 + 2 * 4
         for session, status in ended.items():
             asked = [e.kind for e in store.read(session) if isinstance(e, ev.HumanAsked)]
             if status == "done":
                 assert all(f"{session}/{number}" in orders for number in range(PAYMENTS))
             assert asked == ["unknown_outcome"] * (status == "waiting")
+
+        with Served(*flags, "--temporal", temporal.address, cwd=tmp_path) as served:
+            (question,) = [e for e in taken_over if isinstance(e, ev.HumanAsked)]
+            answer = {"step": question.step, "wait": True}
+            assert served.ask(f"/api/sessions/{cut[0]}/deny", answer)[1]["text"] == "All paid."
+        assert len(effects()) == len({order for order, _ in effects()})

@@ -5,11 +5,14 @@ import pytest
 from temporalio.client import Client
 
 from minimal_agents import AgentError, ConfigError, MinimalAgent, tool
+from minimal_agents.core import handover
 from minimal_agents.temporal import Workers, workflow
+from minimal_agents.temporal.activities import Activities
 from tests.support.command import command, served_by
 from tests.support.model_server import ModelServer
 from tests.support.obedient import Obedient
 from tests.support.scripts import call, scripted
+from tests.support.services import until
 from tests.support.serving import Served
 
 
@@ -70,6 +73,70 @@ def test_serve_hands_runs_to_a_worker_which_can_be_cancelled_and_stopped(
         worker.send_signal(signal.SIGTERM)
         assert worker.wait(30) == 0
     assert (tmp_path / "out.txt").read_text() == "oak"
+
+
+async def test_a_late_cancel_spares_a_resumed_run_and_the_next_one():
+    agent, _ = scripted(["Done."])
+    session, cancel = agent.session("s"), Activities(agent, {}).cancel
+    await handover.accept_input(session, "Go")
+    await cancel("s", 1)
+    assert session.result.status == "cancelled"
+    await handover.accept_answer(session, None)
+    await cancel("s", 1)
+    resumed = session.events()[-1].seq
+    assert (await handover.carry_on(session)).status == "done"
+    await handover.accept_input(session, "More")
+    await cancel("s", resumed)
+    assert session.result is None
+
+
+async def test_waiting_revives_a_lost_workflow_and_ends_with_a_terminated_one(
+    temporal, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("minimal_agents.temporal.workers._POLLS_A_CHECK", 1)
+    agent, _ = scripted(["Done."], store=tmp_path / "s.db")
+    workers = Workers(agent, client := await Client.connect(temporal.address))
+    await workers.submit("stopped", "Go")
+    await client.get_workflow_handle("test/stopped").terminate()
+    with pytest.raises(AgentError, match="No worker"):
+        await workers.result("stopped")
+    await handover.accept_input(agent.session("lost"), "Go")
+    working = asyncio.ensure_future(workers.work())
+    assert (await workers.result("lost")).text == "Done."
+    working.cancel()
+    await asyncio.wait([working])
+
+
+SLOW_TOOL = """
+import time
+
+def pay() -> str:
+    with open("ledger", "a") as ledger:
+        ledger.write("paid")
+    time.sleep(2)
+    return "paid"
+
+TOOLS = [pay]
+"""
+
+
+def test_a_programs_run_moves_on_from_a_worker_that_is_stopped_inside_a_call(
+    temporal, start_worker, tmp_path
+):
+    (tmp_path / "agent/tools").mkdir(parents=True)
+    (tmp_path / "agent/config.yaml").write_text("name: test")
+    (tmp_path / "agent/tools/pay.py").write_text(SLOW_TOOL)
+    agent, _ = scripted([], store=tmp_path / "s.db")
+    asyncio.run(Workers(agent, temporal.address).submit("s", "Pay"))
+    with ModelServer([call("pay"), "Paid."]) as model:
+        flags = "--agent", "agent", "--store", "s.db", *served_by(model)
+        first = start_worker(*flags)
+        until((tmp_path / "ledger").exists, 30)
+        first.terminate()
+        assert (first.wait(30), agent.session("s").result) == (0, None)
+        start_worker(*flags)
+        assert until(lambda: agent.session("s").result).text == "Paid."
+    assert (tmp_path / "ledger").read_text() == "paid"
 
 
 def test_a_missing_store_or_server_is_named(temporal):

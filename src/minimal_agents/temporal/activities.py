@@ -9,7 +9,8 @@ from typing import Any
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError, SessionBusy, StoreError
 from ..core import AgentBase, Session, handover
 
 _BEAT_SECONDS = 1
@@ -39,9 +40,10 @@ class Activities:
         return bool(result and result.pending)
 
     @activity.defn
-    async def cancel(self, session_id: str, run: str) -> None:
+    async def cancel(self, session_id: str, seen: int) -> None:
+        """Cancel the run that stood at event `seen`, and not its resumption or the next one."""
         with self._opened(session_id) as session:
-            if session._log.state().run.started.step == run:
+            if not any(map(_outdates_a_cancel, session.events(seen))):
                 session.cancel()
 
     @contextlib.contextmanager
@@ -51,12 +53,18 @@ class Activities:
             session = self._agent.session(id)
             if not session._log.state().seq:
                 raise ConfigError("It is not in this worker's store.")
-            if not handover.belongs(session, self._settings):
+            places = self._settings if handover.settings_of(session) else {}  # a program names none
+            if not handover.belongs(session, places):
                 raise ConfigError("It was begun with another agent, folder or workspace.")
             yield session
             return
-        except AgentError as error:
+        except Exception as error:
             if not isinstance(error, SessionBusy):
                 logging.getLogger("minimal_agents").error("Session %s stopped: %s", id, error)
             kind, passing = type(error).__name__, isinstance(error, StoreError)
         raise ApplicationError("See the worker's log.", type=kind, non_retryable=not passing)
+
+
+def _outdates_a_cancel(event: ev.Event) -> bool:
+    cancelled = isinstance(event, ev.RunEnded) and event.status == "cancelled"
+    return cancelled or isinstance(event, ev.RunStarted)

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
+from temporalio.client import WorkflowExecutionStatus as Status
 from temporalio.envconfig import ClientConfig
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ..contracts import events as ev
@@ -75,17 +76,19 @@ class Workers:
         for poll in itertools.count(1):
             if result := conversation.result:
                 return result
-            if poll % _POLLS_A_CHECK == 0 and await self._has_failed(session):
+            if poll % _POLLS_A_CHECK == 0 and not await self._keep_going(session):
                 break
             await asyncio.sleep(_POLL_SECONDS)
         raise AgentError(f"No worker can go on with session {session!r}; their logs say why.")
 
     async def cancel(self, session: str) -> None:
         conversation = self._agent.session(session)
+        conversation._require(state := conversation._log.state())
+        seen = state.seq
         try:
             conversation.cancel()
         except SessionBusy:
-            await self._signal(session, "cancel", conversation._log.state().run.started.step)
+            await self._signal(session, "cancel", seen)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.result(session), _CANCEL_SECONDS)
         else:
@@ -99,7 +102,7 @@ class Workers:
         await handover.accept_answer(self._agent.session(session), answer)
         await self.wake(session)
 
-    async def _signal(self, session: str, signal: str, *values: str) -> None:
+    async def _signal(self, session: str, signal: str, *values: int) -> None:
         deadline = time.monotonic() + _OUTAGE_SECONDS
         while True:
             try:
@@ -115,16 +118,21 @@ class Workers:
             except RPCError as error:
                 if time.monotonic() > deadline:
                     raise StoreError(
-                        f"Session {session!r} is logged, but Temporal was not told ({error}). "
-                        "Resume the session once Temporal is back."
+                        f"Temporal was not told about session {session!r} ({error}). Once it is "
+                        "back, resume the session, whose input is logged, or cancel it again."
                     ) from error
                 await asyncio.sleep(0.5)
 
-    async def _has_failed(self, session: str) -> bool:
-        with contextlib.suppress(RPCError):
-            handle = (await self._client()).get_workflow_handle(f"{self._queue}/{session}")
-            return (await handle.describe()).status == WorkflowExecutionStatus.FAILED
-        return False
+    async def _keep_going(self, session: str) -> bool:
+        """Hand an open run over again if Temporal lost it. False if it failed or was stopped."""
+        handle = (await self._client()).get_workflow_handle(f"{self._queue}/{session}")
+        try:
+            status = (await handle.describe()).status
+        except RPCError as error:
+            status = None if error.status == RPCStatusCode.NOT_FOUND else Status.RUNNING
+        if status in (None, Status.COMPLETED):
+            await self.wake(session)
+        return status not in (Status.FAILED, Status.TERMINATED, Status.CANCELED)
 
     async def _client(self) -> Client:
         if isinstance(address := self._temporal, str):

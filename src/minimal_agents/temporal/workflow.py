@@ -25,24 +25,24 @@ _ACTIVITY: dict[str, Any] = {
 class SessionWorkflow:
     def __init__(self) -> None:
         self._woken = False
-        self._to_cancel = ""  # a run's step
+        self._to_cancel = 0  # the last event that whoever cancels had seen
 
     @workflow.signal
     def wake(self) -> None:
         self._woken = True
 
     @workflow.signal
-    def cancel(self, run: str) -> None:
-        self._woken, self._to_cancel = True, run
+    def cancel(self, seen: int) -> None:
+        self._woken, self._to_cancel = True, seen
 
     @workflow.run
     async def run(self, session: str) -> None:
         advances = 0
         while advances < _ADVANCES or self._to_cancel:
             advances, self._woken = advances + 1, False
-            if run := self._to_cancel:
-                self._to_cancel = ""
-                await workflow.execute_activity("cancel", args=[session, run], **_ACTIVITY)
+            if seen := self._to_cancel:
+                self._to_cancel = 0
+                await workflow.execute_activity("cancel", args=[session, seen], **_ACTIVITY)
             if await self._advance(session):
                 with contextlib.suppress(asyncio.TimeoutError):
                     await workflow.wait_condition(lambda: self._woken, timeout=_LOOK_AGAIN)
