@@ -29,6 +29,26 @@ print("holding", flush=True)
 input()
 store.append("s", [RunResumed(seq=2, step="1")])
 """
+FORKER = """
+import os, sys
+from minimal_agents import SessionBusy
+from minimal_agents.session.postgres import PostgresStore
+
+store = PostgresStore(sys.argv[1])
+connection = store._link.connection
+if os.fork():
+    store.acquire("s")
+    os.wait()
+    store.sessions()
+    print(store._link.connection is connection)
+else:
+    while not store._link.run("SELECT 1 FROM minimal_agents.sessions"):
+        pass
+    try:
+        store.acquire("s")
+    except SessionBusy:
+        print("busy")
+"""
 
 
 def holder(url):
@@ -65,6 +85,25 @@ def test_a_frozen_writer_loses_its_lease_and_then_cannot_write(postgres):
     assert len(store.read("s")) == 1
 
 
+def test_a_replaced_writer_leaves_no_artifact_in_a_deleted_session(postgres):
+    stale, other = PostgresStore(url := postgres.new_database()), PostgresStore(url)
+    stale.acquire("s")
+    stale.append("s", [ev.RunStarted("a", "task", seq=1, step="1")])
+    stale.put_artifact("s", "early", "private")
+    with psycopg.connect(url) as connection:
+        connection.execute("UPDATE minimal_agents.sessions SET lease = 'epoch'")
+    other.delete("s")
+    with pytest.raises(SessionBusy):
+        stale.put_artifact("s", "late", "private")
+    assert other.get_artifact("s", "late") is None
+
+
+def test_a_forked_child_is_another_writer_and_spares_its_parents_connection(postgres):
+    line = [sys.executable, "-c", FORKER, postgres.new_database()]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == ["busy", "True"], done.stderr
+
+
 def test_a_write_outlasts_a_restart_and_lands_once(postgres):
     store = PostgresStore(postgres.new_database())
     store.acquire("s")
@@ -94,5 +133,7 @@ def test_the_command_needs_only_the_url_and_never_shows_its_password(postgres, t
         assert as_json("approve", "s", *store)["text"] == "Done."
     absent = command("sessions", "--store", f"{postgres.url}/absent")
     malformed = command("sessions", "--store", f"{postgres.url}/a?b")
-    assert [done.returncode for done in (asked, absent, malformed)] == [3, 1, 2]
-    assert "hunter2" not in asked.stderr + absent.stderr + malformed.stderr
+    unescaped = command("sessions", "--store", postgres.url.replace("hunter2", "a@hunter2"))
+    commands = asked, absent, malformed, unescaped
+    assert [done.returncode for done in commands] == [3, 1, 2, 2]
+    assert not any("hunter2" in done.stderr for done in commands)

@@ -5,6 +5,7 @@ writer and the next number, so one that has been replaced can write nothing.
 """
 
 import contextlib
+import os
 import re
 import threading
 import time
@@ -58,6 +59,12 @@ _APPEND = """WITH advanced AS (
 _READ = """SELECT seq, ARRAY(SELECT event FROM minimal_agents.events
         WHERE session = s.id AND seq > %(after)s ORDER BY seq)
     FROM minimal_agents.sessions s WHERE id = %(id)s"""
+_PUT_ARTIFACT = """INSERT INTO minimal_agents.artifacts SELECT %(id)s, %(name)s, %(text)s
+    WHERE NOT %(held)s OR EXISTS (
+        SELECT FROM minimal_agents.sessions WHERE id = %(id)s AND writer = %(me)s)
+    ON CONFLICT (session, name) DO UPDATE SET text = excluded.text RETURNING 1"""
+
+_stores: "weakref.WeakSet[PostgresStore]" = weakref.WeakSet()
 
 
 class PostgresStore:
@@ -68,11 +75,14 @@ class PostgresStore:
         self._link = Link(_LEASE.sub("", url).rstrip("?&"))
         self.records = PostgresRecords(self._link)
         self._lease = int(given[1]) if given else _LEASE_SECONDS
+        self._begin()
+        self._prepare()
+        _stores.add(self)
+
+    def _begin(self) -> None:
         self._held: set[str] = set()
         self._lock = threading.Lock()
-        self._prepare()
-        renewal = weakref.ref(self), self._lease / 3
-        threading.Thread(target=_keep_leases, args=renewal, daemon=True).start()
+        self._renewing = False
 
     def _prepare(self) -> None:
         if not self._link.run("SELECT to_regclass('minimal_agents.format')")[0][0]:
@@ -96,6 +106,10 @@ class PostgresStore:
                     "Wait for that run to end, or stop it."
                 )
             self._held.add(session)
+            if not self._renewing:
+                renewal = weakref.ref(self), self._lease / 3
+                threading.Thread(target=_keep_leases, args=renewal, daemon=True).start()
+                self._renewing = True
 
     def release(self, session: str) -> None:
         with self._lock, contextlib.suppress(StoreError):  # the lease then runs out by itself
@@ -111,7 +125,7 @@ class PostgresStore:
             return
         sent_twice = connection is not self._link.connection  # and the first may have arrived
         if not (sent_twice and self._run(_READ, id=session, after=before) == [(last.seq, rows)]):
-            raise SessionBusy(f"Another writer has taken over session {session!r}.")
+            raise _taken_over(session)
 
     def sync(self) -> None:
         pass
@@ -133,11 +147,9 @@ class PostgresStore:
         ]
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
-        self._link.run(
-            "INSERT INTO minimal_agents.artifacts VALUES (%s, %s, %s)"
-            " ON CONFLICT (session, name) DO UPDATE SET text = excluded.text",
-            [session, name.encode(), text.encode()],
-        )
+        artifact = {"name": name.encode(), "text": text.encode()}
+        if not self._run(_PUT_ARTIFACT, id=session, held=session in self._held, **artifact):
+            raise _taken_over(session)
 
     def get_artifact(self, session: str, name: str) -> str | None:
         query = "SELECT text FROM minimal_agents.artifacts WHERE session = %s AND name = %s"
@@ -156,6 +168,10 @@ class PostgresStore:
             self.release(session)
 
 
+def _taken_over(session: str) -> SessionBusy:
+    return SessionBusy(f"Another writer has taken over session {session!r}.")
+
+
 def _keep_leases(reference: "weakref.ref[PostgresStore]", pause: float) -> None:
     while store := reference():
         with contextlib.suppress(StoreError):
@@ -163,3 +179,14 @@ def _keep_leases(reference: "weakref.ref[PostgresStore]", pause: float) -> None:
                 store._run(_RENEW, held=held)
         del store  # so that it can be collected meanwhile
         time.sleep(pause)
+
+
+def _part_from_parent() -> None:
+    """A forked child, such as a web server's worker, is another writer with its own connection."""
+    for store in _stores:
+        store._link.begin()
+        store._begin()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_part_from_parent)

@@ -3,6 +3,7 @@
 Every write is a single statement, so a process that freezes holds no lock on a row.
 """
 
+import os
 import secrets
 import threading
 import time
@@ -16,6 +17,8 @@ from ..contracts.errors import ConfigError, StoreError
 
 _OUTAGE_SECONDS = 10
 _DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 20_000, "client_encoding": "utf8"}
+# Without these, the wait for a reply from a host that has vanished lasts two hours.
+_DEFAULTS |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 2}
 _SETUP = """SET lock_timeout = '10s';
     SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off'"""
@@ -30,6 +33,12 @@ class Link:
                 "That is no PostgreSQL URL. Write postgresql://user:password@host:5432/database."
             ) from None
         self.where = f"{self._settings.get('host', '')}/{self._settings.get('dbname', '')}"
+        if "@" in self.where:  # the rest of a password, which errors would show
+            raise ConfigError("In a PostgreSQL URL's password, write @ as %40 and / as %2F.")
+        self.begin()
+
+    def begin(self) -> None:
+        """Become a new writer, with no connection yet."""
         # The connection holds an advisory lock of this number, which ends when the process dies.
         self.number = secrets.randbits(62)
         self._lock = threading.RLock()
@@ -56,7 +65,12 @@ class Link:
     def _connected(self) -> psycopg.Connection[Any]:
         if self.connection is None or self.connection.closed:
             self.connection = psycopg.connect(autocommit=True, **self._settings)
-            weakref.finalize(self, self.connection.close)
+            weakref.finalize(self, _close, self.connection, os.getpid())
             self.connection.execute(_SETUP)
             self.connection.execute("SELECT pg_advisory_lock_shared(%s)", [self.number])
         return self.connection
+
+
+def _close(connection: psycopg.Connection[Any], owner: int) -> None:
+    if os.getpid() == owner:  # a forked child would end its parent's connection
+        connection.close()
