@@ -205,6 +205,9 @@ def allowed(request):
         ("Total of a.txt?", "It is 1251.", ["sum"]),
         ("Multiply a.txt by 37.", "1250.", ["sum"]),
         ("Copy a.txt to b.txt.", "Copied.", ["read", "write"]),
+        ("Do not guess. Copy a.txt to b.txt.", "Copied.", ["read", "write"]),
+        ("Read a.txt. Do not open b.txt or c.txt.", "Done.", None),
+        ("读取 a.txt，不要动 b.txt。", "好了。", None),
     ],
 )
 def test_an_answer_that_comes_too_soon_is_sent_back(task, answer, then):

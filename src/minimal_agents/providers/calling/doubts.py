@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -15,6 +16,9 @@ _USE_A_TOOL = "Do not guess or calculate in your head. Use a tool for the rest o
 _USE_THE_FILE = "No call has yet used the file "
 _NUMBER = re.compile(r"(?<![A-Za-z_\d.])\d+(?:,\d{3})*(?:\.\d+)?", re.ASCII)
 _FILE = re.compile(r"(?<![\w./@-])[\w/-]{1,80}\.[a-z]{2,4}(?![\w/])", re.ASCII)
+_FORBIDDEN = re.compile(
+    r"(?i)(?:\b(?:do not|don't|never|except)\b|不要|请勿)(?:[^.,;，。；\n]|\.\w)*"
+)
 _MISTAKE = re.compile(r'\{"status": "error".*"code": "(invalid_input|not_found)"')
 _MOST_DOUBTS = 2  # for one request
 _COUNTABLE = 12  # a whole number up to this may be a count, or the numbering of a list
@@ -44,7 +48,7 @@ def doubt_about(answer: str, request: Request) -> str:
         + [message.content for message in turn if message.role == "tool"]
     ).replace("\\n", " ")
     if any(t.reads_only and "path" in t.parameters.get("properties", ()) for t in request.tools):
-        for name in (name for name in _FILE.findall(task) if name not in done):
+        for name in (name for name in _FILE.findall(_FORBIDDEN.sub("", task)) if name not in done):
             return f"{_USE_THE_FILE}{name}"
     if not _unused_readers(request.tools, turn):
         return ""
@@ -84,8 +88,9 @@ def _unused_readers(tools: Sequence[ToolSpec], turn: Sequence[Message]) -> list[
 def _has_other_numbers(text: str, source: str) -> bool:
     """Whether the text has a number that the source lacks, rounding aside."""
     known = [float(number.replace(",", "")) for number in set(_NUMBER.findall(source))]
+    rounded = cache(lambda places: {round(number, places) for number in known})
     for number in _NUMBER.findall(text):
         value, places = float(number.replace(",", "")), len(number.partition(".")[2])
-        if (places or value > _COUNTABLE) and all(round(k, places) != value for k in known):
+        if (places or value > _COUNTABLE) and value not in rounded(places):
             return True
     return False
