@@ -36,6 +36,21 @@ def test_doctor_names_a_dead_server_and_a_wrong_key(tmp_path):
     assert (done.returncode, "clock" in errors[0], "LLM_API_KEY" in errors[1]) == (1, True, True)
 
 
+def test_doctor_tries_each_fallback_and_names_a_missing_price_and_a_tiny_window(tmp_path):
+    def serve(body):
+        refused = body["model"] == "spare" or "tools" in body
+        return error(400, "Not here") if refused else only_obeys_a_schema(body)
+
+    config = f"fallbacks: [spare]\nmax_cost: 1\nsystem_prompt: {'word ' * 900}"
+    (tmp_path / "config.yaml").write_text(config)
+    with ModelServer(serve) as server:
+        flags = "--agent", tmp_path, "--context-window", 600, *served_by(server)
+        found = {finding["name"]: finding for finding in as_json("doctor", *flags, cwd=tmp_path)}
+    errors = [name for name, finding in found.items() if finding["status"] == "error"]
+    assert errors == ["fallback spare", "prices", "context"]
+    assert "Not here" in found["native calls"]["detail"]
+
+
 def test_a_request_is_broken_down_by_source_and_a_run_shows_its_cost(tmp_path):
     config = "builtin_tools: [read_file]\nprices: {scripted: {input: 1000, output: 2000}}"
     (tmp_path / "config.yaml").write_text(config)

@@ -203,6 +203,7 @@ async def test_each_message_is_encoded_and_summed_once(monkeypatch, module):
         ("system.0.cache_control: Extra inputs are not permitted", "cache_control", False),
         ("Expected `thinking` or `redacted_thinking`, but found `text`", "budget_tokens", False),
         ("The `content[].thinking` in the thinking mode must be passed back", "signature", True),
+        ("reasoning_content is missing in assistant tool call message", "signature", True),
     ],
 )
 async def test_a_servers_demand_is_met_on_the_next_attempt(refusal, word, then_sent):

@@ -40,6 +40,10 @@ STREAMS = {
         [(0, "", "read", '{"p":'), (0, "", "read", "{}}")],
         [("read", {"p": {}})],
     ),
+    "sent again whole": (
+        [(0, "1", "read", A[:5]), (0, "", "", A[5:]), (0, "1", "read", A)],
+        [READ_A],
+    ),
     "id changes": ([(0, "1", "read", ""), (0, "2", "", A[:5]), (0, "3", "", A[5:])], [READ_A]),
     "name split": ([(0, "1", "list_"), (0, "", "files", "{}")], [("list_files", {})]),
     "name after id": ([(0, "1"), (0, "", "read", A)], [READ_A]),
@@ -64,6 +68,7 @@ def test_broken_arguments_are_kept_and_never_repaired():
     [call] = assemble([entry(0, "1", "read", '{"p":"a')])
     assert (call.arguments, call.raw) == ({}, '{"p":"a')
     assert "JSON" in call.fault
+    assert "smaller pieces" in call.fault
 
 
 def test_only_the_last_call_of_a_reply_at_the_cap_is_refused():

@@ -6,6 +6,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from minimal_agents import HelloAgentsLLM
 from minimal_agents.contracts.errors import ModelError
 from minimal_agents.contracts.images import Image
 from minimal_agents.contracts.messages import Message, ToolCall
@@ -15,7 +16,7 @@ from minimal_agents.providers import local_servers
 from minimal_agents.providers.chat_completions import ChatCompletions
 from minimal_agents.providers.connect import connect
 from minimal_agents.providers.profiles import PROFILES
-from tests.support.model_server import DONE, ModelServer, Raw, chunk, error
+from tests.support.model_server import DONE, ModelServer, Raw, chunk, error, event
 from tests.support.sdk_types import faults
 
 USER = Message("user", "hi")
@@ -121,6 +122,52 @@ async def test_a_server_teaches_whether_it_wants_reasoning_back(profile, wanted,
         server.requests.clear()
         await model.respond(Request(BATCH), ignore)
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("said", "added"),
+    [
+        ("Function call is missing a thought_signature", "skip_thought_signature_validator"),
+        ("messages.1.reasoning is required", "reasoning_content"),
+        ("text content blocks must be non-empty", '"content": null'),
+    ],
+)
+async def test_a_gateway_teaches_which_filler_its_model_needs(said, added):
+    bodies = await sent([error(400, said), "ok"], Request(BATCH))
+    assert [added in json.dumps(body) for body in bodies] == [False, True]
+
+
+async def test_a_refusal_inside_http_200_is_met_like_any_other():
+    refused = Raw(event({"error": {"code": 400, "message": "stream_options is not supported"}}))
+    assert ["stream_options" in body for body in await sent([refused, "ok"])] == [True, False]
+
+
+async def test_the_pauses_after_a_rate_limit_outlast_a_minute(monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    await sent([*[error(429, "Slow down")] * 4, "ok"])
+    assert 60 <= sum(pauses) <= 120
+
+
+async def test_a_bare_fallback_shares_the_server_and_a_broken_one_gives_way_again():
+    script = [error(402, "Pay up"), error(404, "model 'b' not found"), "ok"]
+    with ModelServer(script) as server:
+        llm = HelloAgentsLLM(model="a", base_url=server.url, api_key="key", fallbacks=["b"])
+        with pytest.raises(ModelError, match=r"Pay up.*not found"):
+            await llm._model().respond(HI, ignore)
+        await llm._model().respond(HI, ignore)
+    assert [body["model"] for body in server.requests] == ["a", "b", "a"]
+    assert server.headers[1]["Authorization"] == "Bearer key"
+
+
+async def test_a_refusal_names_the_proxy_that_it_came_through(monkeypatch):
+    with ModelServer([error(403, "Blocked")]) as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        for name in ("http_proxy", "HTTP_PROXY"):
+            monkeypatch.setenv(name, proxy.url.removesuffix("/v1"))
+        with pytest.raises(ModelError, match="Blocked through the proxy"):
+            await ChatCompletions("m", "http://model.invalid/v1").respond(HI, ignore)
 
 
 async def test_images_from_tools_follow_the_whole_batch():
@@ -240,10 +287,11 @@ async def test_ollama_tells_the_window_once_it_has_loaded_the_model():
         assert await model.window() == 4096
 
 
-async def test_input_that_a_server_drops_in_silence_is_reported():
+@pytest.mark.parametrize("text", ["word " * 9000, "字" * 15000], ids=["English", "Chinese"])
+async def test_input_that_a_server_drops_in_silence_is_reported(text):
     reply = {"content": "ok", "usage": {"prompt_tokens": 4096}}
     with pytest.warns(UserWarning, match="num_ctx"):
-        await sent([reply], Request([Message("user", "word " * 9000)]), "ollama")
+        await sent([reply], Request([Message("user", text)]), "ollama")
 
 
 async def test_a_profile_sets_timeouts_headers_and_the_output_cap():

@@ -4,7 +4,9 @@ from itertools import pairwise
 import pytest
 
 from minimal_agents import HelloAgentsLLM, MinimalAgent
-from tests.support.model_server import ModelServer
+from minimal_agents.contracts.events import ToolProposed
+from minimal_agents.contracts.model import ReasoningDelta
+from tests.support.model_server import ModelServer, Raw
 from tests.support.sdk_types import anthropic_faults, responses_faults
 from tests.support.vendor_streams import as_anthropic, as_responses
 
@@ -71,3 +73,26 @@ async def test_a_session_moves_through_every_format_and_reasoning_stays_with_its
         marks = ('"tool_result"', '"function_call_output"', '"tool_call_id"')
         assert sum(map(sent.count, marks)) == results
         assert ("functions.double:" in sent) == (wire == "chat")
+
+
+@pytest.mark.parametrize("wire", FORMATS)
+async def test_think_tags_and_leaked_calls_are_read_in_every_format(wire, tmp_path):
+    play, _, faults = FORMATS[wire]
+    leak = '<tool_call>{"name": "double", "arguments": {"n": 21}}</tool_call>'
+    with ModelServer([play(content=leak), play(content="<think>hmm</think>42")]) as server:
+        session = agent_at(server, wire, tmp_path / "log.db").session("s")
+        shown = [item async for item in session.stream("Double 21.")]
+    assert session.result.text == "42"
+    assert [item.tool for item in shown if isinstance(item, ToolProposed)] == ["double"]
+    assert "".join(item.text for item in shown if isinstance(item, ReasoningDelta)) == "hmm"
+    assert faults(server.requests[1]) == []
+    assert "<tool_call>" not in json.dumps(server.requests[1])
+
+
+@pytest.mark.parametrize("wire", FORMATS)
+@pytest.mark.parametrize("framing", [b"event: error\ndata: %b\n\n", b"error: %b\n\n"])
+async def test_an_error_event_is_classified_whatever_it_holds(wire, framing, tmp_path):
+    with ModelServer([Raw(framing % b"insufficient balance")]) as server:
+        result = await agent_at(server, wire, tmp_path / "log.db").session().send("Go")
+    assert (result.status, len(server.requests)) == ("failed", 1)
+    assert "no credit or quota" in result.text

@@ -100,7 +100,8 @@ class Wire(ABC):
     def history(self, request: Request) -> list[bytes]:
         """The inside of the history's JSON array, in pieces."""
         profile, images = self.profile, self._shows_images(request)
-        style = images, profile.returns_reasoning, profile.reasoning_filler, profile.null_content
+        fillers = profile.reasoning_filler, profile.signature_filler
+        style = images, profile.returns_reasoning, fillers, profile.null_content
         if (key := (self.origin, self.path, style)) not in request.memo:
             request.memo[key] = EncodedHistory(self.items, self.origin, images)
         blocks: list[bytes] = request.memo[key].blocks(request.messages)
