@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def requirements(purpose: str) -> list[str]:
     if purpose == "run":
-        return ["--editable", ".[local]"]
+        return ["--editable", ".[local,server]"]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     extras = ",".join(project["project"]["optional-dependencies"])
     return ["--editable", f".[{extras}]", *project["dependency-groups"]["dev"]]

@@ -127,3 +127,12 @@ def test_a_strategy_replays_and_forks_from_the_command(tmp_path):
         assert command("resume", branch).stdout == "Another.\n"
     assert command("delete", branch).returncode == 0
     assert [session["id"] for session in as_json("sessions")] == ["s"]
+
+
+def test_cancel_withdraws_a_question(tmp_path):
+    with ModelServer([call("write_file", path="a", content="b"), "Hello."]) as server:
+        flags = "--session", "s", *served_by(server)
+        assert command("run", "Write", *flags, cwd=tmp_path).returncode == 3
+        assert command("cancel", "s").returncode == 0
+        assert command("run", "Hi", *flags, cwd=tmp_path).stdout == "Hello.\n"
+    assert not (tmp_path / "a").exists()

@@ -89,6 +89,8 @@ def test_text_stays_text_in_chinese_and_in_the_dark(visit, served):
     send(page, f"say {markup}")
     expect(page.locator(".answer")).to_have_text(markup)
     expect(page.locator("#status")).to_have_text("已完成")
+    send(page, "say | a | b |\\n|---|---|\\n| `1` | <img src=x> |")
+    expect(page.locator("td")).to_have_text(["1", "<img src=x>"])
     assert not page.locator("img").count()
     expect(page.locator("body")).to_have_css("background-color", "rgb(22, 24, 29)")
 

@@ -56,6 +56,8 @@ def parser() -> argparse.ArgumentParser:
     for sub in (approve, deny):
         sub.add_argument("--step", help="which question (default: the first)")
 
+    command("cancel", "reading:cancel", "Give up a run that waits, failed or was cut short.")
+
     command("sessions", "reading:sessions", "List sessions, the latest first.", id=False)
     show = command("show", "reading:show", "Print a session's log.")
     show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")

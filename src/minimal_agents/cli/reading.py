@@ -78,6 +78,13 @@ def fork(arguments: Namespace) -> int:
     return 0
 
 
+def cancel(arguments: Namespace) -> int:
+    store = store_for(arguments)
+    log_of(store, arguments.session)
+    SessionLog(store, arguments.session).cancel()
+    return 0
+
+
 def delete(arguments: Namespace) -> int:
     from ..core import rewind
 

@@ -84,10 +84,8 @@ class Session:
                 running.cancelled, running.leaving = True, False
                 if task := self._task:
                     task.get_loop().call_soon_threadsafe(task.cancel)
-                return
-            with self._log.writing() as journal:
-                if journal.state.seq and not journal.state.run.finished:
-                    session_log.end_run(journal, CANCELLED)
+            else:
+                self._log.cancel()
 
     def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
         """A new session that has this one's events up to number `at`, and no unused approval."""

@@ -15,7 +15,7 @@ from ..contracts.messages import Message
 from ..contracts.result import Result
 from ..contracts.store import Store
 from ..session.state import State
-from .driver import Outcome
+from .driver import CANCELLED, Outcome
 from .journal import Halted, Journal, Watcher
 from .room import COMPACT_NOW
 
@@ -72,6 +72,12 @@ class SessionLog:
             yield
             journal.add(ev.Rewound(to))
             self._state = State()  # to be folded afresh
+
+    def cancel(self) -> None:
+        """End an unfinished run that nobody is advancing."""
+        with self.writing() as journal:
+            if journal.state.seq and not journal.state.run.finished:
+                end_run(journal, CANCELLED)
 
     def fork(self, at: int | None, session: str) -> None:
         events = self.store.read(self.session)

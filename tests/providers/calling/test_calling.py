@@ -202,6 +202,7 @@ def allowed(request):
     ("task", "answer", "then"),
     [
         ("Total of a.txt?", "1,250 and 0.5, in 2 lines.", None),
+        ("In under 50 words, does a.txt name Node.js?", "No.", None),
         ("Total of a.txt?", "It is 1251.", ["sum"]),
         ("Multiply a.txt by 37.", "1250.", ["sum"]),
         ("Copy a.txt to b.txt.", "Copied.", ["read", "write"]),
@@ -223,12 +224,11 @@ def test_an_answer_that_comes_too_soon_is_sent_back(task, answer, then):
         assert ask(says, twice)[0].content == answer
 
 
-def test_after_a_mistake_it_must_read_again_and_after_a_repeat_differently():
+def test_after_a_first_mistake_it_must_read_again():
     missing = ToolResponse.error("not_found", "No.").to_message()
     once = after_reading("Go.", missing)
     assert allowed(once) == ["read", "sum"]
-    assert allowed(after_reading("Go.", missing, *once.messages[1:])) == ["sum"]
-    assert "answer" in allowed(after_reading("Go.", missing, *once.messages[1:] * 2))
+    assert "answer" in allowed(after_reading("Go.", missing, *once.messages[1:]))
     assert "answer" in allowed(after_reading("Go.", ToolResponse.error("x", "No.").to_message()))
 
 

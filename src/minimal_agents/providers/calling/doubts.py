@@ -16,8 +16,9 @@ _USE_A_TOOL = "Do not guess or calculate in your head. Use a tool for the rest o
 _USE_THE_FILE = "No call has yet used the file "
 _NUMBER = re.compile(r"(?<![A-Za-z_\d.])\d+(?:,\d{3})*(?:\.\d+)?", re.ASCII)
 _FILE = re.compile(r"(?<![\w./@-])[\w/-]{1,80}\.[a-z]{2,4}(?![\w/])", re.ASCII)
-_FORBIDDEN = re.compile(
-    r"(?i)(?:\b(?:do not|don't|never|except)\b|不要|请勿)(?:[^.,;，。；\n]|\.\w)*"
+_NOT_WORK = re.compile(  # what is ruled out, a length for the answer, and names such as Node.js
+    r"(?i:\b(?:do not|don't|never|except)\b|不要|请勿)(?:[^.,;，。；\n]|\.\w)*"
+    r"|\d+[ -]?(?:words?|lines?|sentences?|characters?|个?字)|\b[A-Z][a-z]+\.js\b"
 )
 _MISTAKE = re.compile(r'\{"status": "error".*"code": "(invalid_input|not_found)"')
 _MOST_DOUBTS = 2  # for one request
@@ -42,15 +43,15 @@ def doubt_about(answer: str, request: Request) -> str:
         return ""
     if turn[-1].content.startswith('{"status": "error"'):
         return ""
-    task = turn[0].content if len(turn[0].content) <= _SHORT_REQUEST else ""
+    task = _NOT_WORK.sub("", turn[0].content) if len(turn[0].content) <= _SHORT_REQUEST else ""
     done = " ".join(
         [as_text(call.arguments) for message in turn for call in message.tool_calls]
         + [message.content for message in turn if message.role == "tool"]
     ).replace("\\n", " ")
     if any(t.reads_only and "path" in t.parameters.get("properties", ()) for t in request.tools):
-        for name in (name for name in _FILE.findall(_FORBIDDEN.sub("", task)) if name not in done):
+        for name in (name for name in _FILE.findall(task) if name not in done):
             return f"{_USE_THE_FILE}{name}"
-    if not _unused_readers(request.tools, turn):
+    if not _next_steps(request.tools, turn):
         return ""
     given = " ".join([done, *(m.content for m in request.messages if m.role != "assistant")])
     return (
@@ -60,7 +61,6 @@ def doubt_about(answer: str, request: Request) -> str:
 
 def must_call(tools: Sequence[ToolSpec], turn: Sequence[Message]) -> list[ToolSpec]:
     """The tools of which it must now call one, if any. One of them always only reads."""
-    readers = [tool for tool in tools if tool.reads_only and tool.examples]
     if not turn:
         return []
     if is_doubt(turn[-1]) and turn[-1].content != _USE_A_TOOL:
@@ -71,18 +71,18 @@ def must_call(tools: Sequence[ToolSpec], turn: Sequence[Message]) -> list[ToolSp
             if "path" in (fields := tool.parameters.get("properties", {}))
         ]
     if is_doubt(turn[-1]):
-        return _unused_readers(tools, turn)
+        return _next_steps(tools, turn)
     mistakes = [m for m in turn if m.role == "tool" and _MISTAKE.match(m.content)]
-    others = [tool for tool in readers if tool.name != turn[-1].name]
-    if not mistakes or mistakes[-1] is not turn[-1] or mistakes[2:] or others == readers:
-        return []
-    calls = [(call.name, call.arguments) for message in turn for call in message.tool_calls]
-    return others if calls[-1:] == calls[-2:-1] else readers  # it would only repeat itself again
+    readers = [tool for tool in tools if tool.reads_only and tool.examples]
+    first = len(mistakes) == 1 and mistakes[0] is turn[-1]  # pressed further, it only wanders
+    return readers if first and any(tool.name == turn[-1].name for tool in readers) else []
 
 
-def _unused_readers(tools: Sequence[ToolSpec], turn: Sequence[Message]) -> list[ToolSpec]:
+def _next_steps(tools: Sequence[ToolSpec], turn: Sequence[Message]) -> list[ToolSpec]:
+    """Unused tools that only read, and whose examples show them working on another's result."""
     used = {message.name for message in turn}
-    return [tool for tool in tools if tool.reads_only and tool.examples and tool.name not in used]
+    following = (tool for tool in tools if any(example.after for example in tool.examples))
+    return [tool for tool in following if tool.reads_only and tool.name not in used]
 
 
 def _has_other_numbers(text: str, source: str) -> bool:

@@ -1,6 +1,7 @@
 // The conversation, the reply under way, and questions for the user.
 
-import { button, callLine, make, prose, visible } from "./dom.js";
+import { button, callLine, make, visible } from "./dom.js";
+import { prose } from "./prose.js";
 import { depthOf, tokensOf } from "./runs.js";
 import { word } from "./words.js";
 

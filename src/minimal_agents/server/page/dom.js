@@ -25,15 +25,3 @@ export function callLine({ tool, arguments: given = {} }) {
   const pairs = Object.entries(given).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
   return visible(`${tool}(${pairs.join(", ")})`);
 }
-
-// Code, bold and headings are styled. Links and pictures stay text, so they fetch nothing.
-export function prose(text) {
-  return text.split(/^ *```.*\n?/m).map((part, index) => {
-    if (index % 2) return make("pre", part.replace(/\n$/, ""));
-    const pieces = part.trim().split(/(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,6} .+)/m);
-    return part.trim() && make("p", pieces.map((piece, at) => (at % 2 ? styled(piece) : piece)));
-  });
-}
-
-const styled = (piece) =>
-  piece[0] === "`" ? make("code", piece.slice(1, -1)) : make("b", piece.replace(/^#+ |\*\*/g, ""));
