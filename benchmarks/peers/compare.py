@@ -24,6 +24,7 @@ PEERS = {
     "openai_agents": "openai-agents",
     "agno": "agno openai",
 }
+OURS = ["minimal_agents", "minimal_agents_read_only"]
 QUIET = {
     "AGNO_TELEMETRY": "false",
     "LANGSMITH_TRACING": "false",
@@ -66,7 +67,7 @@ def trial(name, url, shape):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=5)
-    repeats, names = parser.parse_args().repeats, [*PEERS, "bare_loop", "minimal_agents"]
+    repeats, names = parser.parse_args().repeats, [*PEERS, "bare_loop", *OURS]
     results = {(name, shape): [] for _, shape, *_ in ROWS for name in names}
     with model_server.running() as url:
         for name in names:
@@ -78,9 +79,9 @@ def main():
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for title, shape, figure, target in ROWS:
         medians = [statistics.median(figure(*t) for t in results[name, shape]) for name in names]
-        ratio = min(medians[: len(PEERS)]) / medians[-1]
-        verdict = f"{target}, {'met' if ratio >= target else 'MISSED'}"
-        print(f"| {title} | {' | '.join(f'{m:.3g}' for m in medians)} | {ratio:.1f} | {verdict} |")
+        ratios = [min(medians[: len(PEERS)]) / ours for ours in medians[-len(OURS) :]]
+        verdict = ", ".join(f"{r:.2f}{'' if r >= target else ' (missed)'}" for r in ratios)
+        print(f"| {title} | {' | '.join(f'{m:.3g}' for m in medians)} | {verdict} | {target} |")
 
 
 if __name__ == "__main__":

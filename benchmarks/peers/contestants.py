@@ -16,6 +16,13 @@ def minimal_agents(url, model, tools, turns):
     return run
 
 
+def minimal_agents_read_only(url, model, tools, turns):
+    """A tool that is declared safe to repeat needs no sync to disk before it runs."""
+    from minimal_agents import tool
+
+    return minimal_agents(url, model, [tool(each, risk="read") for each in tools], turns)
+
+
 def langgraph(url, model, tools, turns):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI

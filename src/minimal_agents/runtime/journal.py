@@ -18,8 +18,8 @@ from ..contracts.store import Store
 from ..contracts.tools import ToolContext
 from ..session.codec import as_stored
 from ..session.state import State, Step
-from ..threads import in_thread
 from ..tools.base import Tool
+from . import syncing
 
 E = TypeVar("E", bound=ev.Event)
 Watcher = Callable[[ev.Event | Delta], None]
@@ -88,7 +88,7 @@ class Journal:
         self.commit()
         if self.store.on_disk:
             with self.storing():
-                await in_thread(self.store.sync)
+                await syncing.sync(self.store)
 
     def leave(self) -> None:
         if not self.cancelled:
