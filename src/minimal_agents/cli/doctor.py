@@ -15,14 +15,13 @@ from ..core import AgentConfig, HelloAgentsLLM
 from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ..folder import assembly
 from ..folder.settings import Settings
-from ..folder.toolbox import Toolbox
 from ..providers.calling import CALLINGS
 from ..runtime.accounts import price_of
 from ..threads import block_on
 from ..tools import Tool, ToolExample, tool
 from ..tools.builtin.sandbox import Sandbox
 from ..tools.builtin.workspace import Workspace
-from .loading import load, skills_for
+from .loading import Parts, load
 from .output import print_json, print_text, say
 from .settings import settings_for, store_for
 
@@ -61,7 +60,7 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         name = "config"
         settings = assembly.with_model(settings_for(arguments)[0], say)
         with load(settings, store) as parts:
-            yield from _loaded(settings, parts.tools)
+            yield from _loaded(parts)
             specs = [made.to_spec() for made in parts.tools]
         yield _sandbox(settings)
         name = "endpoint"
@@ -89,8 +88,8 @@ def _answers(name: str, llm: HelloAgentsLLM) -> Finding:
     return Finding(name, "ok", f"{reply.model or llm.model} answered in {took:.1f} s")
 
 
-def _loaded(settings: Settings, tools: Toolbox) -> Iterator[Finding]:
-    skills = skills_for(settings)
+def _loaded(parts: Parts) -> Iterator[Finding]:
+    settings, tools, skills = parts.settings, parts.tools, parts.skills
     assembly.build_agent(settings, tools, skills)  # which checks rules, prices and sub-agents
     yield Finding("config", "ok", f"{len(tools.sources)} tools, {len(skills.list_skills())} skills")
     faults = [*tools.errors, *assembly.faults_of_skills(settings, skills, tools)]

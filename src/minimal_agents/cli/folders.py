@@ -34,7 +34,7 @@ def skills(arguments: Namespace) -> int:
     settings, _ = settings_for(arguments)
     found = skills_for(settings)
     served = any(name.startswith("mcp_") for skill in found for name in skill.tool_names)
-    with load(settings, connect=served) as parts:
+    with load(settings, connect=served, skills=found) as parts:
         faults = faults_of_skills(settings, found, parts.tools)
     failed = {fault[:2] for fault in faults}
     loaded = [(skill.name, str(skill.source), skill.description) for skill in found]

@@ -57,12 +57,17 @@ class Parts:
 
 
 @contextlib.contextmanager
-def load(settings: Settings, store: Store | None = None, connect: bool = True) -> Iterator[Parts]:
+def load(
+    settings: Settings,
+    store: Store | None = None,
+    connect: bool = True,
+    skills: SkillLoader | None = None,
+) -> Iterator[Parts]:
     """The servers last as long as the block."""
     own = scan_tools(settings.folder) if settings.folder else Toolbox()
     servers = assembly.connect(settings, own.sources) if connect else None
     with servers or contextlib.nullcontext():
-        yield Parts(settings, open_store(store), own, servers, skills_for(settings))
+        yield Parts(settings, open_store(store), own, servers, skills or skills_for(settings))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from ..contracts.errors import AgentError
+from ..contracts.events import HumanAsked
 from ..contracts.messages import Usage
 from ..contracts.redaction import redact
 from ..contracts.result import Result
@@ -44,6 +45,11 @@ def stdout_reserved() -> Iterator[None]:
         stack.callback(_reserved.pop)
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         yield
+
+
+def is_consent(word: str, rest: str, asked: HumanAsked) -> bool:
+    """A "yes, but" is no consent to a call as it stands. Only a question takes further words."""
+    return word.lower() in YES and (not rest or asked.kind == "question")
 
 
 def harmless(text: str) -> str:

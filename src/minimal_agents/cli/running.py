@@ -15,7 +15,7 @@ from ..core import AgentBase, Session
 from ..folder.assembly import with_model
 from ..threads import block_on
 from .loading import open_agent
-from .output import NO, YES, print_json, print_text, say
+from .output import NO, is_consent, print_json, print_text, say
 from .piped import with_piped
 from .settings import log_of, settings_for, store_for
 from .timeline import question_of, show_progress, spent
@@ -109,7 +109,7 @@ def advance(
 def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] | None:
     say(f"{question_of(asked)}\nType y, or n and a reason if you like. Enter decides later.")
     word, _, rest = sys.stdin.readline().strip().partition(" ")
-    if word.lower() in YES and (not rest or asked.kind == "question"):  # "yes, but" is no consent
+    if is_consent(word, rest, asked):
         return session.approve(asked.step, answer=rest)
     if word.lower() in NO:
         return session.deny(rest, step=asked.step)
@@ -117,9 +117,8 @@ def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] 
 
 
 def how_to_name(session: str, arguments: Namespace) -> str:
-    store = arguments.store and (
-        "URL" if "://" in arguments.store else arguments.store
-    )  # a password
+    """A store's URL is left out, since it may hold a password."""
+    store = "URL" if "://" in (arguments.store or "") else arguments.store
     return shlex.join([session, *(["--store", store] if store else [])])
 
 

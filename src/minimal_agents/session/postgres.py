@@ -13,12 +13,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ..contracts.errors import SessionBusy, StoreError
+from ..contracts.errors import StoreError
 from ..contracts.events import Event
 from ..contracts.store import SessionInfo
 from .codec import FORMAT_VERSION, decode_log, encode, summary_of
 from .postgres_link import Link
 from .postgres_records import RECORDS_SCHEMA, PostgresRecords
+from .refusals import check_format, held_elsewhere, taken_over
 
 _LEASE = re.compile(r"(?<=[?&])lease=([1-9]\d{0,4})(?:&|$)")
 _LEASE_SECONDS = 30
@@ -87,13 +88,8 @@ class PostgresStore:
     def _prepare(self) -> None:
         if not self._link.run("SELECT to_regclass('minimal_agents.format')")[0][0]:
             self._link.run(_SCHEMA)
-        if (
-            version := self._run("SELECT version FROM minimal_agents.format")[0][0]
-        ) > FORMAT_VERSION:
-            raise StoreError(
-                f"The store {self._link.where} has the newer format {version}, and this version "
-                f"reads up to {FORMAT_VERSION}. Upgrade minimal-agents to open it."
-            )
+        version = self._run("SELECT version FROM minimal_agents.format")[0][0]
+        check_format(version, self._link.where)
 
     def _run(self, statement: str, **values: object) -> list[Any]:
         return self._link.run(statement, {"me": self._link.number, "lease": self._lease, **values})
@@ -101,10 +97,7 @@ class PostgresStore:
     def acquire(self, session: str) -> None:
         with self._lock:
             if session in self._held or not self._run(_ACQUIRE, id=session):
-                raise SessionBusy(
-                    f"Session {session!r} is being advanced by another writer. "
-                    "Wait for that run to end, or stop it."
-                )
+                raise held_elsewhere(session)
             self._held.add(session)
             if not self._renewing:
                 renewal = weakref.ref(self), self._lease / 3
@@ -125,7 +118,7 @@ class PostgresStore:
             return
         sent_twice = connection is not self._link.connection  # and the first may have arrived
         if not (sent_twice and self._run(_READ, id=session, after=before) == [(last.seq, rows)]):
-            raise _taken_over(session)
+            raise taken_over(session)
 
     def sync(self) -> None:
         pass
@@ -149,7 +142,7 @@ class PostgresStore:
     def put_artifact(self, session: str, name: str, text: str) -> None:
         artifact = {"name": name.encode(), "text": text.encode()}
         if not self._run(_PUT_ARTIFACT, id=session, held=session in self._held, **artifact):
-            raise _taken_over(session)
+            raise taken_over(session)
 
     def get_artifact(self, session: str, name: str) -> str | None:
         query = "SELECT text FROM minimal_agents.artifacts WHERE session = %s AND name = %s"
@@ -166,10 +159,6 @@ class PostgresStore:
             )
         finally:
             self.release(session)
-
-
-def _taken_over(session: str) -> SessionBusy:
-    return SessionBusy(f"Another writer has taken over session {session!r}.")
 
 
 def _keep_leases(reference: "weakref.ref[PostgresStore]", pause: float) -> None:

@@ -8,12 +8,13 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-from ..contracts.errors import SessionBusy, StoreError
+from ..contracts.errors import StoreError
 from ..contracts.events import Event
 from ..contracts.store import SessionInfo
 from ..paths import resolved
 from .codec import FORMAT_VERSION, decode_log, encode, summary_of
 from .presence import Presence
+from .refusals import check_format, held_elsewhere, taken_over
 from .sqlite_records import SQLiteRecords
 
 _APPLICATION_ID = 0x4D414754  # "MAGT": tells our file from a database given by mistake
@@ -98,11 +99,7 @@ class SQLiteStore:
             raise StoreError(
                 f"{self.path} is some other database; choose a new path for the store."
             )
-        if version > FORMAT_VERSION:
-            raise StoreError(
-                f"The store {self.path} has the newer format {version}, and this version reads "
-                f"up to {FORMAT_VERSION}. Upgrade minimal-agents to open it."
-            )
+        check_format(version, self.path)
         return not tables
 
     @contextlib.contextmanager
@@ -134,10 +131,7 @@ class SQLiteStore:
             with self._transaction() as db:
                 row = db.execute("SELECT writer FROM sessions WHERE id = ?", (session,)).fetchone()
                 if row and self._is_live(session, row[0]):
-                    raise SessionBusy(
-                        f"Session {session!r} is being advanced by another writer. "
-                        "Wait for that run to end, or stop it."
-                    )
+                    raise held_elsewhere(session)
                 if self._presence:
                     self._presence.announce()
                 db.execute(
@@ -167,7 +161,7 @@ class SQLiteStore:
                 with self._db as db:
                     db.execute("BEGIN IMMEDIATE")
                     if not db.execute(_ADVANCE, head).rowcount:
-                        raise SessionBusy(f"Another writer has taken over session {session!r}.")
+                        raise taken_over(session)
                     db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
             except sqlite3.Error as error:
                 raise self._explain(error) from error

@@ -14,7 +14,7 @@ from ...permission import shell
 from ...permission.policy import command_of
 from ...permission.rules import literal
 from ...runtime.attempt import UNTRUSTED
-from ..output import NO, YES
+from ..output import NO, is_consent
 
 if TYPE_CHECKING:
     from .conversation import Chat
@@ -38,9 +38,7 @@ def ask(chat: "Chat", asked: ev.HumanAsked) -> Callable[[Session], Coroutine[Any
             return partial(Session.deny, reason=rest, step=asked.step)
         if rules and not rest and word in ("a", "always", "总是"):
             _allow(chat, rules)
-        elif word not in YES or (
-            rest and not words
-        ):  # "yes, but" is no consent to the call as it is
+        elif not is_consent(word, rest, asked):
             continue
         return partial(Session.approve, step=asked.step, answer=rest)
 
