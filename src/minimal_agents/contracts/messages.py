@@ -11,6 +11,8 @@ from .errors import ConfigError
 from .images import Image
 from .observation import as_text
 
+BEFORE_REQUEST = "\n\nThe request:\n"  # parts what was recalled from what the user asked
+
 
 class ToolCall(Struct, frozen=True, omit_defaults=True):
     """A model's wish to run a tool. `id` is the vendor's, so it may repeat."""

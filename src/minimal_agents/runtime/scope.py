@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..contracts import events as ev
-from ..contracts.messages import Message, ToolCall
+from ..contracts.messages import BEFORE_REQUEST, Message, ToolCall
 from ..contracts.model import Model
 from ..contracts.tools import ToolSpec
 from ..permission.policy import Policy
@@ -45,7 +45,7 @@ class Kit:
     recalled: str = ""
 
     def request(self, task: str) -> str:
-        return f"{self.recalled}\n\nThe request:\n{task}" if self.recalled else task
+        return self.recalled + BEFORE_REQUEST + task if self.recalled else task
 
 
 class Scope:

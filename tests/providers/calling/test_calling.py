@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.contracts.messages import LLMResponse, Message, ToolCall
+from minimal_agents.contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall
 from minimal_agents.contracts.model import Request, Retrying, TextDelta
 from minimal_agents.contracts.observation import ToolResponse
 from minimal_agents.contracts.tools import ToolExample, ToolSpec
@@ -203,6 +203,7 @@ def allowed(request):
     [
         ("Total of a.txt?", "1,250 and 0.5, in 2 lines.", None),
         ("In under 50 words, does a.txt name Node.js?", "No.", None),
+        (f"- A hint (2026-12-25){BEFORE_REQUEST}Total of a.txt?", "1250.", None),
         ("Total of a.txt?", "It is 1251.", ["sum"]),
         ("Multiply a.txt by 37.", "1250.", ["sum"]),
         ("Copy a.txt to b.txt.", "Copied.", ["read", "write"]),

@@ -6,7 +6,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from ...contracts.messages import Message
+from ...contracts.messages import BEFORE_REQUEST, Message
 from ...contracts.model import Request
 from ...contracts.observation import as_text
 from ...contracts.tools import ToolSpec
@@ -43,7 +43,8 @@ def doubt_about(answer: str, request: Request) -> str:
         return ""
     if turn[-1].content.startswith('{"status": "error"'):
         return ""
-    task = _NOT_WORK.sub("", turn[0].content) if len(turn[0].content) <= _SHORT_REQUEST else ""
+    asked = turn[0].content.rpartition(BEFORE_REQUEST)[2]
+    task = _NOT_WORK.sub("", asked) if len(asked) <= _SHORT_REQUEST else ""
     done = " ".join(
         [as_text(call.arguments) for message in turn for call in message.tool_calls]
         + [message.content for message in turn if message.role == "tool"]
