@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from minimal_agents.session.stores import open_store
+from minimal_agents.stores.opening import open_store
 from tests.support.services import Postgres
 
 

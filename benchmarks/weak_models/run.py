@@ -21,7 +21,7 @@ import tuning
 from minimal_agents.cli.loading import open_agent
 from minimal_agents.contracts import events as ev
 from minimal_agents.folder.settings import Settings
-from minimal_agents.session.stores import open_store
+from minimal_agents.stores.opening import open_store
 from minimal_agents.threads import block_on
 
 MODEL = "local:HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from minimal_agents import AgentConfig, MinimalAgent, ScriptedLLMBackend, ToolRegistry
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.contracts.redaction import redact
+from minimal_agents.contracts.text import redact
 from minimal_agents.mcp import (
     HTTPMCPClient,
     MCPToolAdapter,

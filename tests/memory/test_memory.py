@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from minimal_agents import AgentBase, ConfigError, MinimalAgent, ScriptedLLMBackend, tool
 from minimal_agents.memory import Memory
-from minimal_agents.session.stores import open_store
+from minimal_agents.stores.opening import open_store
 from tests.support.command import as_json, command, served_by
 from tests.support.model_server import ModelServer
 from tests.support.scripts import call, results, tool_names

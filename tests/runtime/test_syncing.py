@@ -4,7 +4,7 @@ import threading
 import time
 
 from minimal_agents import MinimalAgent, ScriptedLLMBackend
-from minimal_agents.session.stores import open_store
+from minimal_agents.stores.opening import open_store
 from tests.support.scripts import call, scripted
 
 SYNC = "fdatasync" if hasattr(os, "fdatasync") else "fsync"

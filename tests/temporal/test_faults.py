@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from minimal_agents.contracts import events as ev
-from minimal_agents.session.stores import open_store
+from minimal_agents.stores.opening import open_store
 from tests.support.command import served_by
 from tests.support.model_server import ModelServer
 from tests.support.scripts import call

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ..contracts.errors import ModelError
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from ..runtime.run import Run
 from ..tools.output import OutputType
 

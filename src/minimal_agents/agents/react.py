@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from ..core.agent_base import AgentBase
 from ..runtime.run import Run
 from ..tools.base import Tool, ToolParameter

@@ -11,7 +11,8 @@ from typing import Any
 
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.messages import Message, ToolCall
-from ..contracts.observation import ToolResponse, as_text
+from ..contracts.text import as_text
+from ..contracts.tools import ToolResponse
 from ..core.agent_base import AgentBase
 from ..runtime.asking import Prompt
 from ..runtime.menu import menu_for
@@ -19,8 +20,8 @@ from ..runtime.own_loop import complete
 from ..runtime.pipeline import call_tool
 from ..runtime.run import Run
 from ..skills.keywords import best_match
-from ..skills.offer import activation, instructions
 from ..skills.skill import Skill
+from ..skills.toolset import activation, instructions
 from ..tools.base import Tool
 from ..tools.results import to_plain
 

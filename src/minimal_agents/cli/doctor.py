@@ -9,8 +9,7 @@ from ..agents import MinimalAgent
 from ..context.tokens import estimate, estimate_tools
 from ..contracts import events as ev
 from ..contracts.errors import AgentError
-from ..contracts.model import window_of
-from ..contracts.redaction import redact
+from ..contracts.text import redact
 from ..core import AgentConfig, HelloAgentsLLM
 from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ..folder import assembly
@@ -77,7 +76,7 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
     if settings.max_cost is not None and not price_of(settings.prices, llm._model().name):
         yield Finding("prices", "error", f"max_cost is set, but {llm.model} has no price")
     fixed = estimate(settings.system_prompt or DEFAULT_SYSTEM_PROMPT) + estimate_tools(specs)
-    yield _context(settings.context_window, block_on(window_of(llm._model())), fixed)
+    yield _context(settings.context_window, block_on(llm._model().window()), fixed)
     yield from _callings(settings)
 
 

@@ -20,7 +20,7 @@ from ..folder import assembly
 from ..folder.settings import Settings
 from ..folder.toolbox import hidden
 from ..paths import resolved
-from ..session.stores import open_store
+from ..stores.opening import open_store
 from ..threads import block_on
 from ..tools.builtin.workspace import Workspace
 from .loading import Parts, open_parts

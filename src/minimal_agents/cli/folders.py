@@ -3,7 +3,7 @@
 import shlex
 from argparse import Namespace
 
-from ..contracts.redaction import redact
+from ..contracts.text import redact
 from ..folder import AgentFolder
 from ..folder.assembly import faults_of_skills
 from ..folder.toolbox import Fault

@@ -7,17 +7,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolError
-from ..contracts.redaction import redact
 from ..contracts.store import Store
+from ..contracts.text import redact
+from ..contracts.tools import ToolError
 from ..core import AgentBase
 from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ..folder import assembly
 from ..folder.settings import Settings
 from ..folder.toolbox import Toolbox, hidden, scan_tools, skill_places
 from ..memory import Memory
-from ..session.stores import open_store
 from ..skills import SkillLoader
+from ..stores.opening import open_store
 from ..tools.builtin.workspace import Workspace
 from ..yaml_text import read_text
 from .output import say

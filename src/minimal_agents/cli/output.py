@@ -12,8 +12,8 @@ from typing import Any, TextIO
 from ..contracts.errors import AgentError
 from ..contracts.events import HumanAsked
 from ..contracts.messages import Usage
-from ..contracts.redaction import redact
 from ..contracts.result import Result
+from ..contracts.text import redact
 
 # Control characters and direction overrides, with which a file or a model could redraw the screen.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

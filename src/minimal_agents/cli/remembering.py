@@ -6,7 +6,7 @@ import msgspec
 
 from ..contracts.errors import ConfigError
 from ..memory import Memory, Record
-from ..memory.offer import standing_rules
+from ..memory.tools import standing_rules
 from ..paths import resolved
 from .output import print_json, print_text, say
 from .settings import memory_at, store_for

@@ -12,7 +12,7 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.store import Store, check_session_id
 from ..paths import home, resolved
-from ..session.stores import open_store
+from ..stores.opening import open_store
 
 if TYPE_CHECKING:
     from ..folder.settings import Settings

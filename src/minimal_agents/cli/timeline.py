@@ -3,7 +3,7 @@
 from ..contracts import events as ev
 from ..contracts.messages import Usage
 from ..contracts.model import Delta, Retrying
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from .output import one_line, say
 
 

@@ -4,7 +4,8 @@ import json
 
 from msgspec.structs import replace
 
-from ..contracts.observation import ToolResponse, as_text
+from ..contracts.text import as_text
+from ..contracts.tools import ToolResponse
 
 
 def whole_text(response: ToolResponse) -> str:

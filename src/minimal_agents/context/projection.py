@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ..contracts.events import Compacted
 from ..contracts.messages import Message, ToolCall
-from ..contracts.observation import ToolResponse, as_text
+from ..contracts.text import as_text
+from ..contracts.tools import ToolResponse
 
 HISTORY = "history"
 SUMMARY_CALL = ToolCall("summary00", "read_artifact", {"name": HISTORY})

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from ..contracts.tools import ToolSpec
 from ..search import TextIndex
 from .tokens import estimate_tools

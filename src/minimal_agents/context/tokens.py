@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ..contracts.messages import Message
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from ..contracts.tools import ToolSpec
 
 _PER_MESSAGE = 6

@@ -12,8 +12,7 @@ from msgspec import Struct
 from .errors import ModelFault
 from .images import Image
 from .messages import LLMResponse, Message
-from .observation import ToolResponse
-from .tools import ToolSpec
+from .tools import ToolResponse, ToolSpec
 
 Status = Literal["done", "waiting", "limit", "failed", "cancelled"]
 Action = Literal["allow", "ask", "deny"]
@@ -204,7 +203,7 @@ AnyEvent = (
 )
 
 
-def standing(events: Iterable[Event]) -> list[Event]:
+def without_rewound(events: Iterable[Event]) -> list[Event]:
     """A whole log, less what was rewound."""
     kept: list[Event] = []
     for event in events:

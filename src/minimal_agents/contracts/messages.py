@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from .errors import ConfigError
 from .images import Image
-from .observation import as_text
+from .text import as_text
 
 BEFORE_REQUEST = "\n\nThe request:\n"  # parts what was recalled from what the user asked
 

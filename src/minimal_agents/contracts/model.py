@@ -58,8 +58,5 @@ class Model(Protocol):
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         """Emit deltas as they arrive and return the whole reply, or raise `ModelError`."""
 
-
-async def window_of(model: Model) -> int | None:
-    """The context window in tokens, from a model that has an async `window()` and knows it."""
-    window: int | None = await model.window() if hasattr(model, "window") else None
-    return window
+    async def window(self) -> int | None:
+        """Return the context window in tokens, or None if it is not known."""

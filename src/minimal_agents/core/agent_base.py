@@ -11,12 +11,12 @@ from ..contracts.messages import Message
 from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..contracts.store import check_session_id
 from ..memory import Memory
-from ..memory.offer import tools_for
+from ..memory.tools import tools_for
 from ..runtime.own_loop import relay_call, wait_for
 from ..runtime.run import Run, ToolLike
 from ..runtime.scope import Kit, Limits, Scope, enclosing_scope
-from ..session.stores import StoreSpec, open_store
-from ..skills.offer import Offer, Skills, as_loader, instructions
+from ..skills.toolset import Offer, Skills, as_loader, instructions
+from ..stores.opening import StoreSpec, open_store
 from ..threads import block_on
 from ..tools.base import Tool
 from ..tools.registry import ToolRegistry

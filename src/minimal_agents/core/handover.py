@@ -13,8 +13,8 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Message
 from ..contracts.result import Result
+from ..contracts.text import clean
 from ..runtime import session_log
-from ..session.codec import clean
 from .session import Session
 
 _LEAVING_SECONDS = 0.5

@@ -21,7 +21,7 @@ class RewindReport(Struct, frozen=True):
 
 def rewind(log: SessionLog, to: int | None, dry_run: bool) -> RewindReport:
     last = log.state().seq
-    events = ev.standing(log.store.read(log.session))
+    events = ev.without_rewound(log.store.read(log.session))
     to = _target(events, to, log.session)
     if dry_run:
         return _undo(events, to, dry_run)

@@ -14,12 +14,12 @@ from ..contracts.messages import Message
 from ..contracts.model import Delta
 from ..contracts.result import Result
 from ..contracts.store import Store
+from ..log.state import State
 from ..runtime import session_log
 from ..runtime.driver import CANCELLED, Outcome, advance
 from ..runtime.journal import Journal, Watcher
 from ..runtime.replay import replay
 from ..runtime.scope import Scope
-from ..session.state import State
 from ..tools.output import OutputType
 from ..tools.results import to_plain
 from . import working

@@ -4,8 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from ..contracts.errors import ConfigError, ModelError
-from ..contracts.observation import ToolErrorCode, ToolResponse
-from ..contracts.tools import ToolContext
+from ..contracts.tools import ToolContext, ToolErrorCode, ToolResponse
 from ..runtime.menu import Delegation
 from ..runtime.tool_context import CallContext
 from ..tools.base import ToolParameter

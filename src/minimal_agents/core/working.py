@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
-from ..contracts.observation import ToolResponse, as_text
-from ..memory.offer import briefing
+from ..contracts.text import as_text
+from ..contracts.tools import ToolResponse
+from ..memory.tools import briefing
 from ..runtime.driver import Outcome, conduct
 from ..runtime.own_loop import wait_for
 from ..runtime.run import Run
 from ..runtime.scope import Scope, enclosing_scope
-from ..skills.offer import asked_for
+from ..skills.toolset import asked_for
 from ..threads import in_thread
 from ..tools import Tool, direct
 from ..tools.output import OutputType

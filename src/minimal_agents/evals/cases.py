@@ -9,7 +9,7 @@ from typing import Any
 
 import regex
 
-from ..contracts.redaction import redact
+from ..contracts.text import redact
 from ..folder.config_file import hint, read_as
 from ..folder.settings import Amount, Count, Texts
 from ..skills.skill import Skill

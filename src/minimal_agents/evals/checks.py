@@ -7,7 +7,8 @@ from typing import Any
 import regex
 
 from ..contracts import events as ev
-from ..contracts.observation import ToolError, as_text
+from ..contracts.text import as_text
+from ..contracts.tools import ToolError
 from ..tools.builtin import disk
 from ..tools.builtin.workspace import Workspace
 from .cases import Case, FileChecks, TextChecks

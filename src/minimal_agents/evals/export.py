@@ -7,7 +7,7 @@ from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from .checks import calls_in, skills_in, successes_in
 
 _VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(?::-[^}]*)?\}")
@@ -16,7 +16,7 @@ _LONGEST_ARGUMENT = 80  # a longer one, such as a file's content, will not come 
 
 
 def as_case(log: Sequence[ev.Event]) -> str:
-    events = ev.standing(log)
+    events = ev.without_rewound(log)
     runs = [event for event in events if isinstance(event, ev.RunStarted)]
     if not runs or any(run.images for run in runs):
         raise ConfigError("Only a session with messages, and with no pictures, can be a case.")

@@ -9,7 +9,7 @@ from xml.etree import ElementTree as xml
 import msgspec
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolError
+from ..contracts.tools import ToolError
 from ..tools.builtin.disk import as_text, read_bytes
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

@@ -11,8 +11,8 @@ from pathlib import Path
 from ..contracts import events as ev
 from ..contracts.errors import AgentError
 from ..contracts.messages import Usage
-from ..contracts.redaction import redact
 from ..contracts.result import Result
+from ..contracts.text import redact
 from ..core import AgentBase, Session
 from ..folder.settings import Settings
 from ..threads import in_thread

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAgent, RoutedAgent
 from ..contracts.errors import ConfigError
-from ..contracts.redaction import keep_secret
+from ..contracts.text import keep_secret
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
 from ..memory import Memory
-from ..session.stores import StoreSpec
 from ..skills import SkillLoader
+from ..stores.opening import StoreSpec
 from ..tools import Tool
 from .config_file import hint
 from .settings import Model, Settings, SubAgent

@@ -14,7 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from ..contracts.errors import ConfigError
-from ..contracts.redaction import keep_secret
+from ..contracts.text import keep_secret
 from ..permission.rules import read_rule
 from ..yaml_text import Keys, parse_yaml, read_text
 from .settings import Amount, Count, Limits, Permissions, Route, Server, Settings

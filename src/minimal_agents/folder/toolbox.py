@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..contracts.errors import ConfigError
 from ..memory import Memory
-from ..memory.offer import tools_for
+from ..memory.tools import tools_for
 from ..paths import home
 from ..tools import Tool, ToolRegistry, builtin
 from ..tools.function import as_tool

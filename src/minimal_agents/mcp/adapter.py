@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ..contracts.observation import ToolResponse
-from ..contracts.tools import ToolContext
+from ..contracts.tools import ToolContext, ToolResponse
 from ..threads import call_either
 from ..tools.base import Tool, ToolParameter
 from ..tools.direct import run_directly
@@ -66,7 +65,7 @@ class MCPToolAdapter(Tool):
     def run(self, parameters: dict[str, Any]) -> ToolResponse:
         return run_directly(self, parameters)
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> Any:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         return await call_either(self.client.call_tool, self.spec.name, values)
 
 

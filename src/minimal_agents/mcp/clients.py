@@ -9,9 +9,8 @@ from typing import Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolError, ToolResponse
-from ..contracts.redaction import keep_secret
-from ..contracts.tools import ToolContext
+from ..contracts.text import keep_secret
+from ..contracts.tools import ToolContext, ToolError, ToolResponse
 from ..providers.endpoint import is_loopback
 from ..threads import block_on
 from .adapter import MCPToolAdapter, MCPToolSpec
@@ -163,7 +162,7 @@ class _ServerTool(MCPToolAdapter):
         self.idempotent = bool(hints.get("idempotentHint"))
         self.outbound = client._remote or bool(hints.get("openWorldHint"))
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> Any:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         return await self._call(values)
 
 

@@ -10,8 +10,8 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from ..contracts.observation import ToolError, ToolErrorCode
-from ..contracts.redaction import redact
+from ..contracts.text import redact
+from ..contracts.tools import ToolError, ToolErrorCode
 from ..threads import background_loop, block_on, in_thread
 
 Request = Callable[[Any], Awaitable[Any]]  # given the SDK's client

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..contracts.observation import ToolError, ToolErrorCode
+from ..contracts.tools import ToolError, ToolErrorCode
 from .adapter import MCPToolSpec
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..contracts.images import Image
-from ..contracts.observation import ToolErrorCode, ToolResponse, as_text
+from ..contracts.text import as_text
+from ..contracts.tools import ToolErrorCode, ToolResponse
 
 
 def tool_response(result: dict[str, Any]) -> ToolResponse:

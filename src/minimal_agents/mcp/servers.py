@@ -11,7 +11,7 @@ from typing import Any, Self
 import msgspec
 
 from ..contracts.errors import ConfigError
-from ..contracts.redaction import redact
+from ..contracts.text import redact
 from ..threads import block_on
 from .adapter import MCPToolAdapter, assign_names
 from .clients import HTTPMCPClient, ServerClient, StdioMCPClient

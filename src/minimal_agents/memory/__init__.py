@@ -1,6 +1,6 @@
 """What later sessions may reuse: the user's rules, checked facts and the model's own hints."""
 
 from ..contracts.memory import Record
-from .book import Memory
+from .memory import Memory
 
 __all__ = ["Memory", "Record"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..context.excerpts import whole_text
 from ..contracts import events as ev
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from ..search import is_filler, terms
 
 _LEAST_TERMS = 2

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from ..contracts.tools import Gated
 
 _RULE = re.compile(r"(?P<zone>zone:)?(?P<name>[^\s()]+)(?:\((?P<pattern>.+)\))?", re.DOTALL)

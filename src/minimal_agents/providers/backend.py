@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ..contracts.errors import AgentError, ConfigError, ModelError
 from ..contracts.messages import LLMResponse, ToolCall, Usage
 from ..contracts.model import Emit, ReasoningDelta, Request, TextDelta
-from ..contracts.redaction import redact
+from ..contracts.text import redact
 from ..threads import call_either
 from .call_assembly import with_ids
 from .chat_reply import read_usage
@@ -24,6 +24,9 @@ class BackendModel:
             )
         self.name = name
         self._backend = backend
+
+    async def window(self) -> None:
+        return None
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         # Fresh dicts for each call, because a backend may keep or change them.

@@ -5,7 +5,7 @@ from functools import cached_property
 from urllib.parse import urlsplit
 
 from ..contracts.errors import ModelError
-from ..contracts.redaction import keep_secret
+from ..contracts.text import keep_secret
 from .profiles import site, vendor_at
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..contracts.errors import ModelError, ModelFault
-from ..contracts.redaction import redact
+from ..contracts.text import redact
 from .endpoint import Endpoint
 from .limits import window_named
 from .wire_json import decode

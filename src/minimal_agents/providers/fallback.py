@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse
-from ..contracts.model import Emit, Model, Request, Retrying, window_of
+from ..contracts.model import Emit, Model, Request, Retrying
 
 _OUTAGES = ("unreachable", "server", "cut", "rate_limit", "quota")
 _REST_SECONDS = 300  # so that every step does not wait through the same retries
@@ -26,7 +26,7 @@ class FallbackModel:
         return sorted(self._models, key=lambda model: self._resting.get(id(model), 0) > now)
 
     async def window(self) -> int | None:
-        return await window_of(self._in_order()[0])
+        return await self._in_order()[0].window()
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         models, problems = self._in_order(), []

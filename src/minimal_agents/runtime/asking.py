@@ -11,8 +11,8 @@ from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse, Message
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
-from ..session.codec import as_stored
-from ..session.state import State
+from ..log.state import State
+from ..stores.codec import as_stored
 from . import accounts, budget
 from .scope import Scope, current_scope
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.messages import ToolCall
-from ..session.state import Step
+from ..log.state import Step
 from .menu import Delegation, Menu
 from .scope import Scope
 from .tool_context import CallContext

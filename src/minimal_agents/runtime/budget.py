@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from ..contracts import events as ev
 from ..contracts.messages import Message
-from ..session.state import Step
+from ..log.state import Step
 from .scope import Scope
 
 _SHORTEST_CLOSING_SECONDS = 5

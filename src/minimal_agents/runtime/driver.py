@@ -9,7 +9,7 @@ from typing import Any
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, ModelError
 from ..contracts.messages import Message
-from ..contracts.observation import as_text
+from ..contracts.text import as_text
 from ..tools.results import to_plain
 from .asking import Prompt
 from .budget import Limit

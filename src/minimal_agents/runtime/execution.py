@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 
-from ..contracts.observation import ToolErrorCode, ToolResponse
+from ..contracts.tools import ToolErrorCode, ToolResponse
 from ..tools.base import Tool
 from ..tools.results import to_failure
 from . import budget

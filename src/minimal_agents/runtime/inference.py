@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse, Message
+from ..contracts.text import clean
 from ..contracts.tools import ToolSpec
-from ..session.codec import as_stored, clean
-from ..session.state import RunState, Step
+from ..log.state import RunState, Step
+from ..stores.codec import as_stored
 from . import accounts, budget
 from .asking import Prompt, ask_model
 from .room import Room

@@ -13,11 +13,10 @@ from ..contracts import events as ev
 from ..contracts.errors import AgentError, LogMismatch, StoreError
 from ..contracts.messages import LLMResponse
 from ..contracts.model import Delta, Model, Request
-from ..contracts.observation import ToolResponse
 from ..contracts.store import Store
-from ..contracts.tools import ToolContext
-from ..session.codec import as_stored
-from ..session.state import State, Step
+from ..contracts.tools import ToolContext, ToolResponse
+from ..log.state import State, Step
+from ..stores.codec import as_stored
 from ..tools.base import Tool
 from . import syncing
 

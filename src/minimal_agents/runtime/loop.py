@@ -11,7 +11,7 @@ from typing import Any
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
 from ..contracts.messages import Message, ToolCall
-from ..contracts.observation import ToolResponse
+from ..contracts.tools import ToolResponse
 from ..tools.base import Tool
 from ..tools.output import OutputType
 from .asking import Prompt

@@ -104,7 +104,7 @@ class _FindTools(Tool):
     def get_parameters(self) -> list[ToolParameter]:
         return [ToolParameter("query", "string", "What the tool should do.")]
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> str:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> str:
         found = matching(self._specs, values["query"], _FOUND_AT_ONCE)
         names = [*(context.noted(_FOUND) or ()), *(spec.name for spec in found)]
         context.note(_FOUND, list(dict.fromkeys(names))[-_FOUND_KEPT:])

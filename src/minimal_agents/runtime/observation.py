@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from ..context.excerpts import excerpt, whole_text
 from ..context.tokens import clip
 from ..contracts import events as ev
-from ..contracts.observation import ToolResponse
-from ..session.codec import clean
-from ..session.repeats import WARNING
+from ..contracts.text import clean
+from ..contracts.tools import ToolResponse
+from ..log.loop_detection import WARNING
 from ..tools.base import Tool
 from .attempt import Attempt
 from .menu import HAS_ARTIFACTS

@@ -10,9 +10,9 @@ import secrets
 
 from ..contracts import events as ev
 from ..contracts.messages import ToolCall
-from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
+from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..log.transcript import NOT_RUN
 from ..permission.policy import Verdict
-from ..session.transcript import NOT_RUN
 from ..threads import call_either
 from ..tools.base import Tool
 from . import budget

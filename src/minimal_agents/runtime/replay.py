@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from ..contracts import events as ev
 from ..contracts.store import Store
-from ..session.codec import clean
-from ..session.state import State
+from ..contracts.text import clean
+from ..log.state import State
 from .driver import Outcome, advance
 from .journal import Journal
 from .session_log import fold, halts_explained
@@ -18,7 +18,7 @@ async def replay(
     work: Callable[[Journal], Awaitable[Outcome]],
 ) -> None:
     """Raise `LogMismatch` at the first step that differs."""
-    events = ev.standing(events)
+    events = ev.without_rewound(events)
     starts = [i for i, event in enumerate(events) if isinstance(event, ev.RunStarted)]
     state = State()
     for start, end in zip(starts, [*starts[1:], len(events)], strict=True):

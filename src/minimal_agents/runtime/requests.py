@@ -9,8 +9,8 @@ from ..context.tokens import estimate_messages, estimate_tools
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
+from ..log.state import State
 from ..providers.calling import as_sent
-from ..session.state import State
 from .asking import request_of
 from .session_log import fold
 

@@ -9,7 +9,7 @@ from ..context.tokens import Gauge, clip, estimate, estimate_messages, estimate_
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse, Message
-from ..contracts.model import Model, window_of
+from ..contracts.model import Model
 from .asking import Prompt, ask_model, messages_after
 from .menu import HAS_ARTIFACTS, with_pager
 from .scope import Scope
@@ -46,7 +46,7 @@ class Room:
     async def make(self) -> None:
         """Compact if the request would not fit. With no known window, wait for an overflow."""
         scope = self.scope
-        told = scope.kit.limits.window or await window_of(self.model)
+        told = scope.kit.limits.window or await self.model.window()
         known = filter(None, (told, scope.state.notes.get(self._learned)))
         self.window = min(known, default=None)
         if scope.state.notes.get(COMPACT_NOW) and scope.parent is None:

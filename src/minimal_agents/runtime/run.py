@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.messages import ToolCall
-from ..contracts.observation import ToolResponse
+from ..contracts.tools import ToolResponse
 from ..threads import call_either
 from ..tools.base import Tool
 from ..tools.function import as_tool

@@ -10,8 +10,8 @@ from ..contracts import events as ev
 from ..contracts.messages import BEFORE_REQUEST, Message, ToolCall
 from ..contracts.model import Model
 from ..contracts.tools import ToolSpec
+from ..log.state import State, Tally
 from ..permission.policy import Policy
-from ..session.state import State, Tally
 from ..tools.base import Tool
 from ..tools.output import OutputType
 from .journal import Journal

@@ -14,7 +14,7 @@ from ..contracts.errors import ConfigError, StoreError
 from ..contracts.messages import Message
 from ..contracts.result import Result
 from ..contracts.store import Store
-from ..session.state import State
+from ..log.state import State
 from .driver import CANCELLED, Outcome
 from .journal import Halted, Journal, Watcher
 from .room import COMPACT_NOW
@@ -100,7 +100,7 @@ class SessionLog:
 
 
 def fold(state: State, events: Sequence[ev.Event], session: str) -> State:
-    for event in ev.standing(events):
+    for event in ev.without_rewound(events):
         try:
             state.apply(event)
         except (AssertionError, LookupError) as error:

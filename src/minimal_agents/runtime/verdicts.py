@@ -2,10 +2,10 @@
 
 import difflib
 
-from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ..contracts.redaction import REDACTED
+from ..contracts.text import REDACTED
+from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..log.loop_detection import WARNING
 from ..permission.policy import Verdict, strictest
-from ..session.repeats import WARNING
 from ..tools.base import Tool
 from .attempt import UNTRUSTED, Attempt
 from .menu import Menu, still_exists

@@ -15,8 +15,8 @@ from starlette.routing import Route
 from ..contracts.errors import AgentError, ConfigError
 from ..contracts.events import AnyEvent
 from ..contracts.model import Delta
-from ..contracts.redaction import keep_secret
 from ..contracts.store import SessionInfo
+from ..contracts.text import keep_secret
 from ..core import AgentBase
 from .api import Answer, Api, Fork, Input, Resume, Standing
 from .desk import Desk

@@ -13,8 +13,8 @@ from ..contracts.model import Delta
 from ..contracts.result import Result
 from ..core import AgentBase, Session, handover
 from ..core.local_runner import LocalRunner
+from ..log.state import State
 from ..runtime.session_log import fold, result_of
-from ..session.state import State
 
 _POLL_SECONDS = 0.3  # for events that another process writes
 _SERVED = "served"

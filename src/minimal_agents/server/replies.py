@@ -9,8 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
-from ..contracts.redaction import redact
-from ..session.codec import clean
+from ..contracts.text import clean, redact
 from .desk import Closing, Missing
 
 T = TypeVar("T")

@@ -10,12 +10,11 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
 from ..contracts.messages import LLMResponse
 from ..contracts.model import Model, Request
-from ..contracts.observation import ToolResponse
 from ..contracts.result import Result
-from ..contracts.tools import ToolContext
+from ..contracts.tools import ToolContext, ToolResponse
 from ..core import AgentBase, Session
 from ..runtime.journal import Journal
-from ..session.sqlite import SQLiteStore
+from ..stores.sqlite.store import SQLiteStore
 from ..threads import block_on
 from ..tools.base import Tool
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..contracts.errors import ConfigError, LogMismatch
 from ..core import AgentBase, Session
-from ..session.codec import decode_log, encode
-from ..session.sqlite import SQLiteStore
+from ..stores.codec import decode_log, encode
+from ..stores.sqlite.store import SQLiteStore
 from ..threads import block_on
 
 

@@ -1,8 +1,7 @@
 """Tools: what an agent can do, made from plain functions or by subclassing `Tool`."""
 
 from ..contracts.images import Image
-from ..contracts.observation import ToolError
-from ..contracts.tools import ToolContext, ToolExample
+from ..contracts.tools import ToolContext, ToolError, ToolExample
 from .base import Tool, ToolParameter
 from .function import FunctionTool, tool
 from .registry import ToolRegistry

@@ -2,8 +2,8 @@
 
 import re
 
-from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse, as_text
-from ..contracts.tools import ToolContext, ToolExample
+from ..contracts.text import as_text
+from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from .function import tool
 
 _PAGE = 4_000

@@ -8,8 +8,15 @@ from typing import Any
 from msgspec import Struct
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ..contracts.tools import Risk, ToolContext, ToolExample, ToolSpec
+from ..contracts.tools import (
+    Risk,
+    ToolContext,
+    ToolError,
+    ToolErrorCode,
+    ToolExample,
+    ToolResponse,
+    ToolSpec,
+)
 from ..threads import call_either
 from .results import to_failure, to_plain, to_response
 from .schema import Checker, Schema, brief
@@ -131,7 +138,7 @@ class Tool:
     async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
         """Check, convert and run. A failure comes back as an error response."""
         try:
-            return to_response(await self._invoke(self._prepare(arguments), context))
+            return to_response(await self.run_in_context(self._prepare(arguments), context))
         except (Exception, SystemExit) as error:
             return to_failure(error)
 
@@ -155,7 +162,7 @@ class Tool:
         found = await call_either(self.reconcile, **accepted)
         return None if found is None or found is False else to_response(found)
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> Any:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         return await call_either(self.run, self._with_defaults(values))
 
     def _rename(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolResponse
+from ..contracts.tools import ToolResponse
 from ..threads import background_loop, block_on, running_loop
 from .base import Tool
 

@@ -1,5 +1,5 @@
 """How a tool reports a failure."""
 
-from ..contracts.observation import ToolError, ToolErrorCode
+from ..contracts.tools import ToolError, ToolErrorCode
 
 __all__ = ["ToolError", "ToolErrorCode"]

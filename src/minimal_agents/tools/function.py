@@ -19,8 +19,7 @@ from typing import (
 )
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ..contracts.tools import Risk, ToolContext, ToolExample
+from ..contracts.tools import Risk, ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ..threads import call_either
 from .base import Tool, ToolParameter, as_example
 from .direct import run_directly
@@ -120,7 +119,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def run(self, parameters: dict[str, Any]) -> ToolResponse:
         return run_directly(self, parameters)
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> Any:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         args, kwargs = self._signature.bind(values, context)
         result = await call_either(self.func, *args, **kwargs)
         if self._output is None or isinstance(result, ToolResponse):

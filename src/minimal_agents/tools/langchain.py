@@ -33,7 +33,7 @@ class LangChainTool(Tool):
     def run(self, parameters: dict[str, Any]) -> Any:
         return run_directly(self, parameters)
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> Any:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         if getattr(self._source, "func", None) and not getattr(self._source, "coroutine", None):
             # `ainvoke` would use the loop's executor, where a call that hangs holds up the exit.
             return await in_thread(self._source.invoke, values)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolErrorCode, ToolResponse
+from ..contracts.tools import ToolErrorCode, ToolResponse
 from .base import Tool
 from .direct import run_directly
 from .function import FunctionTool, as_tool

@@ -1,5 +1,5 @@
 """What a tool returns."""
 
-from ..contracts.observation import ToolResponse, ToolStatus
+from ..contracts.tools import ToolResponse, ToolStatus
 
 __all__ = ["ToolResponse", "ToolStatus"]

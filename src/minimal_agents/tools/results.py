@@ -12,7 +12,8 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ..contracts.images import Image
-from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse, as_text
+from ..contracts.text import as_text
+from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 
 _MAX_DEPTH = 64
 _MAX_INT_BITS = 14_000  # Python's JSON refuses an integer of more than 4,300 digits

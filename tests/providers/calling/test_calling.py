@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall
 from minimal_agents.contracts.model import Request, Retrying, TextDelta
-from minimal_agents.contracts.observation import ToolResponse
-from minimal_agents.contracts.tools import ToolExample, ToolSpec
+from minimal_agents.contracts.tools import ToolExample, ToolResponse, ToolSpec
 from minimal_agents.providers.calling import as_sent, with_calling
 from minimal_agents.threads import block_on
 
@@ -35,6 +34,9 @@ class Says:
 
     def __init__(self, *pieces, stop="stop"):
         self.pieces, self.stop, self.seen = pieces, stop, None
+
+    async def window(self):
+        return None
 
     async def respond(self, request, emit):
         self.seen, text = request, ""

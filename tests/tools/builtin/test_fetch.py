@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.contracts.observation import ToolError
+from minimal_agents.contracts.tools import ToolError
 from minimal_agents.tools.builtin import fetch_tool
 from minimal_agents.tools.builtin.allow_list import AllowList
 from minimal_agents.tools.direct import DirectContext

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.contracts.observation import ToolError
+from minimal_agents.contracts.tools import ToolError
 from minimal_agents.tools import ToolRegistry
 from minimal_agents.tools.builtin import file_tools
 from minimal_agents.tools.builtin.edits import diff, edited

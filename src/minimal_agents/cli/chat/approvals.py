@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...contracts import events as ev
-from ...contracts.observation import ToolError
 from ...contracts.result import Result
+from ...contracts.tools import ToolError
 from ...core import Session
 from ...permission import shell
 from ...permission.policy import command_of

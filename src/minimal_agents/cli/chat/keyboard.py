@@ -11,8 +11,8 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
+from ...contracts.text import clean
 from ...paths import home
-from ...session.codec import clean
 from ..output import answers
 
 

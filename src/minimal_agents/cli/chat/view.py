@@ -14,7 +14,7 @@ from rich.text import Text
 from ...contracts import events as ev
 from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
-from ...session.state import Step
+from ...log.state import Step
 from ..output import answers, harmless, one_line, print_text, say
 from ..timeline import describe, heading_of, indent_of, question_of, show_progress
 from .markdown import rendered, settled, tail

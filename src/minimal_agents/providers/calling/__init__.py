@@ -2,7 +2,7 @@
 
 from ...contracts.errors import ConfigError
 from ...contracts.messages import LLMResponse
-from ...contracts.model import Emit, Model, Request, window_of
+from ...contracts.model import Emit, Model, Request
 from . import constrained, text
 
 CALLINGS = ("native", "text", "constrained")
@@ -48,7 +48,7 @@ class _Calling:
         return self._model.name
 
     async def window(self) -> int | None:
-        return await window_of(self._model)
+        return await self._model.window()
 
     async def shows_tools(self) -> bool | None:
         ask = getattr(self._model, "shows_tools", None)

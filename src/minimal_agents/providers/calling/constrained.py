@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
-from ...contracts.observation import as_text
+from ...contracts.text import as_text
 from .doubts import doubt_about, must_call, this_turn
 from .grammar import action_schema
 from .prompt import (

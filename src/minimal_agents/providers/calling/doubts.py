@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...contracts.messages import BEFORE_REQUEST, Message
 from ...contracts.model import Request
-from ...contracts.observation import as_text
+from ...contracts.text import as_text
 from ...contracts.tools import ToolSpec
 
 # A guessed number is not quoted back, or the model would copy it into its next call.

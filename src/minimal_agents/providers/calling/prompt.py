@@ -8,7 +8,7 @@ from typing import Any
 
 from ...contracts.messages import Message, ToolCall
 from ...contracts.model import Request
-from ...contracts.observation import as_text
+from ...contracts.text import as_text
 from ...contracts.tools import ToolExample, ToolSpec
 from .doubts import is_doubt
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...contracts.errors import ConfigError, ModelError
-from ...contracts.redaction import keep_secret
+from ...contracts.text import keep_secret
 
 WINDOW = 8192
 

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ...contracts.tools import ToolExample
+from ...contracts.tools import ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ..base import Tool, ToolParameter
 
 Number = Fraction | float

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ...contracts.tools import ToolContext, ToolExample
+from ...contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ...threads import in_thread
 from ..base import Tool
 from ..schema import Schema
@@ -104,7 +103,7 @@ class _CommandTool(Tool):
             return f"$ {shown}\nNo sandbox: {obstacle}. Your files and network are open to it."
         return f"$ {shown}"
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
         command, seconds = _command(values), values.get("timeout") or _DEFAULT_SECONDS
         if self._sandbox and not self._confined and context.noted(_promise(command)):
             message = "It was approved to run in the sandbox, and now there is none. Nothing ran."

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ...contracts.errors import ConfigError
-from ...contracts.observation import ToolError, ToolErrorCode, as_text
-from ...contracts.tools import ToolExample
+from ...contracts.text import as_text
+from ...contracts.tools import ToolError, ToolErrorCode, ToolExample
 from ..base import Tool
 from ..function import tool
 from ..results import to_plain

@@ -6,7 +6,7 @@ import re
 import sqlite3
 from contextlib import closing, suppress
 
-from ...contracts.observation import ToolError, ToolErrorCode
+from ...contracts.tools import ToolError, ToolErrorCode
 
 _SCHEMA_BUDGET = 1_500  # characters
 

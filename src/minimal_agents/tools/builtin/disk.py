@@ -6,7 +6,7 @@ import re
 import stat
 from pathlib import Path
 
-from ...contracts.observation import ToolError, ToolErrorCode
+from ...contracts.tools import ToolError, ToolErrorCode
 from .encoding import decode
 
 MAX_FILE_BYTES = 32 * 2**20

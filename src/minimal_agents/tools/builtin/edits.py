@@ -3,7 +3,7 @@
 import difflib
 import re
 
-from ...contracts.observation import ToolError, ToolErrorCode
+from ...contracts.tools import ToolError, ToolErrorCode
 from .encoding import decode
 
 _LINE_END = re.compile(r"\r\n|\r|\n")

@@ -6,8 +6,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...contracts.observation import ToolError, ToolErrorCode
-from ...contracts.tools import ToolContext, ToolExample
+from ...contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample
 from ..base import Tool, ToolParameter
 
 if TYPE_CHECKING:

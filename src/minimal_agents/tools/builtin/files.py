@@ -9,8 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ...contracts.tools import ToolContext, ToolExample
+from ...contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ..base import Tool
 from .disk import MAX_FILE_BYTES, as_text, read_bytes
 from .ignores import Patterns

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...contracts.observation import ToolError
+from ...contracts.tools import ToolError
 from .disk import as_text, read_bytes
 
 

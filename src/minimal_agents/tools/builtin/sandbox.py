@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ... import paths
-from ...contracts.observation import ToolError, ToolErrorCode
+from ...contracts.tools import ToolError, ToolErrorCode
 from . import toolchains
 from .toolchains import real
 from .workspace import Workspace

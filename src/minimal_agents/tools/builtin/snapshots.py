@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ...contracts.errors import ConfigError
-from ...contracts.observation import ToolError
+from ...contracts.tools import ToolError
 from ...paths import home
 from ...threads import in_thread
 from .blobs import Blobs, name_of

@@ -6,8 +6,8 @@ import textwrap
 from decimal import Decimal
 from typing import Any
 
-from ...contracts.observation import ToolError, ToolErrorCode, as_text
-from ...contracts.tools import ToolContext
+from ...contracts.text import as_text
+from ...contracts.tools import ToolContext, ToolError, ToolErrorCode
 from ..base import Tool
 from ..function import tool
 

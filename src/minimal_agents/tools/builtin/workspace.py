@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from ...contracts.errors import ConfigError
-from ...contracts.observation import ToolError, ToolErrorCode
+from ...contracts.tools import ToolError, ToolErrorCode
 from ...paths import home
 from .disk import contents, hidden_error, holds_key, stamp
 from .ignores import Patterns, inherited

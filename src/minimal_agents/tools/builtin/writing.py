@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ...contracts.tools import ToolContext, ToolExample
+from ...contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ...threads import in_thread
 from ..function import FunctionTool
 from .blobs import name_of

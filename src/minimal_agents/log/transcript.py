@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..contracts.events import Compacted, ModelAsked, RunStarted
 from ..contracts.messages import LLMResponse, Message
-from ..contracts.observation import ToolErrorCode, ToolResponse
+from ..contracts.tools import ToolErrorCode, ToolResponse
 
 NOT_RUN = ToolResponse.error(
     ToolErrorCode.EXECUTION_ERROR,

@@ -13,13 +13,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ..contracts.errors import StoreError
-from ..contracts.events import Event
-from ..contracts.store import SessionInfo
-from .codec import FORMAT_VERSION, decode_log, encode, summary_of
-from .postgres_link import Link
-from .postgres_records import RECORDS_SCHEMA, PostgresRecords
-from .refusals import check_format, held_elsewhere, taken_over
+from ...contracts.errors import StoreError
+from ...contracts.events import Event
+from ...contracts.store import SessionInfo
+from ..codec import FORMAT_VERSION, decode_log, encode, summary_of
+from ..errors import check_format, held_elsewhere, taken_over
+from .connection import Link
+from .records import RECORDS_SCHEMA, PostgresRecords
 
 _LEASE = re.compile(r"(?<=[?&])lease=([1-9]\d{0,4})(?:&|$)")
 _LEASE_SECONDS = 30

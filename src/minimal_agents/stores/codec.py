@@ -8,7 +8,7 @@ import msgspec
 from ..contracts.errors import StoreError
 from ..contracts.events import AnyEvent, Event, Rewound, RunEnded, RunResumed, RunStarted
 from ..contracts.memory import Record
-from ..contracts.redaction import redact
+from ..contracts.text import clean, redact
 
 FORMAT_VERSION = 1
 
@@ -16,11 +16,6 @@ E = TypeVar("E", bound=Event)
 
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
-
-
-def clean(text: str) -> str:
-    """Text fit to store and send: no API key, and no half of a surrogate pair."""
-    return redact(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
 def _cleaned(value: Any) -> Any:

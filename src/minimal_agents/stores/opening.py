@@ -9,7 +9,7 @@ from pathlib import Path
 from ..contracts.errors import ConfigError
 from ..contracts.store import Store
 from ..paths import resolved
-from .sqlite import SQLiteStore
+from .sqlite.store import SQLiteStore
 
 StoreSpec = str | os.PathLike[str] | Store | None
 
@@ -43,7 +43,7 @@ def _open_url(url: str) -> Store:
         raise ConfigError(f"A store cannot be a {scheme} URL; give a path or a postgresql:// URL.")
     if not find_spec("psycopg"):
         raise ConfigError('A PostgreSQL store needs: pip install "minimal-agents[postgres]"')
-    from .postgres import PostgresStore
+    from .postgres.store import PostgresStore
 
     with _lock:
         return _open.get(url) or _open.setdefault(url, PostgresStore(url))

@@ -7,12 +7,12 @@ from typing import Any
 from ..context.tokens import estimate
 from ..contracts.errors import ConfigError
 from ..contracts.memory import Record
-from ..contracts.observation import ToolError, ToolErrorCode, as_text
-from ..contracts.tools import ToolContext, ToolExample
+from ..contracts.text import as_text
+from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample
 from ..runtime.tool_context import CallContext
 from ..threads import in_thread
 from ..tools.base import Tool, ToolParameter
-from .book import Memory
+from .memory import Memory
 
 _RULES, _RULE_TOKENS = 50, 1000
 _RELEVANT, _RELEVANT_TOKENS = 5, 500
@@ -91,7 +91,7 @@ class _Remember(Tool):
             ToolParameter("supersedes", "string", "The id of a record that it corrects.", False),
         ]
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> str:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> str:
         assert isinstance(context, CallContext)
         given = {name: value for name, value in values.items() if value or name == "content"}
         log = await in_thread(context.scope.journal.store.read, context.session)

@@ -5,9 +5,9 @@ import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from ..contracts.memory import Record
-from ..search import TOKENIZER, any_of, indexed
-from .codec import decode_records, encode
+from ...contracts.memory import Record
+from ...search import TOKENIZER, any_of, indexed
+from ..codec import decode_records, encode
 
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS records (number INTEGER PRIMARY KEY, id TEXT UNIQUE, place TEXT,

@@ -11,7 +11,7 @@ import pytest
 
 from minimal_agents import SessionBusy, StoreError
 from minimal_agents.contracts import events as ev
-from minimal_agents.session.postgres import PostgresStore
+from minimal_agents.stores.postgres.store import PostgresStore
 from tests.support.command import as_json, command, served_by
 from tests.support.model_server import ModelServer
 from tests.support.scripts import call
@@ -20,7 +20,7 @@ from tests.support.services import until
 HOLDER = """
 import sys
 from minimal_agents.contracts.events import RunResumed, RunStarted
-from minimal_agents.session.postgres import PostgresStore
+from minimal_agents.stores.postgres.store import PostgresStore
 
 store = PostgresStore(sys.argv[1])
 store.acquire("s")
@@ -32,7 +32,7 @@ store.append("s", [RunResumed(seq=2, step="1")])
 FORKER = """
 import os, sys
 from minimal_agents import SessionBusy
-from minimal_agents.session.postgres import PostgresStore
+from minimal_agents.stores.postgres.store import PostgresStore
 
 store = PostgresStore(sys.argv[1])
 connection = store._link.connection

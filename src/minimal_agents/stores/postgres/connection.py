@@ -13,7 +13,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from ..contracts.errors import ConfigError, StoreError
+from ...contracts.errors import ConfigError, StoreError
 
 _OUTAGE_SECONDS = 10
 _DEFAULTS = {"connect_timeout": 5, "tcp_user_timeout": 20_000, "client_encoding": "utf8"}

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.memory import MemoryScope, Record, Source
+from ..contracts.text import clean
 from ..runtime.attempt import UNTRUSTED
-from ..session.codec import clean
-from ..session.stores import StoreSpec, open_store
+from ..stores.opening import StoreSpec, open_store
 from .evidence import backs
 from .ranking import MATCHES_A_TERM, best
 
@@ -56,7 +56,9 @@ class Memory:
     ) -> Record:
         """Propose the last answer of a session in this store, as if by `remember`."""
         log = self._store.read(session)
-        ends = [e for e in ev.standing(log) if isinstance(e, ev.RunEnded) and e.status == "done"]
+        ends = [
+            e for e in ev.without_rewound(log) if isinstance(e, ev.RunEnded) and e.status == "done"
+        ]
         if not ends:
             raise ConfigError(f"Session {session!r} has no finished task, so no conclusion.")
         text = ends[-1].text
@@ -98,7 +100,7 @@ class Memory:
         supersedes: str = "",
     ) -> Record:
         """The model's word is a hint, unless the log bears it out. It never weakens a record."""
-        events = ev.standing(log)
+        events = ev.without_rewound(log)
         held = any(isinstance(e, ev.Noted) and e.key == UNTRUSTED for e in events)
         held |= scope == "global"  # it would reach other people's sessions
         source: Source = "verified_observation" if backs(events, content) else "agent_summary"

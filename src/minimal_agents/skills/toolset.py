@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..contracts.errors import ConfigError
-from ..contracts.observation import ToolError, ToolErrorCode, ToolResponse
-from ..contracts.tools import ToolContext
+from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..threads import in_thread
 from ..tools.base import Tool, ToolParameter
 from .keywords import best_match
@@ -125,7 +124,7 @@ class _Load(_SkillTool):
     lasting = True
     max_output = 60_000
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
         offer = self._offer
         skill = offer.get(values["name"], context)
         text = await in_thread(instructions, offer.loader, skill.name, "(the user's request)")
@@ -146,7 +145,7 @@ class _Find(_SkillTool):
 class _Read(_SkillTool):
     about = ("read_skill_file", "Read a file that comes with a skill.", "skill", "path")
 
-    async def _invoke(self, values: dict[str, Any], context: ToolContext) -> str:
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> str:
         from ..yaml_text import read_text
 
         skill = self._offer.get(values["skill"], context)

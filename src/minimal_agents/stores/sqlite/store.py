@@ -8,14 +8,14 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-from ..contracts.errors import StoreError
-from ..contracts.events import Event
-from ..contracts.store import SessionInfo
-from ..paths import resolved
-from .codec import FORMAT_VERSION, decode_log, encode, summary_of
-from .presence import Presence
-from .refusals import check_format, held_elsewhere, taken_over
-from .sqlite_records import SQLiteRecords
+from ...contracts.errors import StoreError
+from ...contracts.events import Event
+from ...contracts.store import SessionInfo
+from ...paths import resolved
+from ..codec import FORMAT_VERSION, decode_log, encode, summary_of
+from ..errors import check_format, held_elsewhere, taken_over
+from .records import SQLiteRecords
+from .writer_lock import Presence
 
 _APPLICATION_ID = 0x4D414754  # "MAGT": tells our file from a database given by mistake
 _BUSY_SECONDS = 10

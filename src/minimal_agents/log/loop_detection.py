@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from ..contracts.events import ToolProposed
-from ..contracts.observation import ToolResponse
+from ..contracts.tools import ToolResponse
 
 WARNING = (
     "You already made this call and got this result. Use it, or do something different; "

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..contracts.memory import Record
-from ..search import indexed
-from .codec import decode_records, encode
-from .postgres_link import Link
+from ...contracts.memory import Record
+from ...search import indexed
+from ..codec import decode_records, encode
+from .connection import Link
 
 RECORDS_SCHEMA = """
     CREATE TABLE IF NOT EXISTS minimal_agents.records (number bigserial, id text PRIMARY KEY,

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from minimal_agents import SessionBusy
 from minimal_agents.contracts import events as ev
-from minimal_agents.session.codec import as_stored
+from minimal_agents.stores.codec import as_stored
 
 TEXT = st.text(st.characters(exclude_categories=()), max_size=20)
 JSON = st.recursive(

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from minimal_agents import SessionBusy, StoreError
-from minimal_agents.session.sqlite import SQLiteStore
+from minimal_agents.stores.sqlite.store import SQLiteStore
 from tests.support.scripts import call, scripted
 
 

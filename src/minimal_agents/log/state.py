@@ -9,7 +9,7 @@ from ..contracts import events as ev
 from ..contracts.events import lineage, parent_of
 from ..contracts.messages import Message, Usage
 from ..contracts.tools import ToolSpec
-from .repeats import Repeats
+from .loop_detection import Repeats
 from .transcript import INTERRUPTED, Transcript
 
 Outcome = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached

@@ -1,0 +1,44 @@
+"""Makes text that is safe to store and send: valid Unicode, with no API key in it."""
+
+import json
+import re
+from typing import Any
+
+REDACTED = "[redacted API key]"
+
+# Local servers take placeholders such as "ollama" or "sk-no-key-required". They are no secrets.
+_SHORTEST_KEY = 12
+_PLACEHOLDER = re.compile(r"no[-_]key|not[-_](needed|required)|placeholder|your[-_]", re.IGNORECASE)
+_keys: tuple[str, ...] = ()
+_encoder = json.JSONEncoder(ensure_ascii=False, default=str)  # `dumps` would make one each time
+
+
+def as_text(value: Any) -> str:
+    """Return a string as it is, and any other JSON value as JSON."""
+    return value if isinstance(value, str) else _encoder.encode(value)
+
+
+def repair_surrogates(text: str) -> str:
+    """Join the halves of each surrogate pair, and replace a lone half, which UTF-8 cannot hold."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def clean(text: str) -> str:
+    """Return the text as the log stores it."""
+    return redact(repair_surrogates(text))
+
+
+def keep_secret(key: str | None) -> None:
+    """Register an API key, so that `redact` removes it from now on."""
+    global _keys
+    if key and len(key) >= _SHORTEST_KEY and key not in _keys and not _PLACEHOLDER.search(key):
+        _keys = tuple(sorted((*_keys, key), key=len, reverse=True))
+
+
+def redact(text: str) -> str:
+    """Replace each registered API key with a marker."""
+    for key in _keys:
+        text = text.replace(key, REDACTED)
+    return text

@@ -1,1 +1,0 @@
-"""The log: its stores, and the state that is folded from it."""

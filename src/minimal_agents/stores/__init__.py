@@ -1,0 +1,1 @@
+"""Where logs, artifacts and memory are stored: SQLite or PostgreSQL."""

@@ -1,0 +1,1 @@
+"""The store for writers on many machines. It needs the `postgres` extra."""

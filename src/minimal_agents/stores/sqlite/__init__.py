@@ -1,0 +1,1 @@
+"""The default store: one SQLite file, or a database in memory."""
