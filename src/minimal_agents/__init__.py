@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .contracts.messages import LLMResponse, ToolCall
     from .contracts.result import Result, RunCancelled, RunError, RunFailed, RunWaiting
     from .core import AgentBase, AgentConfig, HelloAgentsLLM, Session
-    from .providers.scripted import ScriptedLLMBackend
+    from .providers.backend import ScriptedLLMBackend
     from .runtime.run import Run
     from .tools import ToolRegistry, tool
 

@@ -8,10 +8,11 @@ from minimal_agents.contracts.images import Image
 from minimal_agents.contracts.messages import Message, ToolCall, Usage
 from minimal_agents.contracts.model import ReasoningDelta, Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers import anthropic_thinking, history
-from minimal_agents.providers.anthropic import AnthropicMessages
+from minimal_agents.providers.anthropic import messages as anthropic_messages
+from minimal_agents.providers.anthropic.messages import AnthropicMessages
+from minimal_agents.providers.http.retries import Patience
 from minimal_agents.providers.profiles import PROFILES
-from minimal_agents.providers.retries import Patience
+from minimal_agents.providers.repair import history
 from tests.support.model_server import ModelServer, Raw, error
 from tests.support.sdk_types import anthropic_faults
 from tests.support.vendor_streams import anthropic_events, as_anthropic, sse
@@ -186,7 +187,7 @@ async def test_a_refused_signature_is_left_out_from_then_on_and_later_thinking_i
     assert list(map(thoughts, server.requests)) == [[], ["a"], [], ["b"], ["b"], []]
 
 
-@pytest.mark.parametrize("module", [history, anthropic_thinking])
+@pytest.mark.parametrize("module", [history, anthropic_messages])
 async def test_each_message_is_encoded_and_summed_once(monkeypatch, module):
     encoded, encode = [], module.encode
     monkeypatch.setattr(module, "encode", lambda value: encoded.append(value) or encode(value))

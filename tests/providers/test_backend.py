@@ -7,8 +7,7 @@ from minimal_agents.contracts.errors import ConfigError, ModelError
 from minimal_agents.contracts.messages import LLMResponse, Message, ToolCall, Usage
 from minimal_agents.contracts.model import Request, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.backend import BackendModel
-from minimal_agents.providers.scripted import ScriptedLLMBackend
+from minimal_agents.providers.backend import BackendModel, ScriptedLLMBackend
 
 ADD = ToolSpec("add", "Add.", {"type": "object"})
 REQUEST = Request([Message("user", "hi")], [ADD], {"temperature": 0})

@@ -12,8 +12,8 @@ from minimal_agents.contracts.errors import ModelError
 from minimal_agents.contracts.messages import Message, ToolCall, Usage
 from minimal_agents.contracts.model import Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.chat_completions import ChatCompletions
-from minimal_agents.providers.retries import Patience
+from minimal_agents.providers.http.retries import Patience
+from minimal_agents.providers.openai.chat_completions import ChatCompletions
 from tests.support.model_server import DONE, ModelServer, Raw, chunk, cut, error, event, events
 
 QUICK = Patience(backoff=0.001, retries=2)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from minimal_agents.providers.failures import classify
+from minimal_agents.providers.http.failures import classify
 
 
 def body(message, **fields):

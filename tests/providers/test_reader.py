@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.providers.anthropic_reply import AnthropicReply
-from minimal_agents.providers.failures import Failure
-from minimal_agents.providers.responses_reply import ResponsesReply
+from minimal_agents.providers.anthropic.messages import AnthropicReply
+from minimal_agents.providers.http.failures import Failure
+from minimal_agents.providers.openai.responses import ResponsesReply
 from tests.support.vendor_streams import anthropic_events, responses_events
 
 FULL = {"content": "你好", "reasoning": "hmm", "tool_calls": [{"name": "read", "arguments": {}}]}

@@ -6,8 +6,8 @@ from minimal_agents.contracts.images import Image
 from minimal_agents.contracts.messages import Message, ToolCall, Usage
 from minimal_agents.contracts.model import ReasoningDelta, Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.responses import Responses
-from minimal_agents.providers.retries import Patience
+from minimal_agents.providers.http.retries import Patience
+from minimal_agents.providers.openai.responses import Responses
 from tests.support.model_server import ModelServer, Raw, error
 from tests.support.sdk_types import responses_faults
 from tests.support.vendor_streams import as_responses, responses_events, sse

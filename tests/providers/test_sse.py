@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.providers.sse import EventStream
+from minimal_agents.providers.http.transport import EventStream
 
 
 def read(chunks):

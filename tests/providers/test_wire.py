@@ -12,9 +12,9 @@ from minimal_agents.contracts.images import Image
 from minimal_agents.contracts.messages import Message, ToolCall
 from minimal_agents.contracts.model import Request
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers import local_servers
-from minimal_agents.providers.chat_completions import ChatCompletions
 from minimal_agents.providers.connect import connect
+from minimal_agents.providers.http import server_info
+from minimal_agents.providers.openai.chat_completions import ChatCompletions
 from minimal_agents.providers.profiles import PROFILES
 from tests.support.model_server import DONE, ModelServer, Raw, chunk, error, event
 from tests.support.sdk_types import faults
@@ -264,7 +264,7 @@ LISTED = {"data": [{"id": "x"}, {"id": "m", "max_model_len": 512, "loaded_contex
     ],
 )
 async def test_a_local_server_is_asked_once_what_it_loaded(kind, pages, expected, monkeypatch):
-    monkeypatch.setattr(local_servers, "_SECONDS", 0.5 if "hang" in str(pages) else 30)
+    monkeypatch.setattr(server_info, "_SECONDS", 0.5 if "hang" in str(pages) else 30)
     with ModelServer([], {"/api/show": {}} | pages) as server:
         model = ChatCompletions("m", server.url, profile=PROFILES[kind])
         assert (await model.window(), await model.shows_tools()) == expected

@@ -8,10 +8,9 @@ from typing import Any
 from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
-from ..providers.backend import BackendModel
+from ..providers.backend import BackendModel, ScriptedLLMBackend
 from ..providers.connect import connect, is_bare_name
 from ..providers.fallback import FallbackModel
-from ..providers.scripted import ScriptedLLMBackend
 from ..runtime.asking import Prompt
 from ..runtime.own_loop import complete, wait_for
 from ..runtime.scope import enclosing_scope

@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 from ..contracts.errors import ConfigError
 from ..contracts.text import keep_secret
 from ..contracts.tools import ToolContext, ToolError, ToolResponse
-from ..providers.endpoint import is_loopback
+from ..providers.http.endpoint import is_loopback
 from ..threads import block_on
 from .adapter import MCPToolAdapter, MCPToolSpec
 from .connection import Connection

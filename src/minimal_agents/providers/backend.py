@@ -1,7 +1,8 @@
 """Any object with `complete(messages, tools=None, tool_choice="auto", **options)` as a model."""
 
 import inspect
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,8 +12,8 @@ from ..contracts.messages import LLMResponse, ToolCall, Usage
 from ..contracts.model import Emit, ReasoningDelta, Request, TextDelta
 from ..contracts.text import redact
 from ..threads import call_either
-from .call_assembly import with_ids
-from .chat_reply import read_usage
+from .openai.chat_completions import read_usage
+from .repair.tool_calls import with_ids
 
 
 class BackendModel:
@@ -105,3 +106,38 @@ def _read_call(call: Any) -> ToolCall:
 
 def _part(value: Any, name: str, default: Any = None) -> Any:
     return value.get(name, default) if isinstance(value, Mapping) else getattr(value, name, default)
+
+
+class ScriptedLLMBackend:
+    """Plays its replies in order, and keeps each request in `calls`.
+
+    A reply is a dict with "content", "tool_calls", "reasoning" or "usage", a string, an
+    `LLMResponse`, or a function of `(messages, tools)` that returns one of those.
+    """
+
+    def __init__(self, responses: Iterable[Any]) -> None:
+        if isinstance(responses, str | Mapping) or not isinstance(responses, Iterable):
+            raise ConfigError("ScriptedLLMBackend takes a list of replies; put yours in [ ].")
+        self.calls: list[dict[str, Any]] = []
+        self._replies = list(responses)
+        self._played = 0
+        self._lock = threading.Lock()
+
+    def complete(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        tool_choice: Any = "auto",
+        **options: Any,
+    ) -> LLMResponse:
+        with self._lock:
+            request = {"messages": list(messages), "tools": tools, "tool_choice": tool_choice}
+            self.calls.append({**options, **request})
+            turn, self._played = self._played, self._played + 1
+        if turn >= len(self._replies):
+            raise ModelError(
+                f"The script ran out at call {turn + 1}; add a reply to ScriptedLLMBackend.",
+                "unusable",
+            )
+        reply = self._replies[turn]
+        return read_reply(reply(messages, tools) if callable(reply) else reply)

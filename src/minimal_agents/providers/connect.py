@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from ..contracts.errors import ConfigError
 from ..contracts.model import Model
 from .calling import with_calling
-from .chat_completions import ChatCompletions
-from .endpoint import Endpoint, is_loopback
+from .http.endpoint import Endpoint, is_loopback
+from .http.retries import Patience
+from .openai.chat_completions import ChatCompletions
 from .profiles import PROFILES, Profile, profile_at, site, tailored, vendor_at
-from .retries import Patience
 from .wire import Wire
 
 _OPENAI_NAME = re.compile(r"gpt-\d|chatgpt-|o\d(-|$)")
@@ -28,7 +28,7 @@ def connect(
     """`spec` is `provider:model`, `local:SOURCE`, or a model's name at the base URL."""
     spec = spec.strip()
     if spec.startswith("local:") or (spec == "local" and not base_url):
-        from .embedded import EmbeddedModel
+        from .embedded.model import EmbeddedModel
 
         return EmbeddedModel(spec.partition(":")[2], calling=calling)
     name, endpoint, known = locate(spec, base_url, api_key, os.environ)
@@ -44,11 +44,11 @@ def is_bare_name(spec: object) -> bool:
 
 def _speaker(wire: str) -> type[Wire]:
     if wire == "responses":
-        from .responses import Responses
+        from .openai.responses import Responses
 
         return Responses
     if wire == "messages":
-        from .anthropic import AnthropicMessages
+        from .anthropic.messages import AnthropicMessages
 
         return AnthropicMessages
     return ChatCompletions

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ..contracts.messages import LLMResponse, Usage
 from ..contracts.model import Emit, ReasoningDelta, TextDelta
-from .failures import Failure, classify
-from .think_tags import ThinkTags, without_think_tags
+from .http.failures import Failure, classify
+from .repair.think_tags import ThinkTags, without_think_tags
 from .wire_json import decode, whole_characters
 
 _MISSHAPEN = (AttributeError, TypeError, KeyError, ValueError)

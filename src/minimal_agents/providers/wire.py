@@ -14,16 +14,15 @@ from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse
 from ..contracts.model import Emit, Request, Retrying
 from ..contracts.tools import ToolSpec
-from .endpoint import Endpoint
-from .failures import Failure, summarise
-from .history import EncodedHistory, Turn
-from .leaked_calls import recover_calls
-from .limits import output_cap_named, room_left, window_named
-from .local_servers import Facts, facts_from
+from .http.endpoint import Endpoint
+from .http.failures import Failure, output_cap_named, room_left, summarise, window_named
+from .http.retries import Patience, with_retries
+from .http.server_info import Facts, facts_from
 from .profiles import Profile
 from .reader import Reader
-from .retries import Patience, with_retries
-from .tool_menu import legal_name, simplified
+from .repair.history import EncodedHistory, Turn
+from .repair.tool_calls import recover_calls
+from .repair.tool_schemas import legal_name, simplified
 from .wire_json import encode
 
 _CAP_FIELDS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
@@ -192,7 +191,7 @@ class Wire(ABC):
             failure.detail = f"turn thinking off to force a tool call: {said}"
 
     async def _attempt(self, request: Request, fields: dict[str, Any], emit: Emit) -> LLMResponse:
-        from .transport import post  # aiohttp is slow to import
+        from .http.transport import post  # aiohttp is slow to import
 
         field, cap = _cap(fields)
         if cap and self._output_cap:

@@ -10,7 +10,7 @@ import pytest
 from minimal_agents.contracts.errors import ConfigError, ModelError
 from minimal_agents.contracts.messages import Message
 from minimal_agents.contracts.model import Request
-from minimal_agents.providers.embedded import EmbeddedModel
+from minimal_agents.providers.embedded.model import EmbeddedModel
 from minimal_agents.providers.embedded.server import Server
 
 ASK = """
@@ -18,7 +18,7 @@ import asyncio, json, sys
 from minimal_agents.contracts.messages import Message
 from minimal_agents.contracts.model import Request
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.embedded import EmbeddedModel
+from minimal_agents.providers.embedded.model import EmbeddedModel
 from minimal_agents.threads import block_on
 
 tools = [ToolSpec("clock", "The time.", {"type": "object", "properties": {}})]

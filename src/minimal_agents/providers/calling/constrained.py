@@ -3,14 +3,16 @@
 import json
 import re
 import secrets
+from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
 from ...contracts.text import as_text
-from .doubts import doubt_about, must_call, this_turn
-from .grammar import action_schema
+from ...contracts.tools import ToolSpec
+from .answer_checks import doubt_about, must_call, this_turn
 from .prompt import (
     HOW_TO_CALL,
     as_conversation,
@@ -27,6 +29,10 @@ _CHARACTERS = re.compile(
     r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
     r"|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})*"
 )
+# Only structure is kept. Servers fail to turn many patterns and bounds into a grammar, and the
+# arguments are validated against the whole schema anyway before a tool runs.
+_LITERAL = ("type", "enum", "const", "required")
+_NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def rewrite(request: Request) -> Request:
@@ -101,3 +107,48 @@ class _AnswerStream:
             fresh, self._done = _decode(self._text, self._done or opening.end())
             if fresh:
                 self._emit(TextDelta(fresh, delta.step))
+
+
+def action_schema(tools: Sequence[ToolSpec], answer: dict[str, Any] | None) -> dict[str, Any]:
+    """With no `answer`, only a call is allowed."""
+    definitions: dict[str, Any] = {}
+
+    def embed(schema: dict[str, Any], prefix: str) -> Any:
+        """References start at the root, so definitions move there, under a prefix of their own."""
+        for name, part in (schema.get("$defs") or schema.get("definitions") or {}).items():
+            definitions[prefix + name] = _structure(part, prefix, schema)
+        return _structure(schema, prefix, schema)
+
+    actions = [
+        _object(tool={"const": tool.name}, arguments=embed(tool.parameters, f"tool{number}-"))
+        for number, tool in enumerate(tools)
+    ]
+    if answer is not None:
+        actions.append(_object(answer=embed(answer, "answer-")))
+    return {"anyOf": actions} | ({"$defs": definitions} if definitions else {})
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def _structure(schema: Any, prefix: str, root: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_structure(part, prefix, root) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        name = schema["$ref"].rpartition("/")[2]
+        known = name in (root.get("$defs") or root.get("definitions") or {})
+        return {"$ref": f"#/$defs/{prefix}{name}"} if known else {}
+    kept = {key: schema[key] for key in _LITERAL if key in schema}
+    kept |= {key: _structure(schema[key], prefix, root) for key in _NESTED if key in schema}
+    if "properties" in schema:
+        fields = schema["properties"].items()
+        kept["properties"] = {name: _structure(part, prefix, root) for name, part in fields}
+    return kept

@@ -10,7 +10,7 @@ from ...contracts.messages import Message, ToolCall
 from ...contracts.model import Request
 from ...contracts.text import as_text
 from ...contracts.tools import ToolExample, ToolSpec
-from .doubts import is_doubt
+from .answer_checks import is_doubt
 
 MAX_EXAMPLES = 15
 _LONGEST_REMINDER = 300  # characters

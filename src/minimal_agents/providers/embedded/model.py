@@ -1,17 +1,21 @@
 """The embedded model as a `Model`: fetched, loaded and served on first use."""
 
+import contextlib
+import hashlib
+import secrets
 import threading
 from importlib.util import find_spec
+from itertools import takewhile
 
+import msgspec
 from msgspec.structs import replace
 
 from ...contracts.errors import ConfigError
 from ...contracts.messages import LLMResponse, Message
-from ...contracts.model import Emit, Request
+from ...contracts.model import Emit, Model, Request
 from ...threads import in_thread
-from ..calling import check_calling, with_calling
-from ..chat_completions import ChatCompletions
-from .prefixes import prime
+from ..calling import as_sent, check_calling, with_calling
+from ..openai.chat_completions import ChatCompletions
 from .server import Server
 from .weights import cache_folder, locate
 
@@ -20,6 +24,7 @@ _MAX_TOKENS = 2048  # a small model that starts to repeat itself never stops
 
 _servers: dict[str, Server] = {}
 _loading = threading.Lock()
+_KEPT = 6  # each is about 100 MB
 
 
 class EmbeddedModel:
@@ -82,3 +87,46 @@ def _serve(source: str) -> Server:
         if str(path) not in _servers or not _servers[str(path)].running:
             _servers[str(path)] = Server(source, path, cache_folder() / "prefixes")
         return _servers[str(path)]
+
+
+async def prime(server: Server, model: Model, request: Request, calling: str) -> None:
+    """Leave the server holding this request's prefix: from disk, or by reading and saving it."""
+    opening = takewhile(lambda message: message.role == "system", request.messages)
+    prefix = as_sent(Request([*opening, Message("user", "")], request.tools), calling)
+    file = server.path.stat()
+    identity = (server.build, file.st_size, file.st_mtime_ns, prefix.messages, prefix.tools)
+    name = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:32]
+    if name in server.primed:
+        return
+    server.primed.add(name)
+    if not await in_thread(_restore, server, name):
+        await model.respond(
+            Request(prefix.messages, prefix.tools, {"max_tokens": 1}), lambda _: None
+        )
+        await in_thread(_save, server, name)
+
+
+def _restore(server: Server, name: str) -> bool:
+    try:
+        if (server.prefixes / name).exists():
+            server.call("/slots/0?action=restore", {"filename": name})
+            (server.prefixes / name).touch()
+            return True
+    except OSError:  # a damaged file only costs the time that it would have saved
+        pass
+    return False
+
+
+def _save(server: Server, name: str) -> None:
+    partial = server.prefixes / f"{secrets.token_hex(8)}.partial"
+    with contextlib.suppress(OSError):  # so does a full or read-only disk
+        server.prefixes.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            server.call("/slots/0?action=save", {"filename": partial.name})
+            partial.replace(server.prefixes / name)
+        finally:
+            partial.unlink(missing_ok=True)
+        for old in sorted(server.prefixes.iterdir(), key=lambda file: file.stat().st_mtime)[
+            :-_KEPT
+        ]:
+            old.unlink()

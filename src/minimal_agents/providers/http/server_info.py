@@ -5,9 +5,9 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from ..contracts.errors import ModelError
+from ...contracts.errors import ModelError
+from ..wire_json import decode
 from .endpoint import Endpoint
-from .wire_json import decode
 
 _SECONDS = 2
 _Ask = Callable[..., Awaitable[Any]]
@@ -22,7 +22,7 @@ async def facts_from(server: str, endpoint: Endpoint, model: str) -> Facts:
     """Whatever goes wrong here, the request that follows will report it better."""
     import aiohttp
 
-    from .connections import session
+    from .transport import session
 
     root = re.sub(r"(/v1)?(/chat/completions)?/*(\?.*)?$", "", endpoint.base_url, count=1)
 

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
-from ..contracts.messages import LLMResponse
-from ..contracts.model import Emit, Retrying
+from ...contracts.messages import LLMResponse
+from ...contracts.model import Emit, Retrying
 from .endpoint import Endpoint
 from .failures import Failure, explain, summarise
 

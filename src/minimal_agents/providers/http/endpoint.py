@@ -4,9 +4,9 @@ import ipaddress
 from functools import cached_property
 from urllib.parse import urlsplit
 
-from ..contracts.errors import ModelError
-from ..contracts.text import keep_secret
-from .profiles import site, vendor_at
+from ...contracts.errors import ModelError
+from ...contracts.text import keep_secret
+from ..profiles import site, vendor_at
 
 
 class Endpoint:

@@ -1,19 +1,20 @@
 """One HTTP attempt, for any wire format: post a body and feed the answer to a reader."""
 
 import asyncio
+import atexit
+import contextlib
 import os
+from collections.abc import AsyncGenerator
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 
-from ..contracts.messages import LLMResponse
-from .connections import session
+from ...contracts.messages import LLMResponse
+from ..reader import Reader
+from ..wire_json import decode, encode
 from .endpoint import Endpoint
 from .failures import Failure, classify
-from .reader import Reader
 from .retries import Patience
-from .sse import EventStream
-from .wire_json import decode
 
 MAX_REPLY_BYTES = 128 * 2**20
 _MAX_ERROR_BYTES = 2**18
@@ -21,6 +22,8 @@ _ONE_WRITE_BYTES = 2**16
 _PADDING = b"\xef\xbb\xbf \t\r\n"  # a byte order mark, or white space sent as a keep-alive
 _USAGE_SECONDS = 5  # usage follows the finish reason
 _HANG_UP_SECONDS = 0.25  # reading to the end lets the connection be used again
+_Pool = tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]
+_pools: dict[tuple[int, asyncio.AbstractEventLoop], _Pool] = {}  # a fork must not share sockets
 
 
 class _Blocks(aiohttp.Payload):
@@ -166,3 +169,87 @@ async def _read(
         reader.event(data)
     if not (reader.finished or reader.progress or "event-stream" in response.content_type) and held:
         raise classify(200, held[:1000].decode(errors="replace"), otherwise="unusable")
+
+
+class EventStream:
+    def __init__(self) -> None:
+        self._partial: list[bytes] = []
+        self._data: list[bytes] = []
+        self._after_cr = self._is_error = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if not chunk:
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        # Splitting bytes, not text, keeps U+2028 and its kin inside their JSON strings.
+        *lines, rest = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        if lines:
+            lines[0] = b"".join((*self._partial, lines[0]))
+            self._partial.clear()
+        self._partial.append(rest)
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].removeprefix(b" "))
+            elif line.startswith(b"error:"):  # older llama.cpp
+                events.append(_as_error(line[6:]))
+            elif line.startswith(b"event:"):
+                self._is_error = line[6:].strip() == b"error"
+            elif not line:
+                if data := b"\n".join(self._data).strip():
+                    events.append(_as_error(data) if self._is_error else data)
+                self._data, self._is_error = [], False
+        return events
+
+    def end(self) -> list[bytes]:
+        """A last event that lacks its blank line. It may be only the start of one."""
+        return self.feed(b"\n\n\n")
+
+
+def _as_error(data: bytes) -> bytes:
+    """So that a reader knows it for one, whatever it holds."""
+    return encode({"error": data.decode(errors="replace").strip()})
+
+
+async def session() -> aiohttp.ClientSession:
+    key = os.getpid(), asyncio.get_running_loop()
+    if key not in _pools:
+        _drop_abandoned()
+        client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
+        )
+        _pools[key] = client, _until_shutdown(key, client)
+        await anext(_pools[key][1])
+    return _pools[key][0]
+
+
+async def _until_shutdown(
+    key: tuple[int, asyncio.AbstractEventLoop], client: aiohttp.ClientSession
+) -> AsyncGenerator[None, None]:
+    # A loop has no hook for its end, but `asyncio.run` closes its suspended generators.
+    try:
+        yield
+    finally:
+        _pools.pop(key, None)
+        await client.close()
+
+
+def _drop_abandoned() -> None:
+    """On a loop that was closed by hand there is nothing to wait for, so one step closes all."""
+    for (_, loop), (_, keeper) in list(_pools.items()):
+        if loop.is_closed():
+            with contextlib.suppress(StopIteration, RuntimeError):
+                keeper.aclose().send(None)
+
+
+@atexit.register
+def _close_all() -> None:
+    _drop_abandoned()
+    for (pid, loop), (client, _) in list(_pools.items()):
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            if pid == os.getpid() and loop.is_running():
+                asyncio.run_coroutine_threadsafe(client.close(), loop).result(1)
+            elif pid == os.getpid():
+                loop.run_until_complete(client.close())

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..contracts.messages import Message
-from .tool_menu import legal_name
-from .wire_json import encode
+from ...contracts.messages import Message
+from ..wire_json import encode
+from .tool_schemas import legal_name
 
 _BLOCK_BYTES = 2**16
 _NO_RESULT = "No result was recorded for this call."

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ..contracts.messages import LLMResponse
-from ..contracts.model import ReasoningDelta, TextDelta
+from ...contracts.messages import LLMResponse
+from ...contracts.model import ReasoningDelta, TextDelta
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _CLOSE_ENDING_A_LINE = re.compile(r"</think>[ \t]*\r?\n")

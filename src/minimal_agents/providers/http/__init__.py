@@ -1,0 +1,1 @@
+"""The HTTP client of every wire format: endpoints, transport, failures and retries."""
