@@ -9,10 +9,10 @@ from minimal_agents import tool
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.tools import ToolContext
 from minimal_agents.paths import home
-from minimal_agents.tools.builtin import file_tools, snapshots
-from minimal_agents.tools.builtin.blobs import name_of
-from minimal_agents.tools.builtin.restoring import Restoration
-from minimal_agents.tools.builtin.workspace import Workspace
+from minimal_agents.tools.builtin import file_tools
+from minimal_agents.tools.builtin.files import snapshots
+from minimal_agents.tools.builtin.files.snapshots import Restoration, name_of
+from minimal_agents.tools.builtin.files.workspace import Workspace
 from tests.support.command import as_json, command
 from tests.support.ordinary_user import as_ordinary_user
 from tests.support.scripts import call, of_type, scripted
@@ -136,7 +136,7 @@ def test_without_git_tools_work_and_rewind_says_so(root, monkeypatch):
 def test_the_state_before_a_call_survives_a_crash(root):
     program = """if True:
         import asyncio, os
-        from minimal_agents.tools.builtin.snapshots import Snapshots, Workspace
+        from minimal_agents.tools.builtin.files.snapshots import Snapshots, Workspace
         async def main():
             async with Snapshots(Workspace(".")).around("k"):
                 os.rename("a", "b")

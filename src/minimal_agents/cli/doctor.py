@@ -18,8 +18,8 @@ from ..providers.calling import CALLINGS
 from ..runtime.accounts import price_of
 from ..threads import block_on
 from ..tools import Tool, ToolExample, tool
-from ..tools.builtin.sandbox import Sandbox
-from ..tools.builtin.workspace import Workspace
+from ..tools.builtin.files.workspace import Workspace
+from ..tools.builtin.shell.sandbox import Sandbox
 from .loading import Parts, load
 from .output import print_json, print_text, say
 from .settings import settings_for, store_for

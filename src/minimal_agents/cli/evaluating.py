@@ -22,7 +22,7 @@ from ..folder.toolbox import hidden
 from ..paths import resolved
 from ..stores.opening import open_store
 from ..threads import block_on
-from ..tools.builtin.workspace import Workspace
+from ..tools.builtin.files.workspace import Workspace
 from .loading import Parts, open_parts
 from .output import print_json, print_text, say
 from .settings import settings_for

@@ -18,7 +18,7 @@ from ..folder.toolbox import Toolbox, hidden, scan_tools, skill_places
 from ..memory import Memory
 from ..skills import SkillLoader
 from ..stores.opening import open_store
-from ..tools.builtin.workspace import Workspace
+from ..tools.builtin.files.workspace import Workspace
 from ..yaml_text import read_text
 from .output import say
 from .settings import memory_at

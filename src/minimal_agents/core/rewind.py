@@ -6,8 +6,8 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
 from ..contracts.store import Store
 from ..runtime.session_log import SessionLog
-from ..tools.builtin import snapshots
-from ..tools.builtin.restoring import Restoration
+from ..tools.builtin.files import snapshots
+from ..tools.builtin.files.snapshots import Restoration
 from ..tools.schema import brief
 
 

@@ -9,8 +9,8 @@ import regex
 from ..contracts import events as ev
 from ..contracts.text import as_text
 from ..contracts.tools import ToolError
-from ..tools.builtin import disk
-from ..tools.builtin.workspace import Workspace
+from ..tools.builtin.files import disk
+from ..tools.builtin.files.workspace import Workspace
 from .cases import Case, FileChecks, TextChecks
 
 _REGEX_SECONDS = 2

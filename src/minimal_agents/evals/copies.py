@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..contracts.errors import ConfigError
-from ..tools.builtin.disk import contents, holds_key
-from ..tools.builtin.workspace import Workspace
+from ..tools.builtin.files.disk import contents, holds_key
+from ..tools.builtin.files.workspace import Workspace
 
 MAX_ENTRIES, MAX_MEGABYTES = 20_000, 200
 

@@ -10,7 +10,7 @@ import msgspec
 
 from ..contracts.errors import ConfigError
 from ..contracts.tools import ToolError
-from ..tools.builtin.disk import as_text, read_bytes
+from ..tools.builtin.files.disk import as_text, read_bytes
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

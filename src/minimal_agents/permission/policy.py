@@ -73,8 +73,9 @@ def command_of(tool: Gated, arguments: Arguments) -> str | None:
 def _catching(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
     """A rule that fits the call, or any part of its command."""
     rules = [rule for rule in rules if rule.covers(tool)]
-    command = command_of(tool, arguments) if rules else None
-    calls = [arguments, *({**arguments, "command": c} for c in shell.suspects(command or ""))]
+    calls = [arguments]
+    if rules and (command := command_of(tool, arguments)):
+        calls += [{**arguments, "command": part} for part in shell.suspects(command)]
     return next((rule.text for rule in rules if any(map(rule.fits, calls))), "")
 
 

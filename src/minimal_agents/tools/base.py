@@ -2,8 +2,10 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any, get_args, get_origin
 
 from msgspec import Struct
 
@@ -20,7 +22,6 @@ from ..contracts.tools import (
 from ..threads import call_either
 from .results import to_failure, to_plain, to_response
 from .schema import Checker, Schema, brief
-from .signature import wants_context, wants_whole_dict
 
 _TYPE_NAMES = {
     "str": "string",
@@ -31,6 +32,8 @@ _TYPE_NAMES = {
     "dict": "object",
 }
 _OPENERS = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
+_DICT_NAMES = {"parameters", "params", "arguments", "args", "payload", "data", "p"}
+_CONTEXT = re.compile(r"\bToolContext\b")
 
 
 class ToolParameter(Struct):
@@ -220,6 +223,23 @@ class Tool:
 
 def as_example(example: ToolExample | dict[str, Any]) -> ToolExample:
     return example if isinstance(example, ToolExample) else ToolExample(to_plain(example))
+
+
+def wants_context(parameter: Parameter) -> bool:
+    hint = parameter.annotation
+    if isinstance(hint, str):  # not evaluated, so that an import under TYPE_CHECKING is enough
+        return bool(_CONTEXT.search(hint))
+    return hint is ToolContext or ToolContext in get_args(hint)
+
+
+def wants_whole_dict(parameter: Parameter) -> bool:
+    """Whether a lone parameter is meant to receive all of the arguments as one dict."""
+    hint = parameter.annotation
+    if hint is Parameter.empty:
+        return parameter.name in _DICT_NAMES
+    if isinstance(hint, str):
+        return hint.partition("[")[0] in ("dict", "Dict", "Mapping")
+    return (get_origin(hint) or hint) in (dict, Mapping)
 
 
 def _with_examples(schema: Schema, examples: Sequence[ToolExample]) -> Schema:

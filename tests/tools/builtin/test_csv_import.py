@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.tools.builtin import csv_import, database_tool
+from minimal_agents.tools.builtin import database_tool
+from minimal_agents.tools.builtin.data import csv_import
 
 
 @pytest.fixture(scope="module")

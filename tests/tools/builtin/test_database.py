@@ -4,7 +4,8 @@ from contextlib import closing
 import pytest
 
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.tools.builtin import database, database_tool
+from minimal_agents.tools.builtin import database_tool
+from minimal_agents.tools.builtin.data import database
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) "
 

@@ -9,7 +9,7 @@ from aiohttp import web
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.tools import ToolError
 from minimal_agents.tools.builtin import fetch_tool
-from minimal_agents.tools.builtin.allow_list import AllowList
+from minimal_agents.tools.builtin.web.allow_list import AllowList
 from minimal_agents.tools.direct import DirectContext
 
 

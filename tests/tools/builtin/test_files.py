@@ -4,7 +4,8 @@ import pytest
 
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.tools import ToolRegistry
-from minimal_agents.tools.builtin import file_tools, files
+from minimal_agents.tools.builtin import file_tools
+from minimal_agents.tools.builtin.files import tools as files
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from minimal_agents.contracts.tools import ToolError
 from minimal_agents.tools import ToolRegistry
 from minimal_agents.tools.builtin import file_tools
-from minimal_agents.tools.builtin.edits import diff, edited
-from minimal_agents.tools.builtin.workspace import Workspace
+from minimal_agents.tools.builtin.files.edits import diff, edited
+from minimal_agents.tools.builtin.files.workspace import Workspace
 from minimal_agents.tools.direct import DirectContext
 
 KEY = "-----BEGIN PRIVATE KEY-----\n" + "A" * 64

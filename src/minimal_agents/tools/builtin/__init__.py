@@ -1,11 +1,11 @@
 """The tools that come with the package."""
 
-from .calculator import CalculatorTool
-from .command import command_tool
-from .database import database_tool
-from .fetch import fetch_tool
-from .files import file_tools
-from .summary import summary_tool
+from .data.calculator import CalculatorTool
+from .data.database import database_tool
+from .data.summary import summary_tool
+from .files.tools import file_tools
+from .shell.command import command_tool
+from .web.fetch import fetch_tool
 
 __all__ = [
     "CalculatorTool",

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from ...contracts.tools import ToolError, ToolErrorCode, ToolExample, ToolResponse
-from ..base import Tool, ToolParameter
+from ....contracts.tools import ToolError, ToolErrorCode, ToolExample, ToolResponse
+from ...base import Tool, ToolParameter
 
 Number = Fraction | float
 

@@ -5,21 +5,24 @@ A call has a file KEY.open with the state before it, which becomes KEY.json with
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import os
+import shutil
 import stat
+import subprocess
 import time
 from collections.abc import AsyncIterator, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ...contracts.errors import ConfigError
-from ...contracts.tools import ToolError
-from ...paths import home
-from ...threads import in_thread
-from .blobs import Blobs, name_of
+from ....contracts.errors import ConfigError
+from ....contracts.tools import ToolError
+from ....paths import home
+from ....threads import in_thread
 from .disk import MAX_FILE_BYTES, contents, holds_key, replace_file, stamp
+from .edits import diff
 from .workspace import Workspace
 
 _BUDGET = {False: 2**30, True: 64 * 2**20}  # bytes copied at once, by whether git ignores them
@@ -180,10 +183,6 @@ def forget(keys: Iterable[str]) -> None:
     blobs().keep_only({content for kind, _, content in entries if kind == "file"})
 
 
-def blobs() -> Blobs:
-    return Blobs(_folder() / "git")
-
-
 def _changes(key: str) -> list[Any]:
     """After a crash, what changed later than the call's last sign of life is not its work."""
     done: list[Any] = _load(key, "json") or []
@@ -222,3 +221,170 @@ def _save(key: str, ending: str, value: Any) -> None:
 def _load(key: str, ending: str) -> Any:
     path = _file(key, ending)
     return json.loads(path.read_bytes()) if path.exists() else None
+
+
+class Restoration:
+    """A plan. Making one changes nothing."""
+
+    def __init__(self, changes: Iterable[Change]) -> None:
+        self.steps: dict[Path, tuple[Entry, Entry]] = {}  # what is there, and what should be
+        self.kept: list[Path] = []
+        self.lost: dict[Path, str] = {}  # with the reason
+        histories: dict[Path, list[Change]] = {}
+        for change in changes:
+            histories.setdefault(change.path, []).append(change)
+        for path, history in sorted(histories.items()):
+            self._plan(path, history)
+        files = {e for step in self.steps.values() for e in step if e.kind == "file"}
+        self._copies = blobs().get(entry.content for entry in files)
+        for path, (now, goal) in reversed(list(self.steps.items())):
+            if any(e.kind == "file" and e.content not in self._copies for e in (now, goal)):
+                self.lost[path] = "there is no copy (copies need git to be installed)"
+                del self.steps[path]
+            elif now.kind == "folder" != goal.kind and not self._empties(path):
+                self.kept.append(path)
+                del self.steps[path]
+
+    def _plan(self, path: Path, history: list[Change]) -> None:
+        goal = now = _look(path)
+        for _, before, after in reversed(history):
+            if goal == history[0].before and goal != after:
+                break  # already undone
+            # An uncopied file is never removed: it may be the only copy of one that was moved.
+            if "uncopied" in (before.kind, after.kind):
+                self.lost[path] = "it was not copied (too large, secret or special)"
+                break
+            if goal not in (before, after):
+                self.kept.append(path)
+                break
+            goal = before
+        if goal != now:
+            self.steps[path] = now, goal
+
+    def _empties(self, folder: Path) -> bool:
+        return os.access(folder, os.R_OK) and all(child in self.steps for child in folder.iterdir())
+
+    def diff(self) -> str:
+        parts = []
+        for path, (now, goal) in self.steps.items():
+            if "file" in (now.kind, goal.kind) and now.content != goal.content:
+                parts.append(diff(str(path), *(self._copies.get(e.content) for e in (now, goal))))
+            else:
+                parts.append(f"{path}: {_describe(now)} becomes {_describe(goal)}\n")
+        return "".join(parts)
+
+    def apply(self) -> None:
+        """Clear from the leaves up and rebuild from the top down, with folders unlocked."""
+        passes = (_unlock, reversed), (_clear, reversed), (self._build, iter), (_lock, reversed)
+        for action, paths in passes:
+            for path in paths(list(self.steps)):
+                try:
+                    action(path, *self.steps[path])
+                except OSError as error:
+                    self.lost[path] = error.strerror or str(error)
+                    del self.steps[path]
+
+    def _build(self, path: Path, now: Entry, goal: Entry) -> None:
+        if _behind_link(path) and goal != ABSENT:
+            raise OSError("its folder is now a link")
+        if goal.kind == "file":
+            replace_file(path, self._copies[goal.content], goal.mode)
+        elif goal.kind == "link":
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(goal.content)
+        elif goal.kind == "folder":
+            path.mkdir(parents=True, exist_ok=True)
+
+
+def _unlock(path: Path, now: Entry, goal: Entry) -> None:
+    if _look(path) != now:
+        raise OSError("it changed during the rewind")
+    if now.kind == "folder" and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+        path.chmod(now.mode | 0o700)
+
+
+def _clear(path: Path, now: Entry, goal: Entry) -> None:
+    if now.kind == "folder" != goal.kind:
+        path.rmdir()
+    elif now.kind == "link" or now.kind == "file" != goal.kind:
+        path.unlink()
+
+
+def _lock(path: Path, now: Entry, goal: Entry) -> None:
+    if goal.kind == "folder":
+        path.chmod(goal.mode)
+
+
+def _look(path: Path) -> Entry:
+    if _behind_link(path) or not os.path.lexists(path):
+        return ABSENT
+    return examine(path, path.lstat(), MAX_FILE_BYTES)[0]
+
+
+def _behind_link(path: Path) -> bool:
+    return Path(os.path.realpath(path.parent)) != path.parent
+
+
+def _describe(entry: Entry) -> str:
+    details = {"absent": "nothing", "link": f"a link to {entry.content}"}
+    return details.get(entry.kind, f"a {entry.kind} of mode {entry.mode:o}")
+
+
+def name_of(raw: bytes) -> str:
+    return hashlib.sha1(b"blob %d\0%b" % (len(raw), raw), usedforsecurity=False).hexdigest()
+
+
+class Blobs:
+    """Where git is missing or fails, nothing is stored, and `get` finds nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def put(self, contents: list[bytes]) -> bool:
+        if contents and not (self._folder / "objects").exists():
+            self._git("init", "--bare", "--template=")
+        stream = b"".join(b"blob\ndata %d\n%b\n" % (len(raw), raw) for raw in contents)
+        return not contents or self._git("fast-import", "--quiet", feed=stream) is not None
+
+    def get(self, names: Iterable[str]) -> dict[str, bytes]:
+        reply = self._git("cat-file", "--batch", feed=_lines(names)) or b""
+        found, position = {}, 0
+        while (end := reply.find(b"\n", position)) > 0:
+            name, *_, size = reply[position:end].decode().split()
+            position = end + 1
+            if size.isdecimal():
+                found[name] = reply[position : position + int(size)]
+                position += int(size) + 1
+        return found
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        known = self._git("cat-file", "--batch-check=%(objectname)", feed=_lines(names))
+        if known is None:
+            return
+        present = _lines(line for line in known.decode().splitlines() if " " not in line)
+        if pack := self._git("pack-objects", "-q", "objects/pack/pack", feed=present):
+            for path in self._folder.glob("objects/*/*"):
+                if pack.decode().strip() not in path.name:
+                    path.chmod(0o600)  # Windows deletes no read-only file
+                    path.unlink()
+
+    def _git(self, *arguments: str, feed: bytes = b"") -> bytes | None:
+        env = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}
+        env |= {"GIT_DIR": ".", "GIT_CONFIG_NOSYSTEM": "1", "GIT_DEFAULT_HASH": "sha1"}
+        # A relative answer would be a program in the current folder, which the model can write.
+        if os.path.isabs(git := shutil.which("git") or ""):
+            with contextlib.suppress(OSError, subprocess.CalledProcessError):
+                self._folder.mkdir(exist_ok=True)
+                command = [git, "-c", "core.compression=1", *arguments]
+                return subprocess.run(
+                    command, input=feed, cwd=self._folder, env=env, capture_output=True, check=True
+                ).stdout
+        return None
+
+
+def blobs() -> Blobs:
+    return Blobs(_folder() / "git")
+
+
+def _lines(names: Iterable[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode()

@@ -6,8 +6,8 @@ import re
 import stat
 from pathlib import Path
 
-from ...contracts.tools import ToolError, ToolErrorCode
-from .encoding import decode
+from ....contracts.tools import ToolError, ToolErrorCode
+from ..encoding import decode
 
 MAX_FILE_BYTES = 32 * 2**20
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[\w+/]{40}|[\w-]+: )")

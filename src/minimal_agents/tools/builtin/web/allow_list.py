@@ -6,8 +6,8 @@ from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 
 from yarl import URL
 
-from ...contracts.errors import ConfigError
-from ...contracts.tools import ToolError, ToolErrorCode
+from ....contracts.errors import ConfigError
+from ....contracts.tools import ToolError, ToolErrorCode
 
 _NAME = re.compile(r"([\w-]+\.)*(?!0x)[a-z][\w-]*")  # not 127.1 or 0x7f000001
 _LOCAL_NAME = re.compile(r"[^.]+|.+\.(localhost|local|internal|lan|home\.arpa)")

@@ -3,8 +3,8 @@
 import difflib
 import re
 
-from ...contracts.tools import ToolError, ToolErrorCode
-from .encoding import decode
+from ....contracts.tools import ToolError, ToolErrorCode
+from ..encoding import decode
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")

@@ -6,10 +6,10 @@ import textwrap
 from decimal import Decimal
 from typing import Any
 
-from ...contracts.text import as_text
-from ...contracts.tools import ToolContext, ToolError, ToolErrorCode
-from ..base import Tool
-from ..function import tool
+from ....contracts.text import as_text
+from ....contracts.tools import ToolContext, ToolError, ToolErrorCode
+from ...base import Tool
+from ...function import tool
 
 _PART = 8_000  # characters in one model call
 _MAX_CHARACTERS = 64_000

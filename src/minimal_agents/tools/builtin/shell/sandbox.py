@@ -7,15 +7,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from ... import paths
-from ...contracts.tools import ToolError, ToolErrorCode
-from . import toolchains
-from .toolchains import real
-from .workspace import Workspace
+from .... import paths
+from ....contracts.tools import ToolError, ToolErrorCode
+from ..files.workspace import Workspace
 
 # No --new-session: the caller starts one, and a second would leave the group that it kills.
 _ISOLATION = ("--unshare-all", "--die-with-parent", "--cap-drop", "ALL")
@@ -28,6 +26,22 @@ _GIT_LAYOUT = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _MAX_MOUNTS = 2_000  # bubblewrap takes 9,000 arguments
+
+_SYSTEM = "usr bin sbin lib lib32 lib64 nix/store"
+# By name, because the rest of /etc holds passwords and keys, which root can read.
+_ETC = (
+    "alternatives ld.so.* passwd group nsswitch.conf hosts resolv.conf localtime timezone "
+    "os-release protocols services mime.types magic terminfo fonts java* python3* perl "
+    "ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates pki/ca-trust pki/tls/certs "
+    "pki/tls/cert.pem crypto-policies"
+)
+_UNDER_HOME = (
+    ".local/lib .local/share/mise/installs .rustup/toolchains .rustup/settings.toml "
+    ".cargo/registry go/pkg/mod"
+)
+_INSTALLED = "bin sbin lib lib64 libexec include share pyvenv.cfg ssl/cacert.pem ssl/cert.pem"
+_SHIMMED = "bin libexec plugins installs versions version pyenv.d rbenv.d"
+_MAX_LINKS = 40
 
 
 class Sandbox:
@@ -53,12 +67,12 @@ class Sandbox:
 
     @cached_property
     def _program(self) -> str:
-        folders = os.pathsep.join(map(str, toolchains.search_path(self._root)))
+        folders = os.pathsep.join(map(str, _search_path(self._root)))
         return shutil.which("bwrap", path=folders) or ""
 
     @cached_property
     def _toolchains(self) -> tuple[set[Path], set[Path]]:
-        return self._locate([*toolchains.system(), *toolchains.on_path(self._root)])
+        return self._locate([*_system_paths(), *_installed_programs(self._root)])
 
     def _locate(self, wanted: Iterable[Path]) -> tuple[set[Path], set[Path]]:
         """Real paths, so that a mask has one place to cover, and the links that lead to them."""
@@ -68,7 +82,7 @@ class Sandbox:
             too_wide = home.is_relative_to(place) or self._root.is_relative_to(place)
             if os.path.exists(place) and (not too_wide or place == Path("/usr")):
                 places.add(place)
-                links.update(toolchains.links_to(path))
+                links.update(_links_to(path))
         return _outermost(p for p in places if not p.is_relative_to(self._root)), links
 
     def prepare(self, cleanup: contextlib.ExitStack) -> list[str]:
@@ -83,7 +97,7 @@ class Sandbox:
         # A hidden folder around the workspace hides only the neighbours.
         around = {p for p in map(real, named) if p in root.parents}
         hidden = _outermost(p for p in map(real, named) if p not in around and os.path.exists(p))
-        places, links = self._locate([*toolchains.for_project(root), *self._visible])
+        places, links = self._locate([*_project_interpreter(root), *self._visible])
         places = _outermost(p for p in places | self._toolchains[0] if not _under(p, hidden))
         locked = {
             p for p in map(real, read_only) if p.is_relative_to(root) and not _under(p, hidden)
@@ -99,7 +113,7 @@ class Sandbox:
         mounts: dict[Path, list[str | Path]] = {
             p: ["--tmpfs"] for p in (Path("/tmp"), home) if p.parent != p and not _under(p, visible)
         }
-        for link in links | self._toolchains[1] | set(toolchains.links_to(Path.home())):
+        for link in links | self._toolchains[1] | set(_links_to(Path.home())):
             if not _under(link, visible | hidden):
                 mounts[link] = ["--symlink", os.readlink(link)]
         # A mount point cannot be renamed, so no protected path can be moved from under its rule.
@@ -168,3 +182,85 @@ def _stand_in(path: Path) -> str:
         return _NOTICE
     kept = _GIT_LAYOUT.findall(path.read_text("utf-8", "replace"))
     return _NOTICE + "".join(f"{line}]\n" if line[0] == "[" else f"{line}\n" for line in kept)
+
+
+def _system_paths() -> list[Path]:
+    return [*_matches(Path("/"), _SYSTEM), *_matches(Path("/etc"), _ETC)]
+
+
+def _installed_programs(root: Path) -> list[Path]:
+    """What the running interpreter and the programs on PATH are made of."""
+    found = [*_matches(Path.home(), _UNDER_HOME), *_python(Path(sys.executable))]
+    folders = {Path(sys.executable).parent, *_search_path(root)}
+    for folder in list(folders):
+        found.append(folder)
+        if real(folder) not in (Path("/usr/bin"), Path("/usr/sbin")):
+            links = [e for e in folder.glob("*") if os.path.islink(e) and os.path.isfile(e)]
+            found += links
+            folders.update(real(link).parent for link in links)
+    for folder in folders:
+        prefix = folder.parent
+        # Beside ~/bin and ~/.local/bin lie personal files, not the rest of an installation.
+        if root.is_relative_to(real(prefix)) or prefix in (Path.home(), Path.home() / ".local"):
+            continue
+        if folder.name == "shims":
+            found += _matches(prefix, _SHIMMED)
+        elif folder.name in ("bin", "sbin") and not real(prefix).is_relative_to(root):
+            found += [*_matches(prefix, _INSTALLED), *_python(folder / "python")]
+    return found
+
+
+def _search_path(root: Path) -> list[Path]:
+    """The folders on PATH that no command can have written to."""
+    folders = [Path(entry) for entry in os.get_exec_path() if os.path.isabs(entry)]
+    return [
+        folder
+        for folder in folders
+        if os.path.isdir(folder)
+        and not any(step.is_relative_to(root) for step in (*_links_to(folder), real(folder)))
+    ]
+
+
+def project_programs(root: Path) -> list[Path]:
+    return _matches(root, ".venv/bin venv/bin .venv/Scripts venv/Scripts node_modules/.bin")
+
+
+def _project_interpreter(root: Path) -> list[Path]:
+    """The interpreter behind the workspace's virtual environment."""
+    return [
+        path
+        for folder in project_programs(root)
+        for path in _python(folder / "python")
+        if not real(path).is_relative_to(root)
+    ]
+
+
+def real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _links_to(path: Path) -> Iterator[Path]:
+    """Every symbolic link that is followed on the way to a path."""
+    for _ in range(_MAX_LINKS):
+        link = next((p for p in (*reversed(path.parents), path) if os.path.islink(p)), None)
+        if link is None:
+            return
+        yield real(link.parent) / link.name
+        path = link.parent / os.readlink(link) / path.relative_to(link)
+
+
+def _python(program: Path) -> list[Path]:
+    # A command can point the link anywhere, so only a true Python installation is believed.
+    folder = real(program).parent
+    if folder.name != "bin" or not _matches(folder.parent, "lib*/python3*/os.py lib/pypy3*/os.py"):
+        return []
+    if folder.parent in (Path.home(), Path.home() / ".local"):
+        return [program, folder, folder.parent / "lib"]
+    return [program, *_matches(folder.parent, _INSTALLED)]
+
+
+def _matches(folder: Path, patterns: str) -> list[Path]:
+    try:
+        return [path for pattern in patterns.split() for path in folder.glob(pattern)]
+    except OSError:
+        return []

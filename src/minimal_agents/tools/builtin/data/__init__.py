@@ -1,0 +1,1 @@
+"""Tools for databases, CSV files, summaries and arithmetic."""

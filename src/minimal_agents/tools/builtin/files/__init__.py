@@ -1,0 +1,1 @@
+"""File tools, the workspace that confines them, and the snapshots that undo their changes."""

@@ -1,0 +1,1 @@
+"""The command tool and its sandbox."""
