@@ -86,8 +86,8 @@ def facts():
         yield from (f"YAML {kind.__name__}: {field.name}" for field in dataclasses.fields(kind))
     for kind in get_args(AnyEvent):
         yield from (f"event {kind.__struct_config__.tag}: {f}" for f in kind.__struct_fields__)
-    desk = app.Desk(AgentBase("a", "m"))
-    for route in app._operations(app.Api(desk), app.OpenAIRoute(desk)):
+    service = app.Service(AgentBase("a", "m"))
+    for route in app._operations(app.Api(service), app.OpenAIRoute(service)):
         inputs = ["", *route.options, *getattr(route.body, "__struct_fields__", ())]
         yield from (f"{route.method} {route.path} {given}".strip() for given in inputs)
 

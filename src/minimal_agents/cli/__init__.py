@@ -12,8 +12,7 @@ from pathlib import Path
 from ..contracts.errors import AgentError, ConfigError
 from .arguments import parser, script_parser
 
-_RUN_TOOLS = ("running", "evaluating", "doctor")
-_CHAT = ("chat", "agent_script")
+_RUN_TOOLS = ("run", "eval", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,23 +23,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def folder_main(folder: Path, argv: Sequence[str] | None = None) -> int:
     """What an agent folder's agent.py does when it is run."""
-    return _execute(script_parser().parse_args(argv, argparse.Namespace(folder=folder)))
+    arguments = script_parser().parse_args(argv, argparse.Namespace(folder=folder))
+    arguments.command = "eval:run" if arguments.test else "chat:run"
+    arguments.file = folder / "cases.yaml"
+    return _execute(arguments)
 
 
 def _execute(arguments: argparse.Namespace) -> int:
+    from .output import report_error, stdout_reserved  # after parsing, so that `--help` is quick
+
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     module, _, function = arguments.command.partition(":")
+    path = "chat.conversation" if module == "chat" else f"commands.{module}"
     try:
-        command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
-        with _apart_from_tools(module):
+        command = getattr(importlib.import_module(f"{__name__}.{path}"), function)
+        may_chat = "go_on" in arguments  # `chat` and agent.py draw on the terminal's own stdout
+        reserve = not sys.stdout.isatty() if may_chat else module in _RUN_TOOLS
+        with stdout_reserved() if reserve else contextlib.nullcontext():
             code: int = command(arguments)
         sys.stdout.flush()
         return code
     except AgentError as error:
-        from .output import report_error
-
         report_error(error, arguments)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
@@ -52,11 +57,3 @@ def _execute(arguments: argparse.Namespace) -> int:
         print(f"Error: {error}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # it may be stdout's fault
         return 1
-
-
-def _apart_from_tools(module: str) -> contextlib.AbstractContextManager[None]:
-    from .output import stdout_reserved
-
-    if module in _RUN_TOOLS or (module in _CHAT and not sys.stdout.isatty()):
-        return stdout_reserved()
-    return contextlib.nullcontext()

@@ -20,7 +20,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
     command = functools.partial(_command, commands)
 
-    run = command("run", "running:run", "Work on a task.", id=False)
+    run = command("run", "run:run", "Work on a task.", id=False)
     run.add_argument("task", metavar="TASK")
     run.add_argument("--session", metavar="ID", help="continue or name a session")
     run.add_argument("--skill", metavar="NAME", help="use this skill")
@@ -34,13 +34,13 @@ def parser() -> argparse.ArgumentParser:
     _conversation(chat)
     _agent(chat)
 
-    serve = command("serve", "serving:serve", "Serve a page, an API and MCP.", id=False)
+    serve = command("serve", "serve:serve", "Serve a page, an API and MCP.", id=False)
     serve.add_argument("--port", type=int, default=8765, metavar="N", help="default: 8765")
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     summary = "a name by which clients reach this server (repeatable)"
     serve.add_argument("--allow-host", action="append", default=[], metavar="NAME", help=summary)
     serve.add_argument("--stdio", action="store_true", help="speak only MCP, on stdin and stdout")
-    worker = command("worker", "working:work", "Run sessions that Temporal hands out.", id=False)
+    worker = command("worker", "worker:work", "Run sessions that Temporal hands out.", id=False)
     worker.add_argument("--jobs", type=_count, default=50, metavar="N", help="sessions at once")
     for sub, address in ((serve, None), (worker, "127.0.0.1:7233")):
         summary = f"Temporal's address (default: {address or 'none, and runs stay here'})"
@@ -48,42 +48,42 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--queue", metavar="NAME", help="default: the agent's name")
         _agent(sub)
 
-    _overrides(command("resume", "running:resume", "Go on with a run that was cut short."))
-    approve = command("approve", "running:approve", "Say yes to a pending question, and go on.")
+    _overrides(command("resume", "run:resume", "Go on with a run that was cut short."))
+    approve = command("approve", "run:approve", "Say yes to a pending question, and go on.")
     approve.add_argument("--answer", default="", metavar="TEXT", help="if it asks for words")
-    deny = command("deny", "running:deny", "Say no to a pending question, and go on.")
+    deny = command("deny", "run:deny", "Say no to a pending question, and go on.")
     deny.add_argument("--reason", default="", metavar="TEXT", help="passed on to the model")
     for sub in (approve, deny):
         sub.add_argument("--step", help="which question (default: the first)")
 
-    command("cancel", "reading:cancel", "Give up a run that waits, failed or was cut short.")
+    command("cancel", "manage:cancel", "Give up a run that waits, failed or was cut short.")
 
-    command("sessions", "reading:sessions", "List sessions, the latest first.", id=False)
-    show = command("show", "reading:show", "Print a session's log.")
+    command("sessions", "show:sessions", "List sessions, the latest first.", id=False)
+    show = command("show", "show:show", "Print a session's log.")
     show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")
     show.add_argument("--tokens", action="store_true", help="that request's size, by source")
     show.add_argument("--case", action="store_true", help="the session as a case for `eval`")
-    _overrides(command("replay", "running:replay", "Check today's agent against a session's log."))
-    fork = command("fork", "reading:fork", "Branch a session, and print the new id.")
+    _overrides(command("replay", "run:replay", "Check today's agent against a session's log."))
+    fork = command("fork", "manage:fork", "Branch a session, and print the new id.")
     fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
-    rewind = command("rewind", "rewinding:run", "Take files and conversation back together.")
+    rewind = command("rewind", "manage:rewind", "Take files and conversation back together.")
     rewind.add_argument(
         "--to", type=int, metavar="N", help="the last event to keep (default: undo the last task)"
     )
     rewind.add_argument("--yes", action="store_true", help="do not ask first")
-    command("delete", "reading:delete", "Remove a session and its artifacts for good.")
+    command("delete", "manage:delete", "Remove a session and its artifacts for good.")
 
     doctor = command("doctor", "doctor:run", "Check the setup, and test the model.", id=False)
     _places(doctor)
     _overrides(doctor)
 
-    init = command("init", "folders:init", "Write a working agent into a folder.", id=False)
+    init = command("init", "folder:init", "Write a working agent into a folder.", id=False)
     init.add_argument("path", metavar="DIR")
     for name in ("tools", "skills"):
         summary = f"List the {name} that load, and those that do not."
-        _places(command(name, f"folders:{name}", summary, id=False))
+        _places(command(name, f"folder:{name}", summary, id=False))
     _memory(commands.add_parser("memory", help="List, add, confirm and forget what is remembered."))
-    _evals(command("eval", "evaluating:run", "Run a file of test cases.", id=False))
+    _evals(command("eval", "eval:run", "Run a file of test cases.", id=False))
     return top
 
 
@@ -91,7 +91,7 @@ def _memory(top: argparse.ArgumentParser) -> None:
     actions = top.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def action(name: str, function: str, summary: str) -> argparse.ArgumentParser:
-        sub = _command(actions, name, f"remembering:{function}", summary, id=False)
+        sub = _command(actions, name, f"memory:{function}", summary, id=False)
         sub.add_argument("--workspace", metavar="DIR", default=".", help="the project (default .)")
         return sub
 
@@ -144,7 +144,7 @@ def _command(
 
 def script_parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(description="Chat with this folder's agent.", allow_abbrev=False)
-    top.set_defaults(command="agent_script:main", json=False, store=None, workspace=None)
+    top.set_defaults(json=False, store=None, workspace=None)
     _conversation(top)
     top.add_argument("--mcp", action="store_true", help="connect the MCP servers")
     top.add_argument("--test", action="store_true", help="run cases.yaml, with the servers")

@@ -1,10 +1,11 @@
 """What the command gives an agent: tools, servers, skills, memory and the workspace's notes."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 from ..contracts.errors import ConfigError
 from ..contracts.store import Store
@@ -22,12 +23,12 @@ from ..tools.builtin.files.workspace import Workspace
 from ..yaml_text import read_text
 from .output import say
 from .settings import memory_at
-from .tracing import traced
 
 if TYPE_CHECKING:
     from ..mcp import Connections
 
 _MAX_INSTRUCTIONS = 32_000  # characters
+_OTEL_ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,12 @@ def open_parts(
 @contextlib.contextmanager
 def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterator[AgentBase]:
     with open_parts(settings, store, connect) as parts:
-        yield traced(parts.agent())
+        agent = parts.agent()
+        if provider := _tracer_provider():
+            from ..telemetry import instrument
+
+            instrument(agent, provider)
+        yield agent
 
 
 def skills_for(settings: Settings) -> SkillLoader:
@@ -115,3 +121,22 @@ def _instructions(settings: Settings, store: Store) -> str:
     if len(text) > _MAX_INSTRUCTIONS:
         say(f"Warning: only the first {_MAX_INSTRUCTIONS:,} characters of AGENTS.md are used.")
     return text[:_MAX_INSTRUCTIONS].strip()
+
+
+@cache
+def _tracer_provider() -> Any:
+    """Export spans to where the standard OpenTelemetry variables say. None if they are unset."""
+    if not any(map(os.getenv, _OTEL_ENDPOINTS)) or os.getenv("OTEL_TRACES_EXPORTER") == "none":
+        return None
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:
+        say('Warning: no spans are sent. They need: pip install "minimal-agents[otel]"')
+        return None
+    service = {"service.name": os.environ.get("OTEL_SERVICE_NAME", "minimal-agents")}
+    provider = TracerProvider(resource=Resource.create(service))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    return provider

@@ -79,5 +79,5 @@ def print_json(value: Any, indent: int | None = None) -> None:
 def report_error(error: AgentError, arguments: Namespace) -> None:
     text = redact(str(error))
     say(f"Error: {text}")
-    if arguments.json and arguments.command.startswith("running:"):
+    if arguments.json and arguments.command.startswith("run:"):
         print_json(Result("failed", text, arguments.session or "", Usage()).to_dict())

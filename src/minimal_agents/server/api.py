@@ -15,8 +15,8 @@ from ..contracts.messages import Usage
 from ..contracts.result import Result
 from ..core import Session
 from ..runtime.requests import PastRequest
-from .desk import Desk
 from .replies import data, idempotency_key, read, reply, stream
+from .service import Service
 
 _QUIET_SPELLS = 50  # between keep-alives
 
@@ -40,7 +40,7 @@ class Fork(Struct, forbid_unknown_fields=True):
     at: Annotated[int, Meta(ge=1, description="The last event to keep.")] | None = None
 
 
-class Standing(Struct, kw_only=True):
+class SessionStatus(Struct, kw_only=True):
     """A session, by its latest run. `status` is a result's, or `running`."""
 
     id: str
@@ -51,29 +51,32 @@ class Standing(Struct, kw_only=True):
     writable: bool = True
 
 
+SessionStatus.__name__ = "Standing"  # the schema's released name, which generated clients use
+
+
 class Api:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     async def sessions(self, request: Request) -> Response:
         """List sessions, the latest first."""
         return reply(
-            self._desk.store.sessions()[: _number(request.query_params.get("limit", "200"))]
+            self._service.store.sessions()[: _number(request.query_params.get("limit", "200"))]
         )
 
     async def start(self, request: Request) -> Response:
         """Start a session with its first input."""
         key = idempotency_key(request)
         id = hashlib.sha256(key.encode()).hexdigest()[:16] if key else None
-        return await self._input(request, self._desk.agent.session(id))
+        return await self._input(request, self._service.agent.session(id))
 
     async def input(self, request: Request) -> Response:
         """Send input to a session, which is made if it is new."""
-        return await self._input(request, self._desk.agent.session(request.path_params["id"]))
+        return await self._input(request, self._service.agent.session(request.path_params["id"]))
 
-    async def standing(self, request: Request) -> Response:
-        """How a session stands."""
-        return self._standing(self._session(request))
+    async def status(self, request: Request) -> Response:
+        """The status of a session's latest run."""
+        return self._status_reply(self._session(request))
 
     async def approve(self, request: Request) -> Response:
         """Say yes to a pending question."""
@@ -89,15 +92,15 @@ class Api:
 
     async def cancel(self, request: Request) -> Response:
         """Stop the run, or withdraw its questions."""
-        await self._desk.cancel(session := self._session(request))
-        return self._standing(session)
+        await self._service.cancel(session := self._session(request))
+        return self._status_reply(session)
 
     async def fork(self, request: Request) -> Response:
         """Branch a session. The branch does nothing until it is resumed or given input."""
         branch = self._session(request).fork((await read(request, Fork)).at)
         if not branch.result:  # an open run would be picked up at the next start
             branch.cancel()
-        return self._standing(branch, 201)
+        return self._status_reply(branch, 201)
 
     async def events(self, request: Request) -> Response:
         """The log after `Last-Event-ID`, then live events and deltas until the run rests."""
@@ -106,7 +109,7 @@ class Api:
 
         async def lines() -> AsyncIterator[bytes]:
             quiet = 0
-            async for item in self._desk.follow(session, after, query.get("follow") == "true"):
+            async for item in self._service.follow(session, after, query.get("follow") == "true"):
                 if item is None:
                     if quiet % _QUIET_SPELLS == 0:
                         yield b": waiting\n\n"
@@ -124,12 +127,12 @@ class Api:
         return reply(PastRequest(session.events(), number, session.id).to_dict())
 
     def _session(self, request: Request) -> Session:
-        return self._desk.session(request.path_params["id"])
+        return self._service.session(request.path_params["id"])
 
     async def _input(self, request: Request, session: Session) -> Response:
         given = await read(request, Input)
         options = {"skill": given.skill, "skill_args": given.text} if given.skill else {}
-        started = await self._desk.submit(session, given.text, options, idempotency_key(request))
+        started = await self._service.submit(session, given.text, options, idempotency_key(request))
         return await self._accepted(session, started, given.wait)
 
     async def _answer(self, request: Request, approved: bool) -> Response:
@@ -141,27 +144,27 @@ class Api:
         self, session: Session, answer: ev.HumanAnswered | None, wait: bool
     ) -> Response:
         try:
-            await self._desk.answer(session, answer)
+            await self._service.answer(session, answer)
         except ConfigError as error:  # the request is sound, but the session has moved on
             raise SessionBusy(str(error)) from None
         return await self._accepted(session, session._log.state().run.started, wait)
 
     async def _accepted(self, session: Session, started: ev.RunStarted, wait: bool) -> Response:
         if not wait:
-            return self._standing(session, 202)
-        return reply(_of(await self._desk.outcome(session, started)))
+            return self._status_reply(session, 202)
+        return reply(_of(await self._service.outcome(session, started)))
 
-    def _standing(self, session: Session, status: int = 200) -> Response:
-        fault = self._desk.fault_of(session.id)
-        standing = Standing(id=session.id, status="failed" if fault else "running", text=fault)
-        standing = _of(result) if (result := session.result) else standing
-        standing.writable = self._desk.is_ours(session)
-        return reply(standing, status)
+    def _status_reply(self, session: Session, code: int = 200) -> Response:
+        fault = self._service.fault_of(session.id)
+        status = SessionStatus(id=session.id, status="failed" if fault else "running", text=fault)
+        status = _of(result) if (result := session.result) else status
+        status.writable = self._service.is_ours(session)
+        return reply(status, code)
 
 
-def _of(result: Result) -> Standing:
+def _of(result: Result) -> SessionStatus:
     fields = ("status", "text", "pending", "usage")
-    return Standing(id=result.session, **{name: getattr(result, name) for name in fields})
+    return SessionStatus(id=result.session, **{name: getattr(result, name) for name in fields})
 
 
 def _number(text: str) -> int:

@@ -18,13 +18,13 @@ from ..contracts.model import Delta
 from ..contracts.store import SessionInfo
 from ..contracts.text import keep_secret
 from ..core import AgentBase
-from .api import Answer, Api, Fork, Input, Resume, Standing
-from .desk import Desk
+from .api import Answer, Api, Fork, Input, Resume, SessionStatus
 from .guard import Guard
 from .mcp_route import mcp_server
 from .openai_route import Completion, OpenAIRoute
 from .openapi import Operation, document
 from .replies import failure, reply
+from .service import Service
 
 _PAGE = {path.name: path for path in Path(__file__).with_name("page").iterdir()}
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -38,25 +38,25 @@ _PAGE_HEADERS = {
 
 def create_app(agent: AgentBase, *, token: str, hosts: Collection[str] = ()) -> Starlette:
     """An ASGI app. It answers to loopback names and to `hosts`, given the bearer `token`."""
-    return app_for(Desk(agent), token, hosts)
+    return app_for(Service(agent), token, hosts)
 
 
-def app_for(desk: Desk, token: str, hosts: Collection[str]) -> Starlette:
+def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
     if not (isinstance(token, str) and token and all("!" <= c <= "~" for c in token)):
         raise ConfigError("The token must be ASCII text without spaces, and not empty.")
     keep_secret(token)
-    operations = _operations(Api(desk), OpenAIRoute(desk))
+    operations = _operations(Api(service), OpenAIRoute(service))
     checked_already = TransportSecuritySettings(enable_dns_rebinding_protection=False)
-    mcp = mcp_server(desk).streamable_http_app(
+    mcp = mcp_server(service).streamable_http_app(
         stateless_http=True, transport_security=checked_already
     )
 
     @contextlib.asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         async with mcp.router.lifespan_context(mcp):
-            await desk.open()
+            await service.open()
             yield
-            await desk.close()
+            await service.close()
 
     routes = [
         *(
@@ -81,13 +81,13 @@ def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
     resumable = ["Last-Event-ID", "after", "follow"]
     return [
         Operation("GET", "/api/sessions", api.sessions, None, list[SessionInfo], ["limit"]),
-        Operation("POST", "/api/sessions", api.start, Input, Standing, keyed),
-        Operation("POST", f"{one}/input", api.input, Input, Standing, keyed),
-        Operation("POST", f"{one}/approve", api.approve, Answer, Standing),
-        Operation("POST", f"{one}/deny", api.deny, Answer, Standing),
-        Operation("POST", f"{one}/resume", api.resume, Resume, Standing),
-        Operation("POST", f"{one}/cancel", api.cancel, None, Standing),
-        Operation("POST", f"{one}/fork", api.fork, Fork, Standing),
+        Operation("POST", "/api/sessions", api.start, Input, SessionStatus, keyed),
+        Operation("POST", f"{one}/input", api.input, Input, SessionStatus, keyed),
+        Operation("POST", f"{one}/approve", api.approve, Answer, SessionStatus),
+        Operation("POST", f"{one}/deny", api.deny, Answer, SessionStatus),
+        Operation("POST", f"{one}/resume", api.resume, Resume, SessionStatus),
+        Operation("POST", f"{one}/cancel", api.cancel, None, SessionStatus),
+        Operation("POST", f"{one}/fork", api.fork, Fork, SessionStatus),
         Operation(
             "GET",
             f"{one}/events",
@@ -98,7 +98,7 @@ def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
             "text/event-stream",
         ),
         Operation("GET", f"{one}/requests/{{number}}", api.request),
-        Operation("GET", one, api.standing, None, Standing),
+        Operation("GET", one, api.status, None, SessionStatus, id="standing"),
         Operation("GET", "/v1/models", openai.models),
         Operation("POST", "/v1/chat/completions", openai.complete, Completion, dict, keyed),
     ]

@@ -6,7 +6,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from ..contracts.errors import AgentError
-from .desk import Desk, in_words
+from .service import Service, in_words
 
 
 class Reply(TypedDict):
@@ -15,15 +15,16 @@ class Reply(TypedDict):
     session: str
 
 
-def mcp_server(desk: Desk) -> MCPServer:
-    server: MCPServer = MCPServer(desk.agent.name, log_level=None)
-    about = f"Give a task to the agent {desk.agent.name}. To follow up, pass the reply's session."
+def mcp_server(service: Service) -> MCPServer:
+    agent = service.agent
+    server: MCPServer = MCPServer(agent.name, log_level=None)
+    about = f"Give a task to the agent {agent.name}. To follow up, pass the reply's session."
 
     @server.tool(description=about)
     async def ask(task: str, session: str = "") -> Reply:
         try:
-            conversation = desk.agent.session(session or None)
-            result = await desk.outcome(conversation, await desk.submit(conversation, task, {}))
+            opened = agent.session(session or None)
+            result = await service.outcome(opened, await service.submit(opened, task, {}))
         except AgentError as error:
             raise ToolError(str(error)) from None
         if result.status in ("failed", "cancelled"):

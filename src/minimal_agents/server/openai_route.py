@@ -17,8 +17,8 @@ from ..contracts.messages import Message
 from ..contracts.model import TextDelta
 from ..contracts.result import Result
 from ..core import Session
-from .desk import Desk, in_words
 from .replies import data, idempotency_key, read, reply, stream
+from .service import Service, in_words
 
 _RECENT = 1000
 
@@ -61,13 +61,18 @@ class Completion(Struct):
 
 
 class OpenAIRoute:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, service: Service) -> None:
+        self._service, self._agent = service, service.agent
         self._keys: dict[bytes, str] = {}  # of recent requests, by their bodies
 
     async def models(self, request: Request) -> Response:
         """The agent, as the one model."""
-        model = {"id": self._desk.agent.name, "object": "model", "created": 0, "owned_by": "user"}
+        model = {
+            "id": self._agent.name,
+            "object": "model",
+            "created": 0,
+            "owned_by": "user",
+        }
         return reply({"object": "list", "data": [model]})
 
     async def complete(self, request: Request) -> Response:
@@ -77,11 +82,11 @@ class OpenAIRoute:
         if last.role != "user":
             raise HTTPException(400, "The last message must be the user's.")
         history = [message for message in earlier if message.role != "tool" and message.content]
-        session = self._desk.agent.session(hashlib.sha256(key.encode()).hexdigest()[:16])
+        session = self._agent.session(hashlib.sha256(key.encode()).hexdigest()[:16])
         text = last.content or " ".join(image.marker for image in last.images)
-        started = await self._desk.submit(session, text, {"images": last.images}, key, history)
+        started = await self._service.submit(session, text, {"images": last.images}, key, history)
         head = {"id": f"chatcmpl-{session.id}", "created": int(started.time), "session": session.id}
-        head["model"] = self._desk.agent.name
+        head["model"] = self._agent.name
         if given.stream:
             usage = bool(given.stream_options and given.stream_options.include_usage)
             return stream(self._chunks(session, started, head, usage))
@@ -102,7 +107,7 @@ class OpenAIRoute:
         return key
 
     async def _answer(self, session: Session, started: ev.RunStarted) -> Result:
-        result = await self._desk.outcome(session, started)
+        result = await self._service.outcome(session, started)
         if result.status in ("failed", "cancelled"):
             raise HTTPException(502, f"{result.text} (Session {session.id})")
         return result
@@ -119,7 +124,7 @@ class OpenAIRoute:
         yield chunk(role="assistant", content="")
         said, gap = "", ""  # what was sent cannot be taken back, so a new reply is a new paragraph
         try:
-            async for item in self._desk.follow(session, started.seq):
+            async for item in self._service.follow(session, started.seq):
                 if item is None:
                     yield b": working\n\n"
                 elif ev.parent_of(item.step) != started.step:

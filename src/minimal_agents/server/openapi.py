@@ -26,6 +26,7 @@ class Operation(NamedTuple):
     result: Any = dict
     options: Sequence[str] = ()
     media: str = "application/json"
+    id: str = ""  # the released operationId, if it is not the handler's name
 
 
 class _Cause(msgspec.Struct):
@@ -58,7 +59,7 @@ def document(operations: Sequence[Operation]) -> dict[str, Any]:
                 {"name": name, "in": place, "description": about, "schema": {"type": kind}}
             ]
         paths.setdefault(op.path, {})[op.method.lower()] = {
-            "operationId": op.handler.__name__,
+            "operationId": op.id or op.handler.__name__,
             "summary": op.handler.__doc__,
             "parameters": parameters,
             "responses": {

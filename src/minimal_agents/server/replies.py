@@ -10,7 +10,7 @@ from starlette.responses import Response, StreamingResponse
 
 from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.text import clean, redact
-from .desk import Closing, Missing
+from .service import Closing, Missing
 
 T = TypeVar("T")
 

@@ -1,5 +1,1 @@
-"""The `chat` command."""
-
-from .conversation import run
-
-__all__ = ["run"]
+"""The `chat` command. Start reading at `conversation.py`."""

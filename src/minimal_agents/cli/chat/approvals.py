@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...contracts import events as ev
 from ...contracts.result import Result
@@ -15,14 +15,12 @@ from ...permission.policy import command_of
 from ...permission.rules import literal
 from ...runtime.attempt import UNTRUSTED
 from ..output import NO, is_consent
-
-if TYPE_CHECKING:
-    from .conversation import Chat
+from .state import Chat
 
 _REPLY = re.compile(r"([^\s,，:：]*)[\s,，:：]*(.*)")
 
 
-def ask(chat: "Chat", asked: ev.HumanAsked) -> Callable[[Session], Coroutine[Any, Any, Result]]:
+def ask(chat: Chat, asked: ev.HumanAsked) -> Callable[[Session], Coroutine[Any, Any, Result]]:
     rules = _rules_for(chat, asked)
     chat.keyboard.discard_typed()
     chat.view.question(asked)
@@ -43,7 +41,7 @@ def ask(chat: "Chat", asked: ev.HumanAsked) -> Callable[[Session], Coroutine[Any
         return partial(Session.approve, step=asked.step, answer=rest)
 
 
-def _rules_for(chat: "Chat", asked: ev.HumanAsked) -> list[str]:
+def _rules_for(chat: Chat, asked: ev.HumanAsked) -> list[str]:
     """The narrowest rules that spare this question, or none if it would be asked in any case."""
     tool, config = chat.agent.tool_registry.get_tool(asked.tool), chat.agent.config
     if asked.kind != "approval" or tool is None:
@@ -67,7 +65,7 @@ def _rules_for(chat: "Chat", asked: ev.HumanAsked) -> list[str]:
     return list(dict.fromkeys(rules)) if verdict.action == "allow" else []
 
 
-def _allow(chat: "Chat", rules: list[str]) -> None:
+def _allow(chat: Chat, rules: list[str]) -> None:
     chat.agent.config.allow = [*chat.agent.config.allow, *rules]
     remembered = chat.session._settings
     chat.session._settings = remembered | {"allow": [*remembered.get("allow", ()), *rules]}

@@ -2,22 +2,16 @@
 
 import contextlib
 from argparse import Namespace
-from collections.abc import Callable, Coroutine
-from typing import Any
 
 from ...contracts import events as ev
 from ...contracts.errors import AgentError, ConfigError
 from ...contracts.result import Result
-from ...core import Session
 from ...paths import resolved
-from ...threads import block_on
+from ..commands.run import how_to_name, report
 from ..output import say
-from ..running import how_to_name, open_session, report
 from ..settings import store_for
-from ..timeline import spent
-from . import approvals, commands
-from .keyboard import Keyboard
-from .view import view_for
+from . import approvals, slash_commands
+from .state import Chat
 
 _GOODBYES = ("exit", "quit", "/exit", "/quit", "退出")
 
@@ -27,99 +21,65 @@ def run(arguments: Namespace) -> int:
         raise ConfigError("chat is for people. For JSON, use run --json with --session.")
     if arguments.go_on and not arguments.session:
         arguments.session = _latest(arguments)
-    with contextlib.closing(Chat(arguments)) as chat:
-        return chat.talk()
+    with contextlib.closing(Chat(arguments, slash_commands.names)) as chat:
+        return _talk(chat)
 
 
-class Chat:
-    def __init__(self, arguments: Namespace) -> None:
-        self.arguments, self._loaded = arguments, contextlib.ExitStack()
-        self.view = view_for()
-        self.reload()
-        self.keyboard = Keyboard(lambda: commands.names(self))
-
-    def reload(self, **changes: Any) -> None:
-        """Build the agent afresh. If that fails, the old one stays."""
-        arguments, fresh = Namespace(**vars(self.arguments) | changes), contextlib.ExitStack()
-        self.session = fresh.enter_context(open_session(arguments, True, arguments.mcp))
-        arguments.session, self.agent = self.session.id, self.session._agent
-        self.close()
-        self.arguments, self._loaded = arguments, fresh
-
-    def close(self) -> None:
-        self._loaded.close()
-
-    def talk(self) -> int:
-        self.view.note(f"{self.agent.name} on {self.agent.llm.model}. /help lists the commands.")
-        if not self.arguments.mcp:
-            self.view.note("--mcp connects the servers.")
-        self._recap()
-        result, code = self.session.result, 0
-        while not (result and result.pending and not self.keyboard.live):
-            if result and result.pending:
-                result = self._settle(result)
-            line = self.keyboard.message()
-            if line is None or line.lower() in _GOODBYES:
-                break
-            try:
-                result = self._take(line)
-                code = int(bool(result and result.status == "failed" and not self.keyboard.live))
-            except AgentError as error:
-                say(f"Error: {error}")
-                result, code = self.session.result, int(not self.keyboard.live)
-            except KeyboardInterrupt:
-                result = None
-        else:
-            return report(self.arguments, result)  # nobody is there to answer
-        if self.session._log.state().seq:
-            where = how_to_name(self.session.id, self.arguments)
-            self.view.note(f"Go on later with: minimal-agents chat --session {where}")
-        return code
-
-    def _recap(self) -> None:
-        state = self.session._log.state()
-        for turn in state.turns[-2:]:
-            self.view.recap(turn)
-        if state.seq and not (state.run.finished or state.run.pending):
-            self.view.note("The last turn did not finish. /resume goes on with it.")
-
-    def _take(self, line: str) -> Result | None:
-        if command := commands.named_in(line, self):
-            return command()
-        return self.turn(lambda session: session.send(line))
-
-    def turn(self, begin: Callable[[Session], Coroutine[Any, Any, Result]]) -> Result | None:
+def _talk(chat: Chat) -> int:
+    chat.view.note(f"{chat.agent.name} on {chat.agent.llm.model}. /help lists the commands.")
+    if not chat.arguments.mcp:
+        chat.view.note("--mcp connects the servers.")
+    _recap(chat)
+    result, code = chat.session.result, 0
+    while not (result and result.pending and not chat.keyboard.live):
+        if result and result.pending:
+            result = _answer_pending(chat, result)
+        line = chat.keyboard.message()
+        if line is None or line.lower() in _GOODBYES:
+            break
         try:
-            steps = self.session._log.state().run.steps
-            with self.view.showing(steps), self.session.watch(self.view.show):
-                result = block_on(begin(self.session))
-        except KeyboardInterrupt:
-            if not self.keyboard.live:
-                raise SystemExit(130) from None
-            self.view.note("Stopped. /resume goes on, or say something else.")
-            return None
-        if result.status in ("done", "limit"):
-            self.view.answer(result.text)
-            partial = "Stopped at a limit. " if result.status == "limit" else ""
-            state = self.session._log.state()
-            self.view.note(f"{partial}{spent(result.usage)}, {state.run.clock(state.time):.1f} s\n")
-        elif result.status == "failed":
-            say(f"Error: {result.text}\n/resume tries again, and /model changes the model.")
-        return result
-
-    def _settle(self, result: Result | None) -> Result | None:
-        try:
-            while result and result.pending:
-                result = self.turn(approvals.ask(self, result.pending[0]))
-        except KeyboardInterrupt:
-            self.session.cancel()
-            self.view.note("Stopped, and nothing was approved.")
-        except EOFError:
-            assert result
-            raise SystemExit(report(self.arguments, result)) from None
+            result = _handle_line(chat, line)
+            code = int(bool(result and result.status == "failed" and not chat.keyboard.live))
         except AgentError as error:
             say(f"Error: {error}")
-        return self.session.result
+            result, code = chat.session.result, int(not chat.keyboard.live)
+        except KeyboardInterrupt:
+            result = None
+    else:
+        return report(chat.arguments, result)  # nobody is there to answer
+    if chat.session._log.state().seq:
+        where = how_to_name(chat.session.id, chat.arguments)
+        chat.view.note(f"Go on later with: minimal-agents chat --session {where}")
+    return code
+
+
+def _recap(chat: Chat) -> None:
+    state = chat.session._log.state()
+    for turn in state.turns[-2:]:
+        chat.view.recap(turn)
+    if state.seq and not (state.run.finished or state.run.pending):
+        chat.view.note("The last turn did not finish. /resume goes on with it.")
+
+
+def _handle_line(chat: Chat, line: str) -> Result | None:
+    if command := slash_commands.named_in(line, chat):
+        return command()
+    return chat.turn(lambda session: session.send(line))
+
+
+def _answer_pending(chat: Chat, result: Result | None) -> Result | None:
+    try:
+        while result and result.pending:
+            result = chat.turn(approvals.ask(chat, result.pending[0]))
+    except KeyboardInterrupt:
+        chat.session.cancel()
+        chat.view.note("Stopped, and nothing was approved.")
+    except EOFError:
+        assert result
+        raise SystemExit(report(chat.arguments, result)) from None
+    except AgentError as error:
+        say(f"Error: {error}")
+    return chat.session.result
 
 
 def _latest(arguments: Namespace) -> str:

@@ -1,18 +1,16 @@
-"""Commands that need only the store."""
+"""The `sessions` and `show` commands, which only read the store."""
 
-import uuid
 from argparse import Namespace
 from datetime import datetime
 
 import msgspec
 
-from ..contracts import events as ev
-from ..contracts.errors import ConfigError
-from ..runtime.requests import PastRequest
-from ..runtime.session_log import SessionLog
-from .output import one_line, print_json, print_text, say
-from .settings import log_of, store_for
-from .timeline import describe
+from ...contracts import events as ev
+from ...contracts.errors import ConfigError
+from ...runtime.requests import PastRequest
+from ..output import one_line, print_json, print_text, say
+from ..settings import log_of, store_for
+from ..timeline import describe
 
 
 def sessions(arguments: Namespace) -> int:
@@ -30,7 +28,7 @@ def sessions(arguments: Namespace) -> int:
 def show(arguments: Namespace) -> int:
     events = log_of(store_for(arguments), arguments.session)
     if arguments.case:
-        from ..evals.export import as_case
+        from ...evals.export import as_case
 
         print(as_case(events))
         return 0
@@ -65,31 +63,3 @@ def _show_request(request: PastRequest, arguments: Namespace) -> None:
     }
     rows = (tokens["sources"] | totals).items()
     return print_text("\n".join(f"{count:8,}  {source}" for source, count in rows if count))
-
-
-def fork(arguments: Namespace) -> int:
-    store, branch = store_for(arguments), uuid.uuid4().hex[:12]
-    log_of(store, arguments.session)
-    SessionLog(store, arguments.session).fork(arguments.at, branch)
-    if arguments.json:
-        print_json({"id": branch, "session": branch})
-    else:
-        print_text(branch)
-    return 0
-
-
-def cancel(arguments: Namespace) -> int:
-    store = store_for(arguments)
-    log_of(store, arguments.session)
-    SessionLog(store, arguments.session).cancel()
-    return 0
-
-
-def delete(arguments: Namespace) -> int:
-    from ..core import rewind
-
-    store = store_for(arguments)
-    if all(info.id != arguments.session for info in store.sessions()):  # a damaged one can go too
-        log_of(store, arguments.session)
-    rewind.delete(store, arguments.session)
-    return 0

@@ -4,12 +4,12 @@ from argparse import Namespace
 
 import msgspec
 
-from ..contracts.errors import ConfigError
-from ..memory import Memory, Record
-from ..memory.tools import standing_rules
-from ..paths import resolved
-from .output import print_json, print_text, say
-from .settings import memory_at, store_for
+from ...contracts.errors import ConfigError
+from ...memory import Memory, Record
+from ...memory.tools import standing_rules
+from ...paths import resolved
+from ..output import print_json, print_text, say
+from ..settings import memory_at, store_for
 
 _STANDING = {"explicit_user_rule": "rule", "verified_observation": "seen", "agent_summary": "hint"}
 

@@ -10,22 +10,22 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from ..contracts.errors import ConfigError
-from ..core import AgentBase
-from ..evals.cases import Case, CaseFile, examples_of, named
-from ..evals.copies import Original
-from ..evals.report import Report, Trial, read_baseline
-from ..evals.trials import Bench
-from ..folder import assembly
-from ..folder.settings import Settings
-from ..folder.toolbox import hidden
-from ..paths import resolved
-from ..stores.opening import open_store
-from ..threads import block_on
-from ..tools.builtin.files.workspace import Workspace
-from .loading import Parts, open_parts
-from .output import print_json, print_text, say
-from .settings import settings_for
+from ...contracts.errors import ConfigError
+from ...core import AgentBase
+from ...evals.cases import Case, CaseFile, examples_of, named
+from ...evals.copies import Original
+from ...evals.report import Report, Trial, read_baseline
+from ...evals.trials import Bench
+from ...folder import assembly
+from ...folder.settings import Settings
+from ...folder.toolbox import hidden
+from ...paths import resolved
+from ...stores.opening import open_store
+from ...threads import block_on
+from ...tools.builtin.files.workspace import Workspace
+from ..loading import Parts, open_parts
+from ..output import print_json, print_text, say
+from ..settings import settings_for
 
 _JOBS = 4
 _TOOLS_OF_REACT = ("Thought", "Finish")

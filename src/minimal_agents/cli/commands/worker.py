@@ -5,9 +5,9 @@ import contextlib
 import signal
 from argparse import Namespace
 
-from ..temporal import Workers
-from .output import say
-from .running import open_service
+from ...temporal import Workers
+from ..output import say
+from .run import open_service
 
 
 def work(arguments: Namespace) -> int:

@@ -28,7 +28,7 @@ class Closing(AgentError):
     """The server is stopping."""
 
 
-class Desk:
+class Service:
     """`settings` are the command's, which a session remembers. By default runs stay here."""
 
     def __init__(

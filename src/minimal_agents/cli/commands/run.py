@@ -1,6 +1,8 @@
 """Commands that advance a session."""
 
 import contextlib
+import os
+import select
 import shlex
 import sys
 from argparse import Namespace
@@ -8,23 +10,25 @@ from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..contracts import events as ev
-from ..contracts.errors import ConfigError
-from ..contracts.result import Result
-from ..core import AgentBase, Session
-from ..folder.assembly import with_model
-from ..threads import block_on
-from .loading import open_agent
-from .output import NO, is_consent, print_json, print_text, say
-from .piped import with_piped
-from .settings import log_of, settings_for, store_for
-from .timeline import question_of, show_progress, spent
+from ...contracts import events as ev
+from ...contracts.errors import ConfigError
+from ...contracts.result import Result
+from ...core import AgentBase, Session
+from ...folder.assembly import with_model
+from ...threads import block_on
+from ...tools.builtin.encoding import decode
+from ..loading import open_agent
+from ..output import NO, is_consent, print_json, print_text, say
+from ..settings import log_of, settings_for, store_for
+from ..timeline import question_of, show_progress, spent
 
 _EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130}
+_MAX_PIPED_MB = 4
+_WAIT_SECONDS = 3  # a parent process often leaves its own stdin open, and never writes to it
 
 
 def run(arguments: Namespace) -> int:
-    if not (task := with_piped(arguments.task)).strip():
+    if not (task := _with_piped_input(arguments.task)).strip():
         raise ConfigError("The task is empty; say what you want done.")
     chosen = {"skill": arguments.skill, "skill_args": task} if arguments.skill else {}
     with open_session(arguments, new=True) as session:
@@ -143,3 +147,29 @@ def report(arguments: Namespace, result: Result) -> int:
         case "done":
             say(f"Session {result.session}, {spent(result.usage)}.")
     return _EXIT_CODES[result.status]
+
+
+def _with_piped_input(task: str) -> str:
+    """A `-` that is the whole task, or ends it, waits for the input however long that takes."""
+    waits = task == "-" or task.endswith(" -")
+    task = task[:-1].rstrip() if waits else task
+    if sys.stdin is None or not (waits or _has_input()):
+        return task
+    raw = sys.stdin.buffer.read((_MAX_PIPED_MB << 20) + 1)
+    if len(raw) > _MAX_PIPED_MB << 20:
+        raise ConfigError(f"The piped input is over {_MAX_PIPED_MB} MB; save it in the workspace.")
+    if (decoded := decode(raw)) is None:
+        raise ConfigError("The piped input is not text. For a picture, use --image.")
+    return "\n\n".join(filter(str.strip, (task, decoded[0].replace("\r\n", "\n").rstrip())))
+
+
+def _has_input() -> bool:
+    try:
+        if sys.stdin.isatty():
+            return False
+        if os.name == "nt" or select.select([sys.stdin], [], [], _WAIT_SECONDS)[0]:
+            return True
+    except (OSError, ValueError):  # it is no real file
+        return False
+    say(f'No piped input came in {_WAIT_SECONDS} s. To wait for it, end the task with " -".')
+    return False

@@ -13,24 +13,24 @@ from urllib.parse import quote
 
 import uvicorn
 
-from ..contracts.errors import ConfigError
-from ..core.handover import Runner
-from ..paths import home
-from ..server.app import app_for
-from ..server.desk import Desk
-from ..server.mcp_route import mcp_server
-from ..threads import block_on
-from .output import say
-from .running import open_service
+from ...contracts.errors import ConfigError
+from ...core.handover import Runner
+from ...paths import home
+from ...server.app import app_for
+from ...server.mcp_route import mcp_server
+from ...server.service import Service
+from ...threads import block_on
+from ..output import say
+from .run import open_service
 
 _ANY_ADDRESS = ("", "0.0.0.0", "::")
 
 
 class _Server(uvicorn.Server):
-    desk: Desk
+    service: Service
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self.desk.close()  # first, or uvicorn would wait for event streams that never end
+        await self.service.close()  # first, or uvicorn would wait for event streams that never end
         await super().shutdown(sockets)
 
 
@@ -40,37 +40,37 @@ def serve(arguments: Namespace) -> int:
         agent, settings = stack.enter_context(open_service(arguments))
         runner: Runner | None = None
         if arguments.temporal:
-            from ..temporal import Workers
+            from ...temporal import Workers
 
             runner = Workers(agent, arguments.temporal, queue=arguments.queue)
             block_on(runner._client())  # so that a wrong address is said at once
-        desk = Desk(agent, settings, runner)
-        asyncio.run(_over_http(desk, listener, arguments) if listener else _over_stdio(desk))
+        service = Service(agent, settings, runner)
+        asyncio.run(_over_http(service, listener, arguments) if listener else _over_stdio(service))
     return 0
 
 
-async def _over_http(desk: Desk, listener: socket.socket, arguments: Namespace) -> None:
+async def _over_http(service: Service, listener: socket.socket, arguments: Namespace) -> None:
     host, port, token = arguments.host, listener.getsockname()[1], _token()
     shown = "127.0.0.1" if host in _ANY_ADDRESS else f"[{host}]" if ":" in host else host
-    app = app_for(desk, token, [shown, *arguments.allow_host])
+    app = app_for(service, token, [shown, *arguments.allow_host])
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5)
     server = _Server(config)
-    server.desk = desk
+    server.service = service
     for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
         signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
     link = "" if os.environ.get("MINIMAL_AGENTS_TOKEN") else f"#token={quote(token)}"
-    say(f"Serving {desk.agent.name} at http://{shown}:{port}/{link}")
+    say(f"Serving {service.agent.name} at http://{shown}:{port}/{link}")
     await server.serve([listener])
 
 
-async def _over_stdio(desk: Desk) -> None:
+async def _over_stdio(service: Service) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # While it serves, the SDK sends stdout to stderr. A tool's print must not wait until after.
         sys.stdout.reconfigure(line_buffering=True, write_through=True)
     try:
-        await mcp_server(desk).run_stdio_async()
+        await mcp_server(service).run_stdio_async()
     finally:
-        await desk.close()
+        await service.close()
 
 
 def _listen(arguments: Namespace) -> socket.socket:

@@ -3,13 +3,13 @@
 import shlex
 from argparse import Namespace
 
-from ..contracts.text import redact
-from ..folder import AgentFolder
-from ..folder.assembly import faults_of_skills
-from ..folder.toolbox import Fault
-from .loading import load, skills_for
-from .output import one_line, print_json, print_text, say
-from .settings import settings_for
+from ...contracts.text import redact
+from ...folder import AgentFolder
+from ...folder.assembly import faults_of_skills
+from ...folder.toolbox import Fault
+from ..loading import load, skills_for
+from ..output import one_line, print_json, print_text, say
+from ..settings import settings_for
 
 
 def init(arguments: Namespace) -> int:

@@ -5,24 +5,24 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..agents import MinimalAgent
-from ..context.tokens import estimate, estimate_tools
-from ..contracts import events as ev
-from ..contracts.errors import AgentError
-from ..contracts.text import redact
-from ..core import AgentConfig, HelloAgentsLLM
-from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
-from ..folder import assembly
-from ..folder.settings import Settings
-from ..providers.calling import CALLINGS
-from ..runtime.accounts import price_of
-from ..threads import block_on
-from ..tools import Tool, ToolExample, tool
-from ..tools.builtin.files.workspace import Workspace
-from ..tools.builtin.shell.sandbox import Sandbox
-from .loading import Parts, load
-from .output import print_json, print_text, say
-from .settings import settings_for, store_for
+from ...agents import MinimalAgent
+from ...context.tokens import estimate, estimate_tools
+from ...contracts import events as ev
+from ...contracts.errors import AgentError
+from ...contracts.text import redact
+from ...core import AgentConfig, HelloAgentsLLM
+from ...core.agent_base import DEFAULT_SYSTEM_PROMPT
+from ...folder import assembly
+from ...folder.settings import Settings
+from ...providers.calling import CALLINGS
+from ...runtime.accounts import price_of
+from ...threads import block_on
+from ...tools import Tool, ToolExample, tool
+from ...tools.builtin.files.workspace import Workspace
+from ...tools.builtin.shell.sandbox import Sandbox
+from ..loading import Parts, load
+from ..output import print_json, print_text, say
+from ..settings import settings_for, store_for
 
 # A task, the tools that it needs, and what the answer must hold.
 _PROBES: tuple[tuple[str, list[str], str], ...] = (
