@@ -10,14 +10,14 @@ from minimal_agents.contracts.model import ReasoningDelta, Request, Retrying, Te
 from minimal_agents.contracts.tools import ToolSpec
 from minimal_agents.providers.anthropic import messages as anthropic_messages
 from minimal_agents.providers.anthropic.messages import AnthropicMessages
-from minimal_agents.providers.http.retries import Patience
+from minimal_agents.providers.http.failures import RetryPolicy
 from minimal_agents.providers.profiles import PROFILES
-from minimal_agents.providers.repair import history
+from minimal_agents.providers.repair import request as repair_request
 from tests.support.model_server import ModelServer, Raw, error
 from tests.support.sdk_types import anthropic_faults
 from tests.support.vendor_streams import anthropic_events, as_anthropic, sse
 
-QUICK = Patience(backoff=0.001, retries=1)
+QUICK = RetryPolicy(backoff=0.001, retries=1)
 KEY = "sk-0123456789abcdef"
 READ = ToolSpec("read", "Read.", {"type": "object"})
 HI = Request([Message("system", "Be brief."), Message("user", "hi")], [READ])
@@ -35,7 +35,7 @@ def ignore(delta):
 async def ask(replies, request=HI):
     deltas = []
     with ModelServer(replies) as server:
-        model = AnthropicMessages("m", server.url, KEY, patience=QUICK)
+        model = AnthropicMessages("m", server.url, KEY, retry_policy=QUICK)
         return await model.respond(request, deltas.append), deltas, server
 
 
@@ -187,7 +187,7 @@ async def test_a_refused_signature_is_left_out_from_then_on_and_later_thinking_i
     assert list(map(thoughts, server.requests)) == [[], ["a"], [], ["b"], ["b"], []]
 
 
-@pytest.mark.parametrize("module", [history, anthropic_messages])
+@pytest.mark.parametrize("module", [repair_request, anthropic_messages])
 async def test_each_message_is_encoded_and_summed_once(monkeypatch, module):
     encoded, encode = [], module.encode
     monkeypatch.setattr(module, "encode", lambda value: encoded.append(value) or encode(value))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.providers.repair.tool_calls import CallAssembly
+from minimal_agents.providers.repair.reply import CallAssembly
 
 A, B = '{"p":"a"}', '{"p":"b"}'
 READ_A, READ_B = ("read", {"p": "a"}), ("read", {"p": "b"})

@@ -12,11 +12,11 @@ from minimal_agents.contracts.errors import ModelError
 from minimal_agents.contracts.messages import Message, ToolCall, Usage
 from minimal_agents.contracts.model import Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.http.retries import Patience
+from minimal_agents.providers.http.failures import RetryPolicy
 from minimal_agents.providers.openai.chat_completions import ChatCompletions
 from tests.support.model_server import DONE, ModelServer, Raw, chunk, cut, error, event, events
 
-QUICK = Patience(backoff=0.001, retries=2)
+QUICK = RetryPolicy(backoff=0.001, retries=2)
 KEY = "sk-0123456789abcdef"
 HI = Request([Message("user", "hi")])
 READ = ToolSpec("read", "Read.", {"type": "object"})
@@ -28,10 +28,10 @@ def ignore(delta):
     pass
 
 
-async def ask(replies, request=HI, patience=QUICK):
+async def ask(replies, request=HI, retry_policy=QUICK):
     deltas = []
     with ModelServer(replies) as server:
-        model = ChatCompletions("m", server.url, KEY, patience=patience)
+        model = ChatCompletions("m", server.url, KEY, retry_policy=retry_policy)
         return await model.respond(request, deltas.append), deltas, server
 
 
@@ -137,7 +137,7 @@ def keep_alives():
 )
 async def test_every_wait_has_a_limit(stalled, limit):
     with pytest.raises(ModelError, match="timed out"):
-        await ask(stalled, patience=replace(QUICK, **{limit: 0.1}))
+        await ask(stalled, retry_policy=replace(QUICK, **{limit: 0.1}))
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ async def test_a_refused_connection_names_the_server_but_not_its_password():
     with socket.socket() as unserved:
         unserved.bind(("127.0.0.1", 0))
         place = f"127.0.0.1:{unserved.getsockname()[1]}/v1"
-        model = ChatCompletions("m", f"http://me:hunter2@{place}", patience=QUICK)
+        model = ChatCompletions("m", f"http://me:hunter2@{place}", retry_policy=QUICK)
         with pytest.raises(ModelError, match=f"answers at http://{place}") as caught:
             await model.respond(HI, ignore)
     assert caught.value.fault == "unreachable"
@@ -291,6 +291,6 @@ async def test_calls_in_turn_share_one_connection():
 async def test_two_hundred_calls_are_in_flight_at_once():
     everyone = threading.Barrier(200, timeout=30)
     with ModelServer(lambda body: str(everyone.wait())) as server:
-        model = ChatCompletions("m", server.url, patience=Patience(retries=0))
+        model = ChatCompletions("m", server.url, retry_policy=RetryPolicy(retries=0))
         replies = await asyncio.gather(*(model.respond(HI, ignore) for _ in range(200)))
     assert len({reply.content for reply in replies}) == 200

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from minimal_agents.contracts.messages import Message, ToolCall
-from minimal_agents.providers.repair.history import EncodedHistory
+from minimal_agents.providers.repair.request import EncodedHistory
 
 
 def asks(*ids):

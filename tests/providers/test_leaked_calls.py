@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from minimal_agents.contracts.messages import LLMResponse, ToolCall
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.repair.tool_calls import recover_calls
+from minimal_agents.providers.repair.reply import recover_calls
 
 PARAMETERS = {"properties": {"p": {"type": "string"}, "n": {"type": "integer"}}}
 TOOLS = [ToolSpec("read", "Read.", PARAMETERS)]

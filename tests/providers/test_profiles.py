@@ -2,12 +2,12 @@ import pytest
 
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.providers.connect import locate
-from minimal_agents.providers.profiles import PROFILES, Profile, tailored
+from minimal_agents.providers.profiles import PROFILES, Profile, resolve_profile
 
 
 def profile(spec, base_url=None, wanted=None):
     name, _, found = locate(spec, base_url, None, {})
-    return tailored(found, name, wanted)
+    return resolve_profile(found, name, wanted)
 
 
 @pytest.mark.parametrize("name", sorted(PROFILES.keys() - {"vllm", "llamacpp"}))

@@ -31,7 +31,7 @@ def test_a_stream_with_any_value_replaced_gives_a_reply_or_a_failure(reader, str
     holder, key = spots[data.draw(st.integers(0, len(spots) - 1))]
     holder[key] = junk
     deltas = []
-    reading = reader(deltas.append, "origin", None)
+    reading = reader(deltas.append, None, (), False)
     try:
         for event in events:
             reading.event(json.dumps(event).encode())

@@ -6,13 +6,13 @@ from minimal_agents.contracts.images import Image
 from minimal_agents.contracts.messages import Message, ToolCall, Usage
 from minimal_agents.contracts.model import ReasoningDelta, Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.http.retries import Patience
+from minimal_agents.providers.http.failures import RetryPolicy
 from minimal_agents.providers.openai.responses import Responses
 from tests.support.model_server import ModelServer, Raw, error
 from tests.support.sdk_types import responses_faults
 from tests.support.vendor_streams import as_responses, responses_events, sse
 
-QUICK = Patience(backoff=0.001, retries=1)
+QUICK = RetryPolicy(backoff=0.001, retries=1)
 KEY = "sk-0123456789abcdef"
 READ = ToolSpec("read", "Read.", {"type": "object"})
 HI = Request([Message("system", "Be brief."), Message("user", "hi")], [READ])
@@ -24,7 +24,7 @@ OK = as_responses(content="ok")
 async def ask(replies, request=HI):
     deltas = []
     with ModelServer(replies) as server:
-        model = Responses("m", server.url, KEY, patience=QUICK)
+        model = Responses("m", server.url, KEY, retry_policy=QUICK)
         return await model.respond(request, deltas.append), deltas, server
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from minimal_agents.contracts.model import ReasoningDelta, TextDelta
-from minimal_agents.providers.repair.think_tags import ThinkTags, split_unopened
+from minimal_agents.providers.repair.reply import ThinkTags, split_unopened
 
 
 @pytest.mark.parametrize(

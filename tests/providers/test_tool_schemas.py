@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.providers.repair.tool_schemas import legal_name, simplified
+from minimal_agents.providers.repair.request import legal_name, simplified
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 

@@ -2,10 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .errors import ConfigError
 from .images import Image
@@ -69,6 +71,16 @@ def _nests_past(value: Any, depth: int) -> bool:
         return False
     children = value.values() if isinstance(value, dict) else value
     return depth == 0 or any(_nests_past(child, depth - 1) for child in children)
+
+
+def with_unique_ids(calls: Iterable[ToolCall]) -> list[ToolCall]:
+    """Give each call of one reply a unique id, keeping the vendor's id where possible."""
+    by_id: dict[str, ToolCall] = {}
+    for call in calls:
+        if not call.id or call.id in by_id:
+            call = replace(call, id=f"call_{os.urandom(8).hex()}")
+        by_id[call.id] = call
+    return list(by_id.values())
 
 
 class Message(Struct, frozen=True, omit_defaults=True):

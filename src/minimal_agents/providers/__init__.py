@@ -1,1 +1,1 @@
-"""Models: wire adapters, the embedded model and backends. They never run a tool."""
+"""Models: wire formats, the embedded model and custom backends. They never run a tool."""

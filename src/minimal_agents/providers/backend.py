@@ -1,4 +1,4 @@
-"""Any object with `complete(messages, tools=None, tool_choice="auto", **options)` as a model."""
+"""Custom backends, which are objects with a `complete` method, and the scripted backend."""
 
 import inspect
 import threading
@@ -8,15 +8,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..contracts.errors import AgentError, ConfigError, ModelError
-from ..contracts.messages import LLMResponse, ToolCall, Usage
+from ..contracts.messages import LLMResponse, ToolCall, Usage, with_unique_ids
 from ..contracts.model import Emit, ReasoningDelta, Request, TextDelta
 from ..contracts.text import redact
 from ..threads import call_either
 from .openai.chat_completions import read_usage
-from .repair.tool_calls import with_ids
 
 
 class BackendModel:
+    """Adapts `complete(messages, tools=None, tool_choice="auto", **options)` to `Model`."""
+
     def __init__(self, backend: Any, name: str) -> None:
         if not callable(getattr(backend, "complete", None)):
             raise ConfigError(
@@ -30,13 +31,13 @@ class BackendModel:
         return None
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
-        # Fresh dicts for each call, because a backend may keep or change them.
+        # New dicts for each call, because a backend may keep or change them.
         messages = [message.to_dict() for message in request.messages]
         tools = [tool.to_dict() for tool in request.tools] or None
         complete = self._backend.complete
         try:
-            args, kwargs = _fitted(complete, messages, tools, request.options)
-            reply = read_reply(await call_either(complete, *args, **kwargs))
+            args, kwargs = _accepted_arguments(complete, messages, tools, request.options)
+            reply = _read_reply(await call_either(complete, *args, **kwargs))
         except AgentError:
             raise
         except Exception as error:
@@ -50,10 +51,10 @@ class BackendModel:
         return reply
 
 
-def _fitted(
+def _accepted_arguments(
     complete: Any, messages: Any, tools: Any, options: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """As many of the arguments as this backend takes."""
+    """Return the positional and keyword arguments that this `complete` declares."""
     offered = {"tools": tools, "tool_choice": "auto", **options}
     parameters = list(inspect.signature(complete).parameters.values())
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -72,26 +73,26 @@ def _fitted(
     return args, {name: value for name, value in offered.items() if name in named}
 
 
-def read_reply(reply: Any) -> LLMResponse:
+def _read_reply(reply: Any) -> LLMResponse:
     """Read an `LLMResponse`, a string, or a dict or object with `content` and `tool_calls`."""
     if isinstance(reply, str):
         return LLMResponse(reply)
-    content, calls = _part(reply, "content"), _part(reply, "tool_calls")
+    content, calls = _field(reply, "content"), _field(reply, "tool_calls")
     known = ("content", "tool_calls", "reasoning")
-    if reply != {} and not any(_part(reply, name, ...) is not ... for name in known):
+    if reply != {} and not any(_field(reply, name, ...) is not ... for name in known):
         raise ModelError(
             f"The backend returned {reply!r:.80}; return a string, or an LLMResponse or dict with "
             '"content" and "tool_calls".',
             "unusable",
         )
-    usage = _part(reply, "usage") or {}
+    usage = _field(reply, "usage") or Usage()
     if not isinstance(usage, Usage):
         usage = read_usage(usage if isinstance(usage, dict) else getattr(usage, "__dict__", {}))
     return replace(
         reply if isinstance(reply, LLMResponse) else LLMResponse(),
         content="" if content is None else str(content),
-        tool_calls=with_ids(map(_read_call, calls or ())),
-        reasoning=str(_part(reply, "reasoning") or _part(reply, "reasoning_content") or ""),
+        tool_calls=with_unique_ids(map(_read_call, calls or ())),
+        reasoning=str(_field(reply, "reasoning") or _field(reply, "reasoning_content") or ""),
         usage=usage,
     )
 
@@ -99,20 +100,25 @@ def read_reply(reply: Any) -> LLMResponse:
 def _read_call(call: Any) -> ToolCall:
     if isinstance(call, ToolCall) and isinstance(call.arguments, dict):
         return call
-    function = _part(call, "function") or call
-    name, arguments = _part(function, "name") or "", _part(function, "arguments")
-    return ToolCall.read(str(_part(call, "id") or ""), str(name), arguments)
+    function = _field(call, "function") or call
+    name, arguments = _field(function, "name") or "", _field(function, "arguments")
+    return ToolCall.read(str(_field(call, "id") or ""), str(name), arguments)
 
 
-def _part(value: Any, name: str, default: Any = None) -> Any:
+def _field(value: Any, name: str, default: Any = None) -> Any:
     return value.get(name, default) if isinstance(value, Mapping) else getattr(value, name, default)
 
 
 class ScriptedLLMBackend:
-    """Plays its replies in order, and keeps each request in `calls`.
+    """A backend that returns prepared replies in order, for lessons and tests without a model.
 
-    A reply is a dict with "content", "tool_calls", "reasoning" or "usage", a string, an
-    `LLMResponse`, or a function of `(messages, tools)` that returns one of those.
+    Each of `responses` is a string, an `LLMResponse`, a dict with "content", "tool_calls",
+    "reasoning" or "usage", or a function of `(messages, tools)` that returns one of those:
+
+        ScriptedLLMBackend([{"tool_calls": [{"name": "now", "arguments": {}}]}, "It is noon."])
+
+    `calls` records each request as a dict of "messages", "tools", "tool_choice" and the options.
+    A call after the last reply raises `ModelError`. Threads may share one backend.
     """
 
     def __init__(self, responses: Iterable[Any]) -> None:
@@ -130,6 +136,7 @@ class ScriptedLLMBackend:
         tool_choice: Any = "auto",
         **options: Any,
     ) -> LLMResponse:
+        """Record the request and return the next reply."""
         with self._lock:
             request = {"messages": list(messages), "tools": tools, "tool_choice": tool_choice}
             self.calls.append({**options, **request})
@@ -140,4 +147,4 @@ class ScriptedLLMBackend:
                 "unusable",
             )
         reply = self._replies[turn]
-        return read_reply(reply(messages, tools) if callable(reply) else reply)
+        return _read_reply(reply(messages, tools) if callable(reply) else reply)

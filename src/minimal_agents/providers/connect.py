@@ -1,4 +1,4 @@
-"""From a model spec to a model. Nothing is contacted until its first call."""
+"""Makes a model from a model spec. No server is contacted until the model's first call."""
 
 import os
 import re
@@ -8,9 +8,8 @@ from ..contracts.errors import ConfigError
 from ..contracts.model import Model
 from .calling import with_calling
 from .http.endpoint import Endpoint, is_loopback
-from .http.retries import Patience
 from .openai.chat_completions import ChatCompletions
-from .profiles import PROFILES, Profile, profile_at, site, tailored, vendor_at
+from .profiles import PROFILES, Profile, profile_at, resolve_profile, site, vendor_at
 from .wire import Wire
 
 _OPENAI_NAME = re.compile(r"gpt-\d|chatgpt-|o\d(-|$)")
@@ -23,26 +22,25 @@ def connect(
     api_key: str | None = None,
     calling: str = "auto",
     profile: str | Mapping[str, object] | None = None,
-    patience: Patience | None = None,
 ) -> Model:
-    """`spec` is `provider:model`, `local:SOURCE`, or a model's name at the base URL."""
+    """Return the model for `provider:model`, `local:SOURCE`, or a model name at the base URL."""
     spec = spec.strip()
     if spec.startswith("local:") or (spec == "local" and not base_url):
         from .embedded.model import EmbeddedModel
 
         return EmbeddedModel(spec.partition(":")[2], calling=calling)
     name, endpoint, known = locate(spec, base_url, api_key, os.environ)
-    known = tailored(known, name, profile)
-    speaker = _speaker(known.wire)
-    model = speaker(name, endpoint.base_url, endpoint.key, profile=known, patience=patience)
+    known = resolve_profile(known, name, profile)
+    model = _wire_class(known.wire)(name, endpoint.base_url, endpoint.key, profile=known)
     return with_calling(model, calling)
 
 
 def is_bare_name(spec: object) -> bool:
+    """Check whether a spec is a model name with no provider prefix."""
     return isinstance(spec, str) and spec.partition(":")[0].lower() not in (*PROFILES, "local")
 
 
-def _speaker(wire: str) -> type[Wire]:
+def _wire_class(wire: str) -> type[Wire]:
     if wire == "responses":
         from .openai.responses import Responses
 
@@ -57,7 +55,7 @@ def _speaker(wire: str) -> type[Wire]:
 def locate(
     spec: str, base_url: str | None, api_key: str | None, environment: Mapping[str, str]
 ) -> tuple[str, Endpoint, Profile]:
-    """Decide the model's name, where it is served, and which key may go there."""
+    """Return the model's name, its endpoint with the API key allowed there, and its profile."""
     prefix, colon, name = spec.partition(":")
     named = PROFILES.get(prefix.lower()) if colon else None
     name = name.strip() if named else spec
@@ -70,7 +68,7 @@ def locate(
         named = PROFILES["openai"]
     moved = environment.get("OPENAI_BASE_URL")
     if moved and named is PROFILES["openai"] and not (base_url or general_url):
-        # Whoever sets this keeps that server's key in OPENAI_API_KEY.
+        # As in OpenAI's SDK, OPENAI_API_KEY holds the key of the server at OPENAI_BASE_URL.
         key = api_key or environment.get("OPENAI_API_KEY") or environment.get("LLM_API_KEY")
         return name, Endpoint(moved, key), profile_at(moved)
     url = (base_url or general_url).strip()

@@ -1,4 +1,4 @@
-"""What is particular to a vendor, a server or a family of models, as data."""
+"""Profiles: the settings that differ between vendors, servers and model families."""
 
 import re
 from collections.abc import Mapping
@@ -16,12 +16,12 @@ _Wait = Literal["connect", "first_token", "silence", "stall", "total_pause"]
 
 
 class Profile(msgspec.Struct, frozen=True):
-    """The defaults suit a server that we know nothing about."""
+    """How to talk to one server and model. The defaults suit an unknown server."""
 
     base_url: str = ""
     key_variable: str = ""  # empty for a server that users run themselves
     wire: Literal["chat", "responses", "messages"] = "chat"
-    server: Literal["", "ollama", "vllm", "llamacpp", "lmstudio"] = ""  # whom we may ask for facts
+    server: Literal["", "ollama", "vllm", "llamacpp", "lmstudio"] = ""  # which info API it has
     window: _Tokens | None = None
     max_tokens: _Tokens | None = None  # the output cap to send when the user sets none
     cap_field: str = "max_tokens"
@@ -68,7 +68,7 @@ _OTHER_SITES = {
     "api.moonshot.ai": "moonshot",
     "api.z.ai": "zhipu",
 }
-_ENDINGS = {  # of a base URL that tells its own wire format
+_ENDINGS = {  # of a base URL that names its wire format
     "chat": "/chat/completions",
     "responses": "/responses",
     "messages": "(/anthropic(/v1)?|/v1/messages)",
@@ -93,7 +93,7 @@ _FAMILIES: list[tuple[str, str, dict[str, Any]]] = [
 
 
 def site(url: str) -> str:
-    """The host and port, without any password. Empty if the URL cannot be read."""
+    """Return a URL's host and port without any password, or "" if the URL is malformed."""
     try:
         return urlsplit(url).netloc.rpartition("@")[2].lower()
     except ValueError:
@@ -101,14 +101,14 @@ def site(url: str) -> str:
 
 
 def vendor_at(url: str) -> Profile | None:
-    """The hosted vendor that serves this URL."""
+    """Return the profile of the hosted vendor that serves this URL, if there is one."""
     hosted = (profile for profile in PROFILES.values() if profile.key_variable)
     found = next((profile for profile in hosted if site(profile.base_url) == site(url)), None)
     return found or PROFILES.get(_OTHER_SITES.get(site(url), ""))
 
 
 def profile_at(url: str, named: Profile | None = None) -> Profile:
-    """Ports 8000 and 8080 are anybody's, so vLLM and llama.cpp have to be named."""
+    """Choose a profile for a URL. vLLM and llama.cpp use common ports, so they must be named."""
     by_port = {"11434": "ollama", "1234": "lmstudio"}.get(site(url).rpartition(":")[2], "")
     vendor = vendor_at(url)
     if named is PROFILES["openai"] and not vendor:  # "compatible" means Chat Completions
@@ -120,8 +120,10 @@ def profile_at(url: str, named: Profile | None = None) -> Profile:
     return profile
 
 
-def tailored(found: Profile, model: str, wanted: str | Mapping[str, object] | None) -> Profile:
-    """The endpoint's profile, then the model family's fields, then the user's."""
+def resolve_profile(
+    found: Profile, model: str, wanted: str | Mapping[str, object] | None
+) -> Profile:
+    """Apply the model family's fields to the endpoint's profile, and then the user's fields."""
     if not isinstance(wanted, str | Mapping | None):
         raise ConfigError(f"A profile is a name or a mapping of fields, not {wanted!r:.60}.")
     own = {"name": wanted} if isinstance(wanted, str) else dict(wanted or {})

@@ -1,52 +1,47 @@
-"""What reading a reply has in common, whatever the wire format."""
+"""The base class that reads a model's reply, for every wire format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from msgspec.structs import replace
-
 from ..contracts.messages import LLMResponse, Usage
 from ..contracts.model import Emit, ReasoningDelta, TextDelta
+from ..contracts.text import repair_surrogates
 from .http.failures import Failure, classify
-from .repair.think_tags import ThinkTags, without_think_tags
-from .wire_json import decode, whole_characters
+from .repair.reply import ThinkTags, without_think_tags
+from .wire_json import decode
 
-_MISSHAPEN = (AttributeError, TypeError, KeyError, ValueError)
+_SHAPE_ERRORS = (AttributeError, TypeError, KeyError, ValueError)
 
 
 class Reader(ABC):
-    """Reads one attempt's reply, streamed or whole. Its calls keep their wire names."""
+    """Reads one attempt's reply, streamed or whole. Tool calls keep the names that were sent."""
 
     def __init__(
-        self,
-        emit: Emit,
-        origin: str = "",
-        output_cap: int | None = None,
-        offered: Collection[str] = (),
-        starts_thinking: bool = False,
+        self, emit: Emit, output_cap: int | None, offered: Collection[str], starts_thinking: bool
     ) -> None:
         self.progress = 0  # grows with content, and not with keep-alives
         self.finished = False  # the reply is whole
-        self.closed = False  # and not even usage will follow
-        self._emit, self._origin, self._output_cap = emit, origin, output_cap
+        self.closed = False  # no more events will follow, not even usage
+        self._emit, self._output_cap = emit, output_cap
         self._offered, self._starts_thinking = offered, starts_thinking
         self._tags = ThinkTags(starts_thinking)
         self._begin()
 
     @abstractmethod
     def _begin(self) -> None:
-        """Set up what the format gathers."""
+        """Initialise the state in which the format collects the reply."""
 
     @abstractmethod
     def _read(self, kind: str, event: dict[str, Any]) -> None:
-        """Take an event or a whole body, and ignore a kind that is not known."""
+        """Read an event or a whole body. Ignore an unknown kind."""
 
     @abstractmethod
     def _conclude(self) -> LLMResponse:
-        """The reply, once its last event has come."""
+        """Build the reply after its last event."""
 
     def event(self, data: bytes) -> None:
+        """Read the data of one server-sent event."""
         if self.closed:
             return
         if isinstance(event := decode(data), dict):
@@ -58,6 +53,7 @@ class Reader(ABC):
             raise Failure("cut", "an event was not whole")
 
     def whole(self, body: dict[str, Any]) -> None:
+        """Read a reply that was not streamed."""
         self._take(body)
         if not self.finished:
             raise classify(200, body, otherwise="unusable")
@@ -68,35 +64,37 @@ class Reader(ABC):
             raise classify(200, {"error": error} if isinstance(error, dict) else event)
         try:
             self._read(kind, event)
-        except _MISSHAPEN as error:
+        except _SHAPE_ERRORS as error:
             raise Failure("unusable", f"a reply of an unknown shape: {error}") from error
 
     def result(self) -> LLMResponse:
+        """Return the finished reply, or raise `Failure`."""
         if not self.finished:
             raise Failure("cut", "the stream ended before its final event")
         try:
             reply = self._conclude()
-        except _MISSHAPEN as error:
+        except _SHAPE_ERRORS as error:
             raise Failure("unusable", f"a reply of an unknown shape: {error}") from error
-        self._tell(self._tags.end())
-        return without_think_tags(replace(reply, origin=self._origin), self._starts_thinking)
+        self._emit_all(self._tags.end())
+        return without_think_tags(reply, self._starts_thinking)
 
     def _is_at_cap(self, usage: Usage) -> bool:
-        """Some servers report a reply cut there as complete. Not all caps count reasoning."""
+        """Detect a reply cut at the output cap, which may or may not count reasoning tokens."""
         written = usage.output_tokens, usage.output_tokens - usage.reasoning_tokens
         return bool(self._output_cap) and self._output_cap in written
 
-    def _show(self, delta: type[TextDelta | ReasoningDelta], text: str | None) -> None:
+    def _stream(self, delta: type[TextDelta | ReasoningDelta], text: str | None) -> None:
         if text:
-            self._tell(self._tags.feed(text) if delta is TextDelta else [delta(text)])
+            self._emit_all(self._tags.feed(text) if delta is TextDelta else [delta(text)])
 
-    def _tell(self, deltas: Iterable[TextDelta | ReasoningDelta]) -> None:
+    def _emit_all(self, deltas: Iterable[TextDelta | ReasoningDelta]) -> None:
         for delta in deltas:
             self.progress += 1
-            self._emit(type(delta)(whole_characters(delta.text)))
+            self._emit(type(delta)(repair_surrogates(delta.text)))
 
 
 def tokens(usage: Any, *path: str) -> int:
+    """Return the token count at a path in a usage object, or 0."""
     for name in path:
         usage = usage.get(name) if isinstance(usage, dict) else None
     return usage if isinstance(usage, int) else 0

@@ -1,10 +1,10 @@
-"""What all wire formats share. A format says how things are spelled, and nothing else."""
+"""The base class of the wire formats, which sends requests and retries them."""
 
+import asyncio
 import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -15,32 +15,40 @@ from ..contracts.messages import LLMResponse
 from ..contracts.model import Emit, Request, Retrying
 from ..contracts.tools import ToolSpec
 from .http.endpoint import Endpoint
-from .http.failures import Failure, output_cap_named, room_left, summarise, window_named
-from .http.retries import Patience, with_retries
-from .http.server_info import Facts, facts_from
+from .http.failures import (
+    Failure,
+    RetryPolicy,
+    explain,
+    output_cap_named,
+    output_cap_that_fits,
+    summarise,
+    window_named,
+)
+from .http.server_info import ServerInfo, fetch_server_info
 from .profiles import Profile
 from .reader import Reader
-from .repair.history import EncodedHistory, Turn
-from .repair.tool_calls import recover_calls
-from .repair.tool_schemas import legal_name, simplified
+from .repair.reply import recover_calls
+from .repair.request import EncodedHistory, Turn, legal_name, simplified
 from .wire_json import encode
 
 _CAP_FIELDS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 _ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal|mmproj|content.{0,30}string|图片")
 _ABOUT_SCHEMAS = re.compile(r"schema|grammar|conflicting keywords|function_?declarations")
-_MAX_CONCESSIONS = 8
+_MAX_ADAPTATIONS = 8
 _MAX_PROBES = 3
-_MOST_CHARACTERS_A_TOKEN = 6
+_MAX_CHARACTERS_PER_TOKEN = 6
 
 
-class _Menu(NamedTuple):
+class _EncodedTools(NamedTuple):
     tools: Sequence[ToolSpec]
-    offered: Sequence[ToolSpec]  # the same, under their legal names
+    offered: Sequence[ToolSpec]  # the same tools with legal names
     real_names: dict[str, str]
     encoded: bytes
 
 
 class Wire(ABC):
+    """A model behind HTTP. A subclass encodes requests, and adapts those that a server refuses."""
+
     path: ClassVar[str]
     reader: ClassVar[type[Reader]]
     history_field: ClassVar[str] = "messages"
@@ -52,42 +60,42 @@ class Wire(ABC):
         api_key: str | None = None,
         *,
         profile: Profile | None = None,
-        patience: Patience | None = None,
+        retry_policy: RetryPolicy | None = None,
     ) -> None:
         self.name = model
         self.endpoint = Endpoint(base_url, api_key)
-        self.profile = profile or Profile()  # amended by what the server refuses
+        self.profile = profile or Profile()  # updated when the server refuses something
         self.origin = f"{self.endpoint.shown} {model}"
-        self._patience = patience or msgspec.convert(self.profile.timeouts, Patience)
+        self._retry_policy = retry_policy or msgspec.convert(self.profile.timeouts, RetryPolicy)
         self._checked = False
         self._output_cap: int | None = None
-        self._facts, self._probes, self._may_probe = Facts(), 0, bool(self.profile.server)
+        self._info, self._probes, self._may_probe = ServerInfo(), 0, bool(self.profile.server)
 
     def headers(self) -> dict[str, str]:
         return self.endpoint.bearer
 
     @abstractmethod
     def fields(self, request: Request) -> dict[str, Any]:
-        """The body, apart from the tools and the history."""
+        """Return the request body without the tools and the history."""
 
     @abstractmethod
     def tool(self, tool: ToolSpec) -> dict[str, Any]:
-        """One entry of `tools`. The name is already legal and the schema simplified."""
+        """Return one entry of `tools`. The name is already legal and the schema simplified."""
 
     @abstractmethod
     def items(self, turn: Turn) -> list[Any]:
-        """The history's entries for a repaired turn, asked for once and then kept.
+        """Return the history entries for one repaired turn. The result is cached.
 
         Only the first turn can be a system message. Names and ids are legal, other origins'
         reasoning and opaque data are gone, and images are left only if the model takes them.
         """
 
     @abstractmethod
-    def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
-        """Change `fields` and say whether to ask again. A change of `profile` always does."""
+    def adapt_request(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
+        """Change `fields` after a refusal, and return whether to retry. A new `profile` retries."""
 
     def options(self, request: Request) -> dict[str, Any]:
-        """What the user set, with `extra_body` merged in."""
+        """Return the user's model options, with `extra_body` merged in."""
         options = {**request.options, **(request.options.get("extra_body") or {})}
         left_out = ["extra_body", self.history_field, "tools"]
         if not request.tools:
@@ -97,7 +105,7 @@ class Wire(ABC):
         return {k: value for k, value in options.items() if value is not None and k not in left_out}
 
     def history(self, request: Request) -> list[bytes]:
-        """The inside of the history's JSON array, in pieces."""
+        """Return the encoded items of the history's JSON array, in blocks."""
         profile, images = self.profile, self._shows_images(request)
         fillers = profile.reasoning_filler, profile.signature_filler
         style = images, profile.returns_reasoning, fillers, profile.null_content
@@ -107,43 +115,55 @@ class Wire(ABC):
         return blocks
 
     async def window(self) -> int | None:
-        """The context window in tokens, as loaded, or None if nobody has told us."""
-        return self.profile.window or (await self._told()).window
+        """Return the context window in tokens, from the profile or the server, if it is known."""
+        return self.profile.window or (await self._server_info()).window
 
     async def shows_tools(self) -> bool | None:
-        """Whether the chat template puts `tools` before the model, if the server tells."""
-        return (await self._told()).shows_tools
+        """Return whether the chat template shows tools to the model, if the server reports it."""
+        return (await self._server_info()).shows_tools
 
-    async def _told(self) -> Facts:
+    async def _server_info(self) -> ServerInfo:
         if self._may_probe:
-            self._facts = await facts_from(self.profile.server, self.endpoint, self.name)
+            self._info = await fetch_server_info(self.profile.server, self.endpoint, self.name)
             self._may_probe, self._probes = False, self._probes + 1
-        return self._facts
+        return self._info
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         if not self._checked:
             self.endpoint.check(self.name)
             self._checked = True
-        attempt = partial(self._negotiate, request, emit)
-        reply = await with_retries(attempt, emit, self._patience, self.endpoint, self.name)
-        if self.profile.server and not self._facts.window:  # it may have loaded the model just now
+        reply = await self._send_with_retries(request, emit)
+        if self.profile.server and not self._info.window:  # it may have loaded the model just now
             self._may_probe = self._probes < _MAX_PROBES
         return reply
 
-    async def _negotiate(self, request: Request, emit: Emit) -> LLMResponse:
-        fields, before, concessions = self.fields(request), self.profile, 0
+    async def _send_with_retries(self, request: Request, emit: Emit) -> LLMResponse:
+        tried, paused = 0, 0.0
+        while True:
+            try:
+                return await self._send_and_adapt(request, emit)
+            except Failure as failure:
+                if (pause := self._retry_policy.pause_after(failure, tried, paused)) is None:
+                    # The failure is not chained, because it may quote the API key.
+                    raise explain(failure, self.endpoint, self.name) from None
+                emit(Retrying(summarise(failure, self.endpoint), pause))
+            await asyncio.sleep(pause)
+            tried, paused = tried + 1, paused + pause
+
+    async def _send_and_adapt(self, request: Request, emit: Emit) -> LLMResponse:
+        fields, before, adaptations = self.fields(request), self.profile, 0
         while True:
             used = self.profile
             try:
                 return await self._attempt(request, fields, emit)
             except Failure as failure:
-                concessions += 1
+                adaptations += 1
                 refused = failure.fault in ("bad_request", "overflow", "server", "unreachable")
-                if not (refused and concessions <= _MAX_CONCESSIONS) or not (
+                if not (refused and adaptations <= _MAX_ADAPTATIONS) or not (
                     self._lower_cap(failure, fields)
-                    or self._send_less(failure, request, used)
-                    or self.concede(failure, request, fields)
-                    or self.profile != used  # perhaps amended by a call running beside this one
+                    or self._simplify(failure, request, used)
+                    or self.adapt_request(failure, request, fields)
+                    or self.profile != used  # a concurrent call may have updated it
                 ):
                     self._give_up(failure, request, before)
                     raise
@@ -152,21 +172,21 @@ class Wire(ABC):
     def _lower_cap(self, failure: Failure, fields: dict[str, Any]) -> bool:
         field, cap = _cap(fields)
         if cap and failure.fault == "overflow":
-            fields[field] = min(cap, room_left(failure.detail, cap) or cap)
+            fields[field] = min(cap, output_cap_that_fits(failure.detail, cap) or cap)
         elif cap and 0 < (most := output_cap_named(failure.detail) or 0) < cap:
             fields[field] = self._output_cap = most
         return bool(cap and fields[field] < cap)
 
-    def _send_less(self, failure: Failure, request: Request, used: Profile) -> bool:
-        said = failure.detail.lower()
+    def _simplify(self, failure: Failure, request: Request, used: Profile) -> bool:
+        detail = failure.detail.lower()
         if failure.fault == "overflow" or (failure.fault == "unreachable" and not failure.status):
             return False
         has_images = self._shows_images(request) and any(m.images for m in request.messages)
-        if has_images and _ABOUT_IMAGES.search(said):
+        if has_images and _ABOUT_IMAGES.search(detail):
             # For this transcript only, since the fault may lie in one of its images.
             request.memo[self.origin, "images"] = False
             return True
-        if request.tools and used.schemas != "grammar" and _ABOUT_SCHEMAS.search(said):
+        if request.tools and used.schemas != "grammar" and _ABOUT_SCHEMAS.search(detail):
             self.profile = replace(self.profile, schemas="grammar")
             return True
         return False
@@ -175,20 +195,22 @@ class Wire(ABC):
         return bool(request.memo.get((self.origin, "images"), self.profile.images))
 
     def _give_up(self, failure: Failure, request: Request, before: Profile) -> None:
-        self.profile = before  # the concessions did not help, so they taught us nothing
+        self.profile = before  # the adaptations did not help, so undo them
         request.memo.pop((self.origin, "images"), None)
         if failure.fault == "overflow" and (window := window_named(failure.detail)):
             self.profile = replace(before, window=min(window, before.window or window))
         if failure.fault not in ("bad_request", "server"):
             return
-        said = failure.detail
-        at = re.search(r"(?:tools|function_declarations)[.\[](\d+)(?!\]\.function_decl)", said)
-        if request.tools and (at or _ABOUT_SCHEMAS.search(said.lower())):
-            named = [t for t in request.tools if re.search(f"['\"`]{legal_name(t.name)}\\b", said)]
+        detail = failure.detail
+        at = re.search(r"(?:tools|function_declarations)[.\[](\d+)(?!\]\.function_decl)", detail)
+        if request.tools and (at or _ABOUT_SCHEMAS.search(detail.lower())):
+            named = [
+                t for t in request.tools if re.search(f"['\"`]{legal_name(t.name)}\\b", detail)
+            ]
             suspects = named or (at and request.tools[int(at[1]) :][:1]) or request.tools
-            failure.detail = f"the tool {' or '.join(t.name for t in suspects[:5])}: {said}"
-        elif "tool_choice" in said and "tool_choice" in request.options:
-            failure.detail = f"turn thinking off to force a tool call: {said}"
+            failure.detail = f"the tool {' or '.join(t.name for t in suspects[:5])}: {detail}"
+        elif "tool_choice" in detail and "tool_choice" in request.options:
+            failure.detail = f"turn thinking off to force a tool call: {detail}"
 
     async def _attempt(self, request: Request, fields: dict[str, Any], emit: Emit) -> LLMResponse:
         from .http.transport import post  # aiohttp is slow to import
@@ -196,47 +218,49 @@ class Wire(ABC):
         field, cap = _cap(fields)
         if cap and self._output_cap:
             fields[field] = cap = min(cap, self._output_cap)
-        menu = self._menu(request)
+        tools = self._encoded_tools(request)
         try:
-            head = encode(fields)[:-1] + menu.encoded + b',"%b":[' % self.history_field.encode()
+            head = encode(fields)[:-1] + tools.encoded + b',"%b":[' % self.history_field.encode()
         except TypeError as error:
             problem = f"A model option is not JSON ({error}); pass only plain values."
             raise ModelError(problem, "bad_request") from None
         body = [head, *self.history(request), b"]}"]
-        reader = self.reader(emit, self.origin, cap, menu.real_names, self.profile.starts_thinking)
+        reader = self.reader(emit, cap, tools.real_names, self.profile.starts_thinking)
         headers = self.headers() | self.profile.headers
-        reply = await post(self.endpoint, self.path, headers, body, reader, self._patience)
+        reply = await post(self.endpoint, self.path, headers, body, reader, self._retry_policy)
         if self.profile.server in ("ollama", "lmstudio"):
             self._warn_of_dropped_input(request, reply.usage.input_tokens)
-        reply = recover_calls(reply, menu.offered)
-        calls = [replace(c, name=menu.real_names.get(c.name, c.name)) for c in reply.tool_calls]
-        return replace(reply, tool_calls=calls)
+        reply = recover_calls(reply, tools.offered)
+        calls = [replace(c, name=tools.real_names.get(c.name, c.name)) for c in reply.tool_calls]
+        return replace(reply, tool_calls=calls, origin=self.origin)
 
     def _warn_of_dropped_input(self, request: Request, read: int) -> None:
         text = "".join(message.content for message in request.messages)
         sent = (len(text) + len(text.encode(errors="replace"))) // 2  # Chinese counts double
-        if read > 1000 and sent > read * _MOST_CHARACTERS_A_TOKEN:
+        if read > 1000 and sent > read * _MAX_CHARACTERS_PER_TOKEN:
             warnings.warn(
                 f"{self.endpoint.shown} seems to drop part of the conversation; load {self.name} "
                 "with a larger context (for Ollama, PARAMETER num_ctx in a Modelfile).",
                 stacklevel=1,
             )
 
-    def _menu(self, request: Request) -> _Menu:
+    def _encoded_tools(self, request: Request) -> _EncodedTools:
         if not request.tools:
-            return _Menu((), (), {}, b"")
+            return _EncodedTools((), (), {}, b"")
         level = self.profile.schemas
-        menu: _Menu | None = request.memo.get((self.origin, self.path, level))
-        if menu is None or menu.tools != request.tools:
+        tools: _EncodedTools | None = request.memo.get((self.origin, self.path, level))
+        if tools is None or tools.tools != request.tools:
             offered = [replace(tool, name=legal_name(tool.name)) for tool in request.tools]
             entries = [
                 self.tool(replace(tool, parameters=simplified(tool.parameters, level)))
                 for tool in offered
             ]
             real_names = {legal_name(tool.name): tool.name for tool in request.tools}
-            menu = _Menu(request.tools, offered, real_names, b',"tools":' + encode(entries))
-            request.memo[self.origin, self.path, level] = menu
-        return menu
+            tools = _EncodedTools(
+                request.tools, offered, real_names, b',"tools":' + encode(entries)
+            )
+            request.memo[self.origin, self.path, level] = tools
+        return tools
 
 
 def _cap(fields: dict[str, Any]) -> tuple[str, int | None]:

@@ -1,4 +1,4 @@
-"""JSON at msgspec's speed, with a slower way for the broken text that it refuses."""
+"""JSON through msgspec, and through the standard library for broken text that msgspec refuses."""
 
 import json
 from typing import Any
@@ -7,6 +7,7 @@ import msgspec
 
 
 def encode(value: Any) -> bytes:
+    """Return a value as UTF-8 JSON."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:  # half a surrogate pair, as in a file name that is not UTF-8
@@ -14,7 +15,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes | str) -> Any:
-    """The value, or None if this is not JSON."""
+    """Return the JSON value, or None if the data is not JSON."""
     try:
         return msgspec.json.decode(data)
     except (ValueError, msgspec.DecodeError, RecursionError):
@@ -23,12 +24,3 @@ def decode(data: bytes | str) -> Any:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
         return None
-
-
-def whole_characters(text: str) -> str:
-    """Join the halves of an emoji that came in two chunks, and replace a half left alone."""
-    return (
-        text
-        if text.isascii()
-        else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    )

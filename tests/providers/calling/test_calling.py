@@ -75,7 +75,7 @@ def test_an_action_becomes_a_tool_call_and_is_not_streamed():
     assert model.seen == as_sent(ASKED, "constrained")
 
 
-def test_the_prompt_has_the_menu_and_worked_examples_in_alternating_turns():
+def test_the_prompt_has_the_tool_list_and_worked_examples_in_alternating_turns():
     sent = as_sent(ASKED, "constrained")
     system, *turns = sent.messages
     assert not sent.tools
@@ -220,10 +220,10 @@ def test_an_answer_that_comes_too_soon_is_sent_back(task, answer, then):
     assert (bool(reply.fault), reply.content) == ((True, "") if then else (False, answer))
     if then:
         assert isinstance(deltas[-1], Retrying)
-        doubt = Message("user", reply.fault)
-        again = after_reading(task, "1250", doubt)
+        correction = Message("user", reply.fault)
+        again = after_reading(task, "1250", correction)
         assert allowed(again) == then
-        twice = after_reading(task, "1250", doubt, doubt, *again.messages[1:3])
+        twice = after_reading(task, "1250", correction, correction, *again.messages[1:3])
         assert ask(says, twice)[0].content == answer
 
 

@@ -10,8 +10,7 @@ import pytest
 from minimal_agents.contracts.errors import ConfigError, ModelError
 from minimal_agents.contracts.messages import Message
 from minimal_agents.contracts.model import Request
-from minimal_agents.providers.embedded.model import EmbeddedModel
-from minimal_agents.providers.embedded.server import Server
+from minimal_agents.providers.embedded.model import EmbeddedModel, Server
 
 ASK = """
 import asyncio, json, sys
@@ -29,7 +28,7 @@ print(json.dumps([reply.calling, reply.usage.cached_tokens / reply.usage.input_t
 HOLD = """
 import sys, time
 from pathlib import Path
-from minimal_agents.providers.embedded.server import Server
+from minimal_agents.providers.embedded.model import Server
 print(Server("tiny", Path(sys.argv[1]), Path()).url, flush=True)
 time.sleep(100)
 """

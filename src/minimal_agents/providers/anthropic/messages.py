@@ -12,21 +12,22 @@ from msgspec.structs import replace
 from ...contracts.images import Image
 from ...contracts.messages import LLMResponse, Message, Usage
 from ...contracts.model import Emit, ReasoningDelta, Request, TextDelta
+from ...contracts.text import repair_surrogates
 from ...contracts.tools import ToolSpec
 from ..http.failures import Failure
 from ..profiles import PROFILES, vendor_at
 from ..reader import Reader, tokens
-from ..repair.history import Turn, system_text
-from ..repair.tool_calls import as_ended, read_call
-from ..repair.tool_schemas import legal_name
+from ..repair.reply import finish_calls, read_call
+from ..repair.request import Turn, legal_name, system_text
 from ..wire import Wire
-from ..wire_json import decode, encode, whole_characters
+from ..wire_json import decode, encode
 
 _STREAMED_FIELDS = ("text", "thinking", "signature", "partial_json")
 _FAULTS = {
     "pause_turn": "Your turn was paused. Continue it.",
     "schema_enforcement_failed": "Your reply did not match its schema. Write it again.",
 }
+_MISSING_THINKING = re.compile("passed back|reasoning_content is missing")
 _BAD_THINKING = re.compile(r"signature|thinking.*(modified|bound|invalid)|invalid.*thinking` block")
 _OUTPUT_CAP = 16_384  # the format requires one
 _ENFORCED = ("type", "enum", "const", "required", "description", "$ref")
@@ -42,7 +43,7 @@ class AnthropicReply(Reader):
 
     def _read(self, kind: str, event: dict[str, Any]) -> None:
         if kind in ("message_start", "message"):
-            self._note(message := event.get("message", event), message)
+            self._update_message(message := event.get("message", event), message)
             for index, block in enumerate(message.get("content") or ()):
                 self._open(index, block)
         elif kind == "content_block_start":
@@ -50,11 +51,11 @@ class AnthropicReply(Reader):
         elif kind == "content_block_delta":
             self._extend(event.get("index"), event["delta"])
         elif kind == "message_delta":
-            self._note(event.get("delta") or {}, event)
+            self._update_message(event.get("delta") or {}, event)
         if kind in ("message_stop", "message"):
             self.finished = self.closed = True
 
-    def _note(self, fields: dict[str, Any], counted: dict[str, Any]) -> None:
+    def _update_message(self, fields: dict[str, Any], counted: dict[str, Any]) -> None:
         self._message |= {name: value for name, value in fields.items() if value}
         # Counts are running totals, and a later event may leave some null or zero.
         self._usage |= {name: n for name, n in (counted.get("usage") or {}).items() if n}
@@ -72,13 +73,13 @@ class AnthropicReply(Reader):
         for field in _STREAMED_FIELDS:
             if (piece := delta.get(field)) and isinstance(piece, str):
                 self._pieces[place, field].append(piece)
-        self._show(ReasoningDelta, delta.get("thinking"))
+        self._stream(ReasoningDelta, delta.get("thinking"))
         if self._blocks[place]["type"] == "text":
-            self._show(TextDelta, delta.get("text"))
+            self._stream(TextDelta, delta.get("text"))
 
     def _whole_blocks(self) -> list[dict[str, Any]]:
         for (place, field), pieces in self._pieces.items():
-            block, text = self._blocks[place], whole_characters("".join(pieces))
+            block, text = self._blocks[place], repair_surrogates("".join(pieces))
             if field != "partial_json":
                 block[field] = text
             else:
@@ -96,14 +97,14 @@ class AnthropicReply(Reader):
         usage = _read_usage(self._usage)
         at_cap = stop == "max_tokens" or self._is_at_cap(usage)
         calls = [read_call(use.get("id"), use.get("name"), use.get("input")) for use in uses]
-        calls = as_ended(calls, cut_off=at_cap and blocks[-1:] == uses[-1:])
+        calls = finish_calls(calls, cut_off=at_cap and blocks[-1:] == uses[-1:])
         if not stop and calls and calls[-1].raw:
             raise Failure("cut", "the stream ended inside a tool call")
-        # A call's place is kept, and is filled from the message when it is sent back.
+        # Only a call's position is stored. The call is added when the message is sent back.
         kept = [{"type": "tool_use"} if b["type"] == "tool_use" else b for b in blocks]
         plain = all(block["type"] in ("text", "tool_use") for block in blocks)
         return LLMResponse(
-            text_of(blocks),
+            _text_of(blocks),
             calls,
             "\n\n".join(block["thinking"] for block in blocks if block.get("thinking")),
             usage,
@@ -114,7 +115,7 @@ class AnthropicReply(Reader):
         )
 
 
-def text_of(blocks: list[dict[str, Any]]) -> str:
+def _text_of(blocks: list[dict[str, Any]]) -> str:
     return "".join(block.get("text", "") for block in blocks if block["type"] == "text")
 
 
@@ -130,8 +131,11 @@ def _read_usage(usage: dict[str, Any]) -> Usage:
     )
 
 
-class Bindings:
-    """A running checksum of one transcript. Each reply stores the one that it followed."""
+class _ThinkingSignatures:
+    """Finds stale signed thinking, which is valid only after the messages that it followed.
+
+    Each reply stores a checksum of the tools and messages before it.
+    """
 
     def __init__(self, origin: str) -> None:
         self._origin = origin
@@ -144,9 +148,9 @@ class Bindings:
     def checked(
         self, setting: tuple[bytes, bool], messages: Sequence[Message]
     ) -> tuple[list[Message], int]:
-        """The messages without stale thinking, and their checksum.
+        """Return the messages without stale thinking, and their checksum.
 
-        `setting` is what else the model sees: the tools, and whether images are sent.
+        `setting` is the encoded tools, and whether images are sent.
         """
         if setting != self._setting or self._seen != list(messages[: len(self._seen)]):
             self._setting, self._seen, self._sent, self._prefix = setting, [], [], crc32(*setting)
@@ -159,14 +163,14 @@ class Bindings:
         return list(self._sent), self._prefix
 
     def refuse_all(self) -> bool:
-        """Send none of the signed thinking so far, and say whether there was any."""
-        signed = {_mark(message) for message in self._sent if self._is_signed(message)}
+        """Stop sending the signed thinking so far, and return whether there was any."""
+        signed = {_fingerprint(message) for message in self._sent if self._is_signed(message)}
         self._refused |= signed
         self._setting = None
         return bool(signed)
 
     def _is_valid(self, message: Message) -> bool:
-        refused = self._refused and _mark(message) in self._refused
+        refused = self._refused and _fingerprint(message) in self._refused
         return not refused and message.opaque.get("prefix") == self._prefix
 
     def _is_signed(self, message: Message) -> bool:
@@ -175,14 +179,16 @@ class Bindings:
         return any(b.get("signature") or b["type"] == "redacted_thinking" for b in blocks)
 
 
-def _mark(message: Message) -> int:
+def _fingerprint(message: Message) -> int:
     return hash(encode(message.opaque))
 
 
 class AnthropicMessages(Wire):
+    """A model reached through Anthropic Messages."""
+
     path = "/v1/messages"
     reader = AnthropicReply
-    # What this server has taught us by refusing it.
+    # Learned from this server's refusals.
     _takes_cache_markers = True
     _refused_schema: dict[str, Any] | None = None
 
@@ -194,7 +200,7 @@ class AnthropicMessages(Wire):
 
     def fields(self, request: Request) -> dict[str, Any]:
         wanted = not request.tools and request.schema != self._refused_schema
-        fields = translated(self.options(request), request.schema if wanted else None)
+        fields = _translated(self.options(request), request.schema if wanted else None)
         if system := _text(system_text(request.messages)):
             marker = self._marker(request)
             fields["system"] = [system[0] | ({"cache_control": marker} if marker else {})]
@@ -213,8 +219,8 @@ class AnthropicMessages(Wire):
             {"type": "tool_result", "tool_use_id": r.tool_call_id, "content": _content(r)}
             for r in results
         ]
-        said = {"role": "assistant", "content": self._assistant(first)}
-        return [said, {"role": "user", "content": answers}] if answers else [said]
+        reply = {"role": "assistant", "content": self._assistant(first)}
+        return [reply, {"role": "user", "content": answers}] if answers else [reply]
 
     def _assistant(self, message: Message) -> list[dict[str, Any]]:
         uses = [
@@ -223,13 +229,13 @@ class AnthropicMessages(Wire):
         ]
         kept = message.opaque.get("blocks", []) if isinstance(message.opaque, dict) else []
         places = sum(block["type"] == "tool_use" for block in kept)
-        if kept and (text_of(kept), places) == (message.content, len(uses)):
+        if kept and (_text_of(kept), places) == (message.content, len(uses)):
             return [
                 uses.pop(0) if block["type"] == "tool_use" else block
                 for block in kept
                 if block["type"] != "text" or block.get("text", "").strip()
             ]
-        # The text was changed, as when a call was recovered from it. That may void a signature.
+        # The text was changed, as when a call was recovered from it. That may break a signature.
         filler = self.profile.reasoning_filler
         thinking = [block for block in kept if block["type"] == "thinking"]
         if filler is None:
@@ -239,7 +245,7 @@ class AnthropicMessages(Wire):
         return [*thinking, *_text(message.content), *uses]
 
     def history(self, request: Request) -> list[bytes]:
-        """The cache marker is spliced into the last block, so that what is kept has none."""
+        """Add the cache marker to the last block here, so that the cached encoding has none."""
         blocks, marker = super().history(request), self._marker(request)
         if not (marker and request.messages) or request.messages[-1].role == "assistant":
             return blocks
@@ -250,36 +256,35 @@ class AnthropicMessages(Wire):
         marker = self.options(request).get("cache_control", {"type": "ephemeral"})
         return self._takes_cache_markers and marker
 
-    def _bindings(self, request: Request) -> Bindings:
-        bindings: Bindings = request.memo.setdefault((self.origin, Bindings), Bindings(self.origin))
-        return bindings
+    def _signatures(self, request: Request) -> _ThinkingSignatures:
+        signatures: _ThinkingSignatures = request.memo.setdefault(
+            (self.origin, _ThinkingSignatures), _ThinkingSignatures(self.origin)
+        )
+        return signatures
 
     async def _attempt(self, request: Request, fields: dict[str, Any], emit: Emit) -> LLMResponse:
-        if self.profile.reasoning_filler is not None:  # this server wants all of its thinking back
+        if self.profile.reasoning_filler is not None:  # this server requires all thinking back
             return await super()._attempt(request, fields, emit)
-        setting = (self._menu(request).encoded, self.profile.images)
-        messages, prefix = self._bindings(request).checked(setting, request.messages)
+        setting = (self._encoded_tools(request).encoded, self.profile.images)
+        messages, prefix = self._signatures(request).checked(setting, request.messages)
         reply = await super()._attempt(replace(request, messages=messages), fields, emit)
         return replace(reply, opaque=reply.opaque and {**reply.opaque, "prefix": prefix})
 
-    def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
-        said = failure.detail.lower()
+    def adapt_request(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
+        detail = failure.detail.lower()
         if failure.fault != "bad_request":
             return False
-        if "cache_control" in said and self._marker(request):
+        if "cache_control" in detail and self._marker(request):
             self._takes_cache_markers = False
             if "system" in fields:
                 fields["system"] = self.fields(request)["system"]
-        elif (
-            re.search("passed back|reasoning_content is missing", said)
-            and self.profile.reasoning_filler is None
-        ):
+        elif _MISSING_THINKING.search(detail) and self.profile.reasoning_filler is None:
             self.profile = replace(self.profile, reasoning_filler=" ")
-        elif "expected `thinking`" in said and "thinking" in fields:
-            del fields["thinking"]  # it cannot begin amid a turn that another model opened
-        elif _BAD_THINKING.search(said):
-            return self._bindings(request).refuse_all()
-        elif re.search("schema|output_config|format", said) and request.schema:
+        elif "expected `thinking`" in detail and "thinking" in fields:
+            del fields["thinking"]  # it cannot start in a turn that another model began
+        elif _BAD_THINKING.search(detail):
+            return self._signatures(request).refuse_all()
+        elif re.search("schema|output_config|format", detail) and request.schema:
             self._refused_schema, sent = request.schema, fields.pop("output_config", None)
             if rest := self.fields(request).get("output_config"):
                 fields["output_config"] = rest
@@ -304,8 +309,8 @@ def _image(image: Image) -> dict[str, Any]:
     return {"type": "image", "source": source}
 
 
-def translated(options: dict[str, Any], schema: dict[str, Any] | None) -> dict[str, Any]:
-    """An option that is not Chat's, or has no counterpart, is left for the server to judge."""
+def _translated(options: dict[str, Any], schema: dict[str, Any] | None) -> dict[str, Any]:
+    """Translate Chat Completions options. An option with no counterpart is sent unchanged."""
     fields = {k: v for k, v in options.items() if k not in ("cache_control", "stream_options")}
     thinking = fields.get("thinking")
     budget = thinking.get("budget_tokens", 0) if isinstance(thinking, dict) else 0
@@ -327,7 +332,7 @@ def translated(options: dict[str, Any], schema: dict[str, Any] | None) -> dict[s
             schema = given
     with suppress(ValueError):  # then the prompt alone states the schema
         if schema:
-            output["format"] = {"type": "json_schema", "schema": _closed(schema)}
+            output["format"] = {"type": "json_schema", "schema": _strict_schema(schema)}
     if output:
         fields["output_config"] = output | fields.get("output_config", {})
     return fields
@@ -341,25 +346,23 @@ def _tool_choice(choice: Any, parallel: bool) -> Any:
             choice = {"type": "any" if choice == "required" else choice}
         case {"function": {"name": str(name)}} | {"name": str(name)}:
             choice = {"type": "tool", "name": legal_name(name)}
-    return (
-        choice
-        if parallel
-        else {"type": "auto", **(choice or {}), "disable_parallel_tool_use": True}
-    )
+    if parallel:
+        return choice
+    return {"type": "auto", **(choice or {}), "disable_parallel_tool_use": True}
 
 
-def _closed(schema: Any) -> dict[str, Any]:
-    """The part of a schema that the server can enforce. It takes no object with free keys."""
+def _strict_schema(schema: Any) -> dict[str, Any]:
+    """Return the part of a schema that the server enforces. Raise for an object with free keys."""
     if not isinstance(schema, dict) or schema.get("additionalProperties"):
         raise ValueError
     closed = {key: schema[key] for key in _ENFORCED if key in schema}
     for key, value in schema.items():
         if key in ("properties", "$defs", "definitions"):
-            closed[key] = {name: _closed(child) for name, child in value.items()}
+            closed[key] = {name: _strict_schema(child) for name, child in value.items()}
         elif key in ("anyOf", "oneOf", "allOf"):
-            closed[key.replace("one", "any")] = [_closed(child) for child in value]
+            closed[key.replace("one", "any")] = [_strict_schema(child) for child in value]
         elif key == "items":
-            closed[key] = _closed(value)
+            closed[key] = _strict_schema(value)
     if "properties" in closed:
         closed["additionalProperties"] = False
     elif not closed.keys() - {"description"} or "object" in closed.get("type", ()):

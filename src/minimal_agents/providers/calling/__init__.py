@@ -1,4 +1,4 @@
-"""Ways to offer tools to a model. Each wraps any `Model` and is one itself."""
+"""Calling modes: native, text and constrained ways to offer tools to any `Model`."""
 
 from ...contracts.errors import ConfigError
 from ...contracts.messages import LLMResponse
@@ -6,12 +6,10 @@ from ...contracts.model import Emit, Model, Request
 from . import constrained, text
 
 CALLINGS = ("native", "text", "constrained")
-_WAYS = {"text": text, "constrained": constrained}
-
-__all__ = ["CALLINGS", "as_sent", "check_calling", "with_calling"]
 
 
 def check_calling(calling: str, *also: str) -> None:
+    """Raise `ConfigError` unless `calling` is a calling mode or one of `also`."""
     if calling not in (known := (*also, *CALLINGS)):
         raise ConfigError(
             f"{calling!r} is no way of calling tools. Choose from {', '.join(known)}."
@@ -19,51 +17,44 @@ def check_calling(calling: str, *also: str) -> None:
 
 
 def with_calling(model: Model, calling: str) -> Model:
-    """`auto` is native, unless the model's async `shows_tools()` says that it would not work."""
+    """Wrap a model in a calling mode. "auto" is native unless `shows_tools()` returns False."""
     check_calling(calling, "auto")
     if calling == "native" or (calling == "auto" and not hasattr(model, "shows_tools")):
         return model
-    return _Calling(model, calling)
+    return _CallingModel(model, calling)
 
 
 def as_sent(request: Request, calling: str) -> Request:
-    """What the model under `with_calling` receives. A reply's `calling` names the way."""
+    """Return the request as the model receives it in a calling mode, such as `reply.calling`."""
     check_calling(calling)
     if calling == "native" or not _involves_tools(request):
         return request
-    sent: Request = _WAYS[calling].rewrite(request)
-    return sent
+    return text.rewrite(request) if calling == "text" else constrained.rewrite(request)
 
 
 def _involves_tools(request: Request) -> bool:
     return bool(request.tools) or any(message.tool_calls for message in request.messages)
 
 
-class _Calling:
+class _CallingModel:
     def __init__(self, model: Model, calling: str) -> None:
+        self.name = model.name
         self._model, self._calling = model, calling
-
-    @property
-    def name(self) -> str:
-        return self._model.name
 
     async def window(self) -> int | None:
         return await self._model.window()
-
-    async def shows_tools(self) -> bool | None:
-        ask = getattr(self._model, "shows_tools", None)
-        shows: bool | None = await ask() if ask else None
-        return shows
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         calling = self._calling
         if calling == "native" or not _involves_tools(request):
             return await self._model.respond(request, emit)
         if calling == "auto":
-            calling = "constrained" if await self.shows_tools() is False else "native"
+            shows_tools = await self._model.shows_tools()  # type: ignore[attr-defined]
+            calling = "constrained" if shows_tools is False else "native"
         if calling == "native":
             reply = await self._model.respond(request, emit)
         else:
-            reply = await _WAYS[calling].respond(self._model, request, emit)
-        self._calling = calling  # only now: a server that was down has told us nothing
+            respond = text.respond if calling == "text" else constrained.respond
+            reply = await respond(self._model, request, emit)
+        self._calling = calling  # only after a success, as a server that is down reports nothing
         return reply

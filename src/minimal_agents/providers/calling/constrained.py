@@ -12,13 +12,8 @@ from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
 from ...contracts.text import as_text
 from ...contracts.tools import ToolSpec
-from .answer_checks import doubt_about, must_call, this_turn
-from .prompt import (
-    HOW_TO_CALL,
-    as_conversation,
-    fields_in_use,
-    write_calls,
-)
+from .answer_checks import check_answer, required_tools, this_turn
+from .text import HOW_TO_CALL, as_conversation, fields_in_use, write_calls
 
 _RULES = HOW_TO_CALL + ' When you know the answer, reply {"answer": TEXT}.'
 _RULES_WITHOUT_TOOLS = 'Reply {"answer": TEXT}.'
@@ -36,27 +31,29 @@ _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "al
 
 
 def rewrite(request: Request) -> Request:
+    """Return the request with its tools moved into the prompt and an action schema."""
     messages = as_conversation(request, _RULES if request.tools else _RULES_WITHOUT_TOOLS, _write)
-    options = {"temperature": 0} | request.options  # a weak model's second choice is rarely right
+    options = {"temperature": 0} | request.options  # sampling makes a weak model less accurate
     turn = this_turn(request.messages)
-    said = " ".join(message.content for message in turn)
-    retry = must_call(request.tools, turn)
+    turn_text = " ".join(message.content for message in turn)
+    required = required_tools(request.tools, turn)
     tools = [
-        replace(tool, parameters=tool.parameters | {"properties": fields_in_use(tool, said)})
+        replace(tool, parameters=tool.parameters | {"properties": fields_in_use(tool, turn_text)})
         if tool.examples
         else tool
-        for tool in retry or request.tools
+        for tool in required or request.tools
     ]
-    answer = None if retry else request.schema or {"type": "string"}
-    return Request(messages, (), options, action_schema(tools, answer))
+    answer = None if required else request.schema or {"type": "string"}
+    return Request(messages, (), options, _action_schema(tools, answer))
 
 
 async def respond(model: Model, request: Request, emit: Emit) -> LLMResponse:
+    """Ask the model for one action, and reject an answer that fails the answer checks."""
     reply = await model.respond(rewrite(request), _AnswerStream(emit))
     reply = _read(reply, typed=request.schema is not None)
-    if reply.content and not reply.fault and (doubt := doubt_about(reply.content, request)):
-        emit(Retrying(doubt))
-        reply = replace(reply, content="", fault=doubt)
+    if reply.content and not reply.fault and (correction := check_answer(reply.content, request)):
+        emit(Retrying(correction))
+        reply = replace(reply, content="", fault=correction)
     return replace(reply, calling="constrained")
 
 
@@ -84,14 +81,14 @@ def _read(reply: LLMResponse, typed: bool) -> LLMResponse:
 
 
 def _decode(text: str, start: int) -> tuple[str, int]:
-    """As much of a JSON string as has arrived, and where that ends."""
+    """Decode the part of a JSON string that has arrived, and return it with its end position."""
     whole = _CHARACTERS.match(text, start)
     assert whole  # it matches the empty string
     return json.loads(f'"{whole[0]}"', strict=False), whole.end()
 
 
 class _AnswerStream:
-    """Passes on the text of an answer as it arrives, and nothing of a tool call."""
+    """Emits the text of an answer as it arrives, and nothing of a tool call."""
 
     def __init__(self, emit: Emit) -> None:
         self._emit, self._text, self._done = emit, "", 0
@@ -109,12 +106,12 @@ class _AnswerStream:
                 self._emit(TextDelta(fresh, delta.step))
 
 
-def action_schema(tools: Sequence[ToolSpec], answer: dict[str, Any] | None) -> dict[str, Any]:
-    """With no `answer`, only a call is allowed."""
+def _action_schema(tools: Sequence[ToolSpec], answer: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the JSON Schema of one tool call or the answer. With no `answer`, only a call."""
     definitions: dict[str, Any] = {}
 
     def embed(schema: dict[str, Any], prefix: str) -> Any:
-        """References start at the root, so definitions move there, under a prefix of their own."""
+        """Move a schema's definitions to the root, where references start, under a prefix."""
         for name, part in (schema.get("$defs") or schema.get("definitions") or {}).items():
             definitions[prefix + name] = _structure(part, prefix, schema)
         return _structure(schema, prefix, schema)

@@ -1,4 +1,4 @@
-"""Llama-architecture safetensors become one quantised GGUF file, with numpy alone."""
+"""Converts Llama-architecture safetensors to one quantised GGUF file, with numpy alone."""
 
 import json
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _Type = gguf.GGMLQuantizationType
 
 
 def check_convertible(folder: Path, name: str) -> None:
-    """Refuse from the JSON files alone, so that it can happen before the weights download."""
+    """Raise `ConfigError` for an unsupported model, using only its small JSON files."""
     config, tokenizer = _json(folder / "config.json"), _json(folder / "tokenizer.json")
     splitter = tokenizer.get("pre_tokenizer") or {}
     steps = [step.get("type") for step in splitter.get("pretokenizers", ())]
@@ -37,6 +37,7 @@ def check_convertible(folder: Path, name: str) -> None:
 
 
 def convert(folder: Path, target: Path, quantisation: str = "") -> None:
+    """Write the model in `folder` to `target`. The default quantisation depends on its size."""
     config = _json(folder / "config.json")
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     tensors = dict(pair for file in sorted(folder.glob("*.safetensors")) for pair in _read(file))

@@ -12,19 +12,20 @@ from huggingface_hub import constants, errors
 from ...contracts.errors import ModelError
 
 _REFUSALS = (401, 403, 404, 451)
-_WORTH_STATING = 10_000_000  # bytes
+_LARGE_DOWNLOAD = 10_000_000  # bytes
 
 
 def list_files(repository: str) -> list[str]:
+    """Return the names of a repository's files."""
     with _contacting(repository):
         return huggingface_hub.list_repo_files(repository)
 
 
 def download(repository: str, files: Sequence[str]) -> Path:
-    """Fetch what the hub's cache lacks, stating its size, and return the first file's path."""
+    """Download the files that are not cached, and return the first file's path."""
     with _contacting(repository):
         size = sum(_missing_bytes(repository, file) for file in files)
-        if size >= _WORTH_STATING:
+        if size >= _LARGE_DOWNLOAD:
             print(f"Downloading {repository} ({size / 1e9:.2f} GB), once.", file=sys.stderr)
         paths = [huggingface_hub.hf_hub_download(repository, file) for file in files]
     return Path(paths[0])

@@ -1,53 +1,144 @@
-"""The embedded model as a `Model`: fetched, loaded and served on first use."""
+"""The embedded model: a llama.cpp server on loopback, started on first use for each model file."""
 
+import atexit
 import contextlib
 import hashlib
+import json
+import os
 import secrets
+import subprocess
+import sys
+import tempfile
 import threading
+import urllib.request
 from importlib.util import find_spec
 from itertools import takewhile
+from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from ...contracts.errors import ConfigError
+from ...contracts.errors import ConfigError, ModelError
 from ...contracts.messages import LLMResponse, Message
 from ...contracts.model import Emit, Model, Request
+from ...contracts.text import keep_secret
 from ...threads import in_thread
 from ..calling import as_sent, check_calling, with_calling
 from ..openai.chat_completions import ChatCompletions
-from .server import Server
 from .weights import cache_folder, locate
 
+_WINDOW = 8192
 _EXTRA = ("xllamacpp", "huggingface_hub", "gguf", "numpy", "filelock", "tqdm")
 _MAX_TOKENS = 2048  # a small model that starts to repeat itself never stops
+_KEPT_PREFIXES = 6  # each is about 100 MB
 
-_servers: dict[str, Server] = {}
+_servers: dict[str, "Server"] = {}
 _loading = threading.Lock()
-_KEPT = 6  # each is about 100 MB
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    """A llama.cpp child process that serves one model file. Every method blocks."""
+
+    def __init__(self, source: str, path: Path, prefixes: Path) -> None:
+        _check_gguf(path)
+        self.source, self.path, self.prefixes = source, path, prefixes
+        self.loaded_prefixes: set[str] = set()  # the prompt prefixes that it has read or restored
+        self.key = secrets.token_urlsafe(24)
+        keep_secret(self.key)
+        self.url = self._start()
+        properties = self.call("/props")
+        self.window: int = properties["default_generation_settings"]["n_ctx"]
+        self.shows_tools = bool(properties["chat_template_caps"].get("supports_tools"))
+        self.build: str = properties.get("build_info", "")
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+        data = None if body is None else json.dumps(body).encode()
+        with _direct.open(urllib.request.Request(self.url + route, data, headers)) as reply:
+            return json.load(reply)
+
+    def stop(self) -> None:
+        with self._process:  # which closes the pipes and waits
+            self._process.kill()
+
+    def _start(self) -> str:
+        settings = {
+            "path": str(self.path),
+            "threads": _threads(),
+            "hostnames": ["127.0.0.1"],
+            "api_keys": [self.key],
+            "slot_save_path": f"{self.prefixes}{os.sep}",
+            "n_ctx": _WINDOW,
+            "cache_ram_mib": 1024,  # for the prompts of other conversations; the default is 8 GB
+            "enable_reasoning": 0,  # on a CPU, thinking takes minutes for each step
+            "ui": False,
+            "verbosity": 1,  # errors only
+            "warmup": False,
+        }
+        with tempfile.TemporaryFile() as log:
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("serve.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                # Threads that spin while waiting become very slow beside another busy process.
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+                # Ctrl-C cancels a run. The model stays loaded for the next one.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+            atexit.register(self.stop)
+            assert process.stdin and process.stdout
+            process.stdin.write(json.dumps(settings).encode() + b"\n")
+            process.stdin.flush()
+            if address := process.stdout.readline().decode().strip():
+                return address
+            code = process.wait()
+            log.seek(0)
+            first_error = log.read().decode(errors="replace").strip().partition("\n")[0]
+        cause = first_error.rpartition("error loading model: ")[2] or f"exit code {code}"
+        raise ModelError(
+            f"llama.cpp cannot load {self.path} ({cause:.200}): "
+            "fetch the file again if it is damaged, or choose another model.",
+            "unusable",
+        )
+
+
+def _check_gguf(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path} ({error.strerror}): check its rights.") from error
+    if magic != b"GGUF":
+        raise ConfigError(f"{path} is not a GGUF file: give one that is, or a hub repository.")
+
+
+def _threads() -> int:
+    """Choose the thread count. The default (-1) counts physical cores, half of a small VM."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return usable if usable <= 4 else -1
 
 
 class EmbeddedModel:
-    """`source` is a GGUF path, `owner/repository[:file or quantisation]`, or empty: the default."""
+    """A local model. `source` is a GGUF path, `owner/repository[:choice]`, or "" (the default)."""
 
     def __init__(self, source: str = "", calling: str = "auto") -> None:
         check_calling(calling, "auto")
+        self.name = f"local:{source}"
         self._source, self._calling = source, calling
         self._client: tuple[Server, ChatCompletions] | None = None
 
-    @property
-    def name(self) -> str:
-        return f"local:{self._source}"
-
     async def window(self) -> int:
-        """The context window in tokens. This loads the model."""
+        """Return the context window in tokens. This loads the model."""
         server, _ = await self._connect()
         return server.window
-
-    async def shows_tools(self) -> bool:
-        """Whether its chat template shows it the tools. This loads the model."""
-        server, _ = await self._connect()
-        return server.shows_tools
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         server, client = await self._connect()
@@ -55,7 +146,7 @@ class EmbeddedModel:
         if calling == "auto":
             calling = "native" if server.shows_tools else "constrained"
         if request.tools:
-            await prime(server, client, request, calling)
+            await _load_prefix(server, client, request, calling)
         messages = [_without_images(message) for message in request.messages]
         options = {"max_tokens": _MAX_TOKENS} | request.options
         request = replace(request, messages=messages, options=options)
@@ -89,44 +180,44 @@ def _serve(source: str) -> Server:
         return _servers[str(path)]
 
 
-async def prime(server: Server, model: Model, request: Request, calling: str) -> None:
-    """Leave the server holding this request's prefix: from disk, or by reading and saving it."""
+async def _load_prefix(server: Server, model: Model, request: Request, calling: str) -> None:
+    """Restore the model's state after the system prompt and tools, or compute and save it.
+
+    On a CPU, reading that prefix takes far longer than answering. No task or result is saved, so
+    deleting a session leaves nothing of it here.
+    """
     opening = takewhile(lambda message: message.role == "system", request.messages)
     prefix = as_sent(Request([*opening, Message("user", "")], request.tools), calling)
     file = server.path.stat()
     identity = (server.build, file.st_size, file.st_mtime_ns, prefix.messages, prefix.tools)
     name = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:32]
-    if name in server.primed:
+    if name in server.loaded_prefixes:
         return
-    server.primed.add(name)
-    if not await in_thread(_restore, server, name):
-        await model.respond(
-            Request(prefix.messages, prefix.tools, {"max_tokens": 1}), lambda _: None
-        )
-        await in_thread(_save, server, name)
+    server.loaded_prefixes.add(name)
+    if not await in_thread(_restore_prefix, server, name):
+        warm_up = Request(prefix.messages, prefix.tools, {"max_tokens": 1})
+        await model.respond(warm_up, lambda _: None)
+        await in_thread(_save_prefix, server, name)
 
 
-def _restore(server: Server, name: str) -> bool:
-    try:
+def _restore_prefix(server: Server, name: str) -> bool:
+    with contextlib.suppress(OSError):  # if the file is damaged, the prefix is computed again
         if (server.prefixes / name).exists():
             server.call("/slots/0?action=restore", {"filename": name})
             (server.prefixes / name).touch()
             return True
-    except OSError:  # a damaged file only costs the time that it would have saved
-        pass
     return False
 
 
-def _save(server: Server, name: str) -> None:
+def _save_prefix(server: Server, name: str) -> None:
     partial = server.prefixes / f"{secrets.token_hex(8)}.partial"
-    with contextlib.suppress(OSError):  # so does a full or read-only disk
+    with contextlib.suppress(OSError):  # the saved prefix is only a cache
         server.prefixes.mkdir(0o700, parents=True, exist_ok=True)
         try:
             server.call("/slots/0?action=save", {"filename": partial.name})
             partial.replace(server.prefixes / name)
         finally:
             partial.unlink(missing_ok=True)
-        for old in sorted(server.prefixes.iterdir(), key=lambda file: file.stat().st_mtime)[
-            :-_KEPT
-        ]:
+        files = sorted(server.prefixes.iterdir(), key=lambda file: file.stat().st_mtime)
+        for old in files[:-_KEPT_PREFIXES]:
             old.unlink()

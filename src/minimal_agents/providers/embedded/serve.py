@@ -12,7 +12,7 @@ import threading
 
 def main() -> None:
     settings = json.loads(sys.stdin.readline())
-    threading.Thread(target=_leave_with_parent).start()
+    threading.Thread(target=_exit_with_parent).start()
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:
@@ -31,7 +31,7 @@ def main() -> None:
     threading.Event().wait()
 
 
-def _leave_with_parent() -> None:
+def _exit_with_parent() -> None:
     sys.stdin.read()
     os._exit(0)
 

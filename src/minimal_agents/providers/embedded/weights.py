@@ -1,4 +1,4 @@
-"""From a source to a GGUF file on disk: downloaded and converted once, then found offline."""
+"""Finds a model's GGUF file. It is downloaded and converted once, and then found offline."""
 
 import os
 import re
@@ -17,17 +17,18 @@ FALLBACK = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")
-_DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_METADATA_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def cache_folder() -> Path:
+    """Return the folder for converted models and saved prompt prefixes."""
     chosen = os.environ.get("MINIMAL_AGENTS_CACHE")
     folder = Path(chosen) if chosen else platformdirs.user_cache_path("minimal-agents", False)
     return folder.expanduser().absolute()
 
 
 def locate(source: str) -> tuple[str, Path]:
-    """The source that will really be used, and its file."""
+    """Return the source that is used, which may be the fallback, and its GGUF file."""
     try:
         if not source:
             return _default()
@@ -56,7 +57,7 @@ def _default() -> tuple[str, Path]:
             if error.fault != "unknown_model":
                 raise
             refusal.touch()
-    _say(f"The hub refused {DEFAULT}, so the model is {FALLBACK}.")
+    print(f"The hub refused {DEFAULT}, so the model is {FALLBACK}.", file=sys.stderr)
     return locate(FALLBACK)
 
 
@@ -65,9 +66,9 @@ def _entry(source: str, suffix: str) -> Path:
 
 
 def _cached(source: str) -> Path | None:
-    """A conversion is kept here. A download stays in the hub's cache, and its place is noted."""
-    note = _entry(source, ".path")
-    path = Path(note.read_text("utf-8")) if note.exists() else _entry(source, ".gguf")
+    """Return the cached file: a conversion kept here, or a download in the hub's cache."""
+    pointer = _entry(source, ".path")
+    path = Path(pointer.read_text("utf-8")) if pointer.exists() else _entry(source, ".gguf")
     return path if path.is_file() else None
 
 
@@ -82,7 +83,7 @@ def _fetch(source: str, repository: str, choice: str) -> Path:
     try:
         lock.acquire(timeout=0)
     except TimeoutError:
-        _say(f"Waiting for another process that is fetching {source}.")
+        print(f"Waiting for another process that is fetching {source}.", file=sys.stderr)
         lock.acquire()
     try:
         if path := _cached(source):
@@ -101,7 +102,7 @@ def _fetch(source: str, repository: str, choice: str) -> Path:
 
 
 def choose_gguf(repository: str, files: Sequence[str], choice: str) -> list[str]:
-    """The file with the chosen name or quantisation; of a split model, every part in order."""
+    """Return the file with the chosen name or quantisation, or every part of a split model."""
     models: dict[str, list[str]] = {}
     for file in sorted(files):
         if file.endswith(".gguf") and "mmproj" not in file:
@@ -127,11 +128,13 @@ def _convert(repository: str, files: Sequence[str], quantisation: str, target: P
         raise ConfigError(f"{repository} holds no GGUF or safetensors model. Name one that does.")
     if quantisation and quantisation not in QUANTISATIONS:
         raise ConfigError(f"Cannot convert to {quantisation}. Choose {' or '.join(QUANTISATIONS)}.")
-    folder = hub.download(repository, [file for file in _DESCRIPTIONS if file in files]).parent
+    folder = hub.download(repository, [file for file in _METADATA_FILES if file in files]).parent
     try:
         check_convertible(folder, repository)
         hub.download(repository, tensors)
-        _say(f"Converting {repository} for llama.cpp, once, into {target.parent}.")
+        print(
+            f"Converting {repository} for llama.cpp, once, into {target.parent}.", file=sys.stderr
+        )
         convert(folder, target, quantisation)
     except ConfigError:
         raise
@@ -142,7 +145,3 @@ def _convert(repository: str, files: Sequence[str], quantisation: str, target: P
         ) from error
     with target.open("rb+") as written:
         os.fsync(written.fileno())  # or a power cut could leave half a file under the final name
-
-
-def _say(news: str) -> None:
-    print(news, file=sys.stderr, flush=True)

@@ -10,20 +10,22 @@ from ..profiles import site, vendor_at
 
 
 class Endpoint:
+    """A server's base URL and API key. The key is registered for redaction."""
+
     def __init__(self, base_url: str, key: str | None = None) -> None:
         self.base_url = base_url.strip()
         self.key = (key or "").strip()
         keep_secret(self.key)
 
     def url(self, path: str) -> str:
-        """People paste the whole URL as often as the base, and some gateways need a query."""
+        """Join a path to the base URL, which may already end in that path or have a query."""
         base, mark, query = self.base_url.partition("?")
         base = base.rstrip("/").removesuffix(path)
         return base.removesuffix("/v1" if path.startswith("/v1/") else "") + path + mark + query
 
     @cached_property
     def shown(self) -> str:
-        """The base URL without a password or a query, fit for messages and the log."""
+        """The base URL without a password or a query, for error messages and the log."""
         scheme, slashes, rest = self.base_url.partition("?")[0].rpartition("://")
         return scheme + slashes + rest.rpartition("@")[2].rstrip("/")
 
@@ -38,7 +40,7 @@ class Endpoint:
 
     @cached_property
     def proxy(self) -> str | None:
-        # aiohttp's own lookup would visit a thread on every request, and proxy loopback too.
+        # aiohttp's own lookup uses a thread for every request, and also proxies loopback.
         if is_loopback(self.base_url):
             return None
         from urllib.request import getproxies, proxy_bypass
@@ -56,7 +58,7 @@ class Endpoint:
         return proxy if "://" in proxy else f"http://{proxy}"
 
     def check(self, model: str) -> None:
-        """Refuse, without contacting anyone, a call that cannot succeed."""
+        """Raise `ModelError` if the URL or key cannot work. No server is contacted."""
         if not self.base_url:
             raise ModelError(
                 f"No server is set for the model {model!r}; set LLM_BASE_URL, or name a provider "
@@ -88,6 +90,7 @@ def _is_web_address(url: str) -> bool:
 
 
 def is_loopback(url: str) -> bool:
+    """Check whether a URL points at this machine."""
     try:
         host = urlsplit(url).hostname or ""
         if host == "localhost" or host.endswith(".localhost"):

@@ -1,9 +1,12 @@
-"""What a failed attempt means, whether another can help, and how to tell the user."""
+"""Classifies failed attempts, decides on retries, and writes the user's error message."""
 
+import random
 import re
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from msgspec import Struct
 
 from ...contracts.errors import ModelError, ModelFault
 from ...contracts.text import redact
@@ -26,7 +29,7 @@ _ABOUT_CAP = re.compile(r"max_?(completion_|output_?|new_)?tokens")
 _CAP = re.compile(
     r"(?:\[1, ?|at most |or equal to `?|<= ?|\d > |maximum value (?:is|of) |\(inclusive\) to )(\d+)"
 )
-_SMALLEST_CAP = 256  # with less room than this, shortening the conversation is the remedy
+_SMALLEST_CAP = 256  # if fewer tokens are left, the conversation must be shortened
 
 
 class Failure(Exception):
@@ -43,12 +46,14 @@ class Failure(Exception):
     ) -> None:
         super().__init__(detail)
         self.fault, self.detail, self.status, self.wait = fault, detail, status, wait
-        passing = fault in ("server", "cut", "rate_limit")
-        self.retries = retries if passing or retries is not None else 0  # None: as many as allowed
+        transient = fault in ("server", "cut", "rate_limit")
+        self.retries = (
+            retries if transient or retries is not None else 0
+        )  # None: as many as allowed
 
 
 # The first match wins, so the narrow wordings come before those that they resemble.
-_WORDINGS: list[tuple[ModelFault, str]] = [
+_FAULT_PATTERNS: list[tuple[ModelFault, str]] = [
     ("rate_limit", r"#token-limit|(?<!free )allocated quota exceeded"),
     ("quota", r"limit: 0\b|perday|per[ -]day"),
     ("rate_limit", r"perminute|rate_limit_reached|rate limit reached"),
@@ -96,20 +101,18 @@ _STATUSES: dict[int, ModelFault] = {
 
 
 def classify(
-    status: int,
-    body: Any,
-    headers: Mapping[str, str] | None = None,
-    otherwise: ModelFault = "server",
+    status: int, body: Any, headers: Mapping[str, str] = {}, otherwise: ModelFault = "server"
 ) -> Failure:
-    """Judge an error by status and body together. Under status 200 the body's code stands in."""
-    headers = headers or {}
+    """Classify an error by status and body. With status 200, a code in the body is used."""
     fields = list(_fields(body))
     text = " ".join(f"{name}={value[:_READ_AT_MOST]}" for name, value in fields).lower()
     if status == 200:
         codes = (value for name, value in fields if name in ("code", "status", "status_code"))
         status = next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), 0)
     page = isinstance(body, str) and body.lstrip().startswith("<")
-    fault = None if page else next((f for f, words in _WORDINGS if re.search(words, text)), None)
+    fault = (
+        None if page else next((f for f, words in _FAULT_PATTERNS if re.search(words, text)), None)
+    )
     fault = fault or _STATUSES.get(status)
     if fault is None:
         refused = 400 <= status < 500 or (not status and "invalid_request" in text)
@@ -126,13 +129,13 @@ def classify(
 
 
 def _fields(value: Any, name: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
-    """Every leaf of an error body. Gateways wrap the real error as JSON inside a string."""
+    """Yield every leaf of an error body. Gateways wrap the real error as JSON in a string."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         value = decode(value) or value
     if isinstance(value, dict | list):
         items = value.items() if isinstance(value, dict) else ((name, item) for item in value)
         for key, item in items if depth else ():
-            if key != "input":  # an echo of the request, whose words are the user's
+            if key != "input":  # it repeats the user's text, which must not be classified
                 yield from _fields(item, key, depth - 1)
     elif value is not None and value != "":
         yield name, str(value)
@@ -152,7 +155,7 @@ def _wait(headers: Mapping[str, str], text: str) -> float | None:
     return float(found[1]) if found else None
 
 
-_SENTENCES: dict[ModelFault, str] = {
+_ERROR_MESSAGES: dict[ModelFault, str] = {
     "auth": "{server} refused {key} ({detail}); {key_remedy}.",
     "unreachable": "No model server answers at {server} ({detail}); check that it is running and "
     "that the base URL is right, which usually ends in /v1.",
@@ -176,8 +179,8 @@ _SENTENCES: dict[ModelFault, str] = {
 
 
 def explain(failure: Failure, endpoint: Endpoint, model: str) -> ModelError:
-    """One sentence with the cause and the remedy, and never the key."""
-    sentence = _SENTENCES[failure.fault].format(
+    """Return an error that states the cause and the remedy, without the API key."""
+    sentence = _ERROR_MESSAGES[failure.fault].format(
         server=endpoint.shown,
         model=model,
         detail=summarise(failure, endpoint),
@@ -189,8 +192,9 @@ def explain(failure: Failure, endpoint: Endpoint, model: str) -> ModelError:
 
 
 def summarise(failure: Failure, endpoint: Endpoint) -> str:
+    """Return the status and the server's message as one short line, without the API key."""
     detail = redact(failure.detail)
-    if endpoint.key and failure.fault == "auth":  # even one too short to be kept secret elsewhere
+    if endpoint.key and failure.fault == "auth":  # `redact` skips very short keys
         detail = re.sub(rf"(?<!\w){re.escape(endpoint.key)}(?!\w)", "[redacted]", detail)
     detail = " ".join(detail.split()).rstrip(".")
     if len(detail) > _LONGEST_DETAIL:
@@ -199,28 +203,51 @@ def summarise(failure: Failure, endpoint: Endpoint) -> str:
     return ": ".join(filter(None, (status, "".join(filter(str.isprintable, detail)))))
 
 
-def _plain(said: str) -> str:
-    return re.sub(r"(?<=\d),(?=\d{3}\b)(?<!\[1,)", "", said.lower())
+def _normalised(message: str) -> str:
+    return re.sub(r"(?<=\d),(?=\d{3}\b)(?<!\[1,)", "", message.lower())
 
 
-def window_named(said: str) -> int | None:
-    found = _WINDOW.search(_plain(said))
+def window_named(message: str) -> int | None:
+    """Return the context window that an error message states, if any."""
+    found = _WINDOW.search(_normalised(message))
     return int(found[1]) if found else None
 
 
-def output_cap_named(said: str) -> int | None:
-    """The most that this model ever writes, if the server refused a higher cap."""
-    found = _ABOUT_CAP.search(said.lower()) and _CAP.search(_plain(said))
-    return int(found[1]) - ("(exclusive)" in said) if found else None
+def output_cap_named(message: str) -> int | None:
+    """Return the model's largest output cap, if an error message states it."""
+    found = _ABOUT_CAP.search(message.lower()) and _CAP.search(_normalised(message))
+    return int(found[1]) - ("(exclusive)" in message) if found else None
 
 
-def room_left(said: str, cap: int) -> int | None:
-    """An output cap that may fit beside the input, if reserving `cap` caused this overflow."""
-    window, found = window_named(said), _INPUT.search(_plain(said))
+def output_cap_that_fits(message: str, cap: int) -> int | None:
+    """Return an output cap that may fit beside the input, if `cap` caused this overflow."""
+    window, found = window_named(message), _INPUT.search(_normalised(message))
     if window and found:
-        room = window - int(found[found.lastindex or 0])
-    elif window and re.search(r"at least \d+ input", said):  # vLLM stops counting at the limit
-        room = min(cap, window) // 2
+        available = window - int(found[found.lastindex or 0])
+    elif window and re.search(r"at least \d+ input", message):  # vLLM stops counting at the limit
+        available = min(cap, window) // 2
     else:
         return None
-    return room if room >= _SMALLEST_CAP else None
+    return available if available >= _SMALLEST_CAP else None
+
+
+class RetryPolicy(Struct, frozen=True, kw_only=True):
+    """Timeouts and retry limits, in seconds. A laptop can take minutes to read a long prompt."""
+
+    connect: float = 10
+    first_token: float = 900
+    silence: float = 300  # without a byte, once the reply has begun
+    stall: float = 600  # with keep-alives but no content, once the reply has begun
+    retries: int = 4
+    backoff: float = 0.5  # the first pause, which doubles
+    total_pause: float = 120
+
+    def pause_after(self, failure: Failure, tried: int, paused: float) -> float | None:
+        """Return the pause before the next retry, or None if no retry is allowed."""
+        pause = failure.wait
+        if pause is None:
+            pause = self.backoff * 2**tried * random.uniform(0.75, 1)
+            if failure.fault == "rate_limit":  # four such pauses outlast a per-minute limit
+                pause *= 4 * 1.5**tried
+        allowed = self.retries if failure.retries is None else min(failure.retries, self.retries)
+        return pause if tried < allowed and paused + pause <= self.total_pause else None

@@ -1,4 +1,4 @@
-"""What a server that users run themselves will tell about the model that it has loaded."""
+"""Asks a self-hosted server about the model that it has loaded."""
 
 import asyncio
 import re
@@ -13,13 +13,15 @@ _SECONDS = 2
 _Ask = Callable[..., Awaitable[Any]]
 
 
-class Facts(NamedTuple):
+class ServerInfo(NamedTuple):
+    """The loaded context window, and whether the chat template shows tools. None is unknown."""
+
     window: int | None = None
     shows_tools: bool | None = None
 
 
-async def facts_from(server: str, endpoint: Endpoint, model: str) -> Facts:
-    """Whatever goes wrong here, the request that follows will report it better."""
+async def fetch_server_info(server: str, endpoint: Endpoint, model: str) -> ServerInfo:
+    """Ask the server. Errors are ignored, because the model request that follows reports them."""
     import aiohttp
 
     from .transport import session
@@ -41,9 +43,9 @@ async def facts_from(server: str, endpoint: Endpoint, model: str) -> Facts:
         async with asyncio.timeout(_SECONDS):
             window, tools = await _READERS[server](ask, model)
     except (aiohttp.ClientError, OSError, ModelError, ValueError, TypeError, AttributeError):
-        return Facts()
+        return ServerInfo()
     usable = type(window) is int and window > 0
-    return Facts(window if usable else None, tools if isinstance(tools, bool) else None)
+    return ServerInfo(window if usable else None, tools if isinstance(tools, bool) else None)
 
 
 def _entry(entries: Any, key: str, *names: str) -> Any:

@@ -1,10 +1,10 @@
-"""One HTTP attempt, for any wire format: post a body and feed the answer to a reader."""
+"""Sends one HTTP request over a pooled connection, and feeds the response to a reader."""
 
 import asyncio
 import atexit
 import contextlib
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -13,8 +13,7 @@ from ...contracts.messages import LLMResponse
 from ..reader import Reader
 from ..wire_json import decode, encode
 from .endpoint import Endpoint
-from .failures import Failure, classify
-from .retries import Patience
+from .failures import Failure, RetryPolicy, classify
 
 MAX_REPLY_BYTES = 128 * 2**20
 _MAX_ERROR_BYTES = 2**18
@@ -47,20 +46,32 @@ async def post(
     headers: dict[str, str],
     body: list[bytes],
     reader: Reader,
-    patience: Patience,
+    policy: RetryPolicy,
 ) -> LLMResponse:
-    """Return the reader's result, or raise `Failure`."""
+    """Post a body and return the reader's result, or raise `Failure`."""
     client = await session()
+    route = f" through the proxy {Endpoint(endpoint.proxy).shown}" if endpoint.proxy else ""
+
+    def send() -> Awaitable[aiohttp.ClientResponse]:
+        return client.post(
+            endpoint.url(path),
+            data=_Blocks(body) if sum(map(len, body)) > _ONE_WRITE_BYTES else b"".join(body),
+            headers={"Content-Type": "application/json", **headers},
+            proxy=endpoint.proxy,
+            allow_redirects=False,  # the conversation goes only where the user said
+            timeout=aiohttp.ClientTimeout(connect=policy.connect),
+        )
+
     try:
         async with (
-            asyncio.timeout(patience.first_token) as deadline,
-            await _send(client, endpoint, path, headers, body, patience) as response,
+            asyncio.timeout(policy.first_token) as deadline,
+            await _connect(send, route) as response,
         ):
             if response.status >= 300:
                 failure = await _refusal(response)
-                failure.detail += _route(endpoint)  # the refusal may be the proxy's own
+                failure.detail += route  # the refusal may be the proxy's own
                 raise failure
-            await _read(response, reader, deadline, patience)
+            await _read(response, reader, deadline, policy)
     except TimeoutError:
         if not reader.finished:
             awaited = "the rest" if reader.progress else "the first token"
@@ -71,29 +82,11 @@ async def post(
     return reader.result()
 
 
-def _route(endpoint: Endpoint) -> str:
-    return f" through the proxy {Endpoint(endpoint.proxy).shown}" if endpoint.proxy else ""
-
-
-async def _send(
-    client: aiohttp.ClientSession,
-    endpoint: Endpoint,
-    path: str,
-    headers: dict[str, str],
-    body: list[bytes],
-    patience: Patience,
-    resend: bool = True,
+async def _connect(
+    send: Callable[[], Awaitable[aiohttp.ClientResponse]], route: str, resend: bool = True
 ) -> aiohttp.ClientResponse:
-    route = _route(endpoint)
     try:
-        return await client.post(
-            endpoint.url(path),
-            data=_Blocks(body) if sum(map(len, body)) > _ONE_WRITE_BYTES else b"".join(body),
-            headers={"Content-Type": "application/json", **headers},
-            proxy=endpoint.proxy,
-            allow_redirects=False,  # the conversation goes only where the user said
-            timeout=aiohttp.ClientTimeout(connect=patience.connect),
-        )
+        return await send()
     except aiohttp.ClientSSLError as error:
         raise Failure("unreachable", f"TLS failed{route}: {error.os_error}") from None
     except aiohttp.ClientConnectorDNSError:
@@ -107,7 +100,7 @@ async def _send(
         raise Failure("unreachable", f"no way{route}", status=error.status, retries=1) from None
     except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
         if resend:  # most often an idle connection that the server had closed
-            return await _send(client, endpoint, path, headers, body, patience, resend=False)
+            return await _connect(send, route, resend=False)
         raise Failure("unreachable", f"it hung up without answering{route}", retries=3) from None
     except aiohttp.ClientResponseError:
         raise Failure("unreachable", f"the answer{route} is not HTTP") from None
@@ -121,20 +114,18 @@ async def _refusal(response: aiohttp.ClientResponse) -> Failure:
         target = Endpoint(response.headers.get("location", "")).shown
         return Failure("unreachable", f"it redirects to {target}", status=response.status)
     body = b""
-    try:
+    with contextlib.suppress(TimeoutError, aiohttp.ClientError):  # the status alone is enough
         async with asyncio.timeout(_USAGE_SECONDS):
             while len(body) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
                 body += chunk
-    except (TimeoutError, aiohttp.ClientError):
-        pass  # the status says enough
     text = body.decode(errors="replace").strip().removeprefix("data:")
     return classify(response.status, decode(text) or text, response.headers)
 
 
 async def _read(
-    response: aiohttp.ClientResponse, reader: Reader, deadline: asyncio.Timeout, patience: Patience
+    response: aiohttp.ClientResponse, reader: Reader, deadline: asyncio.Timeout, policy: RetryPolicy
 ) -> None:
-    """Go by the body's first character, since servers mislabel their content type."""
+    """Feed the body to the reader. Its first byte gives its type, as servers mislabel it."""
     clock, events = asyncio.get_running_loop().time, EventStream()
     held = bytearray()
     streamed, size, progress, content_due, ending = False, 0, 0, 0.0, float("inf")
@@ -153,14 +144,14 @@ async def _read(
             reader.event(data)
         now = clock()
         if reader.progress != progress:
-            progress, content_due, ending = reader.progress, now + patience.stall, float("inf")
+            progress, content_due, ending = reader.progress, now + policy.stall, float("inf")
         if response.content.at_eof():
             break
         if reader.finished:
             ending = min(ending, now + (_HANG_UP_SECONDS if reader.closed else _USAGE_SECONDS))
             deadline.reschedule(ending)
         elif progress:
-            deadline.reschedule(min(content_due, now + patience.silence))
+            deadline.reschedule(min(content_due, now + policy.silence))
     if held and not streamed:
         if not isinstance(body := decode(bytes(held)), dict | list):
             raise Failure("cut", "the JSON was not whole")
@@ -172,6 +163,8 @@ async def _read(
 
 
 class EventStream:
+    """Parses server-sent events from chunks of bytes, and returns each event's data."""
+
     def __init__(self) -> None:
         self._partial: list[bytes] = []
         self._data: list[bytes] = []
@@ -183,7 +176,7 @@ class EventStream:
         if self._after_cr:
             chunk = chunk.removeprefix(b"\n")
         self._after_cr = chunk.endswith(b"\r")
-        # Splitting bytes, not text, keeps U+2028 and its kin inside their JSON strings.
+        # Splitting bytes, not text, keeps line separators such as U+2028 inside their JSON strings.
         *lines, rest = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
         if lines:
             lines[0] = b"".join((*self._partial, lines[0]))
@@ -204,19 +197,20 @@ class EventStream:
         return events
 
     def end(self) -> list[bytes]:
-        """A last event that lacks its blank line. It may be only the start of one."""
+        """Return a last event that lacks its blank line. It may be incomplete."""
         return self.feed(b"\n\n\n")
 
 
 def _as_error(data: bytes) -> bytes:
-    """So that a reader knows it for one, whatever it holds."""
+    """Wrap an error event's data so that a reader recognises it as an error."""
     return encode({"error": data.decode(errors="replace").strip()})
 
 
 async def session() -> aiohttp.ClientSession:
+    """Return this event loop's connection pool, which is closed when the loop ends."""
     key = os.getpid(), asyncio.get_running_loop()
     if key not in _pools:
-        _drop_abandoned()
+        _close_pools_of_closed_loops()
         client = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
         )
@@ -236,17 +230,17 @@ async def _until_shutdown(
         await client.close()
 
 
-def _drop_abandoned() -> None:
-    """On a loop that was closed by hand there is nothing to wait for, so one step closes all."""
-    for (_, loop), (_, keeper) in list(_pools.items()):
+def _close_pools_of_closed_loops() -> None:
+    """Close without awaiting: a closed loop has no pending I/O, so one step finishes."""
+    for (_, loop), (_, closer) in list(_pools.items()):
         if loop.is_closed():
             with contextlib.suppress(StopIteration, RuntimeError):
-                keeper.aclose().send(None)
+                closer.aclose().send(None)
 
 
 @atexit.register
 def _close_all() -> None:
-    _drop_abandoned()
+    _close_pools_of_closed_loops()
     for (pid, loop), (client, _) in list(_pools.items()):
         with contextlib.suppress(RuntimeError, TimeoutError):
             if pid == os.getpid() and loop.is_running():

@@ -8,24 +8,25 @@ from msgspec.structs import replace
 from ...contracts.errors import ModelError
 from ...contracts.messages import LLMResponse, Message, Usage
 from ...contracts.model import Emit, ReasoningDelta, Request, TextDelta
+from ...contracts.text import repair_surrogates
 from ...contracts.tools import ToolSpec
 from ..http.failures import Failure, classify
 from ..profiles import PROFILES
 from ..reader import Reader
-from ..repair.history import Turn
-from ..repair.tool_calls import CallAssembly
-from ..repair.tool_schemas import legal_name
+from ..repair.reply import CallAssembly
+from ..repair.request import Turn, legal_name
 from ..wire import Wire
-from ..wire_json import whole_characters
 
 _AT_OUTPUT_CAP = ("length", "max_tokens", "max_output_tokens", "model_length")
-_BROKE_DOWN = ("error", "network_error", "abort", "insufficient_system_resource")
+_SERVER_FAILED = ("error", "network_error", "abort", "insufficient_system_resource")
 _FILTERED = ("content_filter", "sensitive", "safety", "prohibited_content")
 _REMEMBERED_SCHEMAS = 64
 _ABOUT_REASONING = re.compile(r"reasoning_(content|details)|['\"`.\[]reasoning\b")
 
 
 class ChatReply(Reader):
+    """Reads one Chat Completions reply. Every field is optional."""
+
     def _begin(self) -> None:
         self._calls = CallAssembly(self._offered)
         self._text: list[str] = []
@@ -56,14 +57,14 @@ class ChatReply(Reader):
         for field in ("reasoning_content", "reasoning"):
             if (thought := delta.get(field)) and isinstance(thought, str):
                 self._reasoning_field = field
-                self._think(thought)
+                self._add_reasoning(thought)
                 break
         for detail in delta.get("reasoning_details") or ():
             self._add_detail(detail)
         if text := delta.get("content") or delta.get("refusal"):
             if isinstance(text, list):
                 text = "".join(part.get("text") or "" for part in text)
-            self._show(TextDelta, text)
+            self._stream(TextDelta, text)
             self._text.append(text)
         for position, entry in enumerate(delta.get("tool_calls") or ()):
             numbered = entry if choice.get("delta") else {**entry, "index": position}
@@ -73,12 +74,12 @@ class ChatReply(Reader):
             self._stop, self.finished = str(stop), True
 
     def _add_detail(self, detail: dict[str, Any]) -> None:
-        """OpenRouter streams a signed block in fragments, and wants it back whole."""
+        """OpenRouter streams a signed block in fragments, and expects it back whole."""
         self.progress += 1
         kind, index = detail.get("type"), detail.get("index")
         field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(kind))
         if field and detail.get(field) and not self._reasoning_field:
-            self._think(detail[field])
+            self._add_reasoning(detail[field])
         same = (d for d in self._details[::-1] if (d.get("type"), d.get("index")) == (kind, index))
         block = next(same, None)
         if not field or block is None or (block.get("signature") and detail.get(field)):
@@ -87,13 +88,13 @@ class ChatReply(Reader):
             text = (block.get(field) or "") + (detail.get(field) or "")
             block.update({key: value for key, value in detail.items() if value}, **{field: text})
 
-    def _think(self, thought: str) -> None:
-        self._show(ReasoningDelta, thought)
+    def _add_reasoning(self, thought: str) -> None:
+        self._stream(ReasoningDelta, thought)
         self._reasoning.append(thought)
 
     def _conclude(self) -> LLMResponse:
         stop = self._stop.lower()
-        if stop in _BROKE_DOWN:
+        if stop in _SERVER_FAILED:
             raise Failure("server", f"the reply ended with {stop}")
         if stop in _FILTERED:
             raise Failure("moderation", f"the reply ended with {stop}")
@@ -106,9 +107,9 @@ class ChatReply(Reader):
             raise Failure("cut", "the stream ended inside a tool call")
         kept = {"reasoning_field": self._reasoning_field, "reasoning_details": self._details}
         return LLMResponse(
-            whole_characters("".join(self._text)),
+            repair_surrogates("".join(self._text)),
             calls,
-            whole_characters("".join(self._reasoning)),
+            repair_surrogates("".join(self._reasoning)),
             usage,
             stop="length" if cut_off else self._stop,
             model=self._model,
@@ -117,7 +118,7 @@ class ChatReply(Reader):
 
 
 def read_usage(usage: dict[str, Any]) -> Usage:
-    """Read the Chat Completions names, or our own."""
+    """Read token counts under the Chat Completions names or the names of `Usage`."""
 
     def count(*names: str, details: str = "") -> int:
         inner = usage.get(details)
@@ -141,9 +142,11 @@ def read_usage(usage: dict[str, Any]) -> Usage:
 
 
 class ChatCompletions(Wire):
+    """A model reached through Chat Completions."""
+
     path = "/chat/completions"
     reader = ChatReply
-    # What this server has taught us by refusing it.
+    # Learned from this server's refusals.
     _takes_stream_options = True
     _refused_schemas: tuple[dict[str, Any] | None, ...] = ()
 
@@ -152,7 +155,7 @@ class ChatCompletions(Wire):
         try:
             return await super().respond(request, emit)
         except ModelError:
-            self._refused_schemas = refused  # so the schema was not the trouble
+            self._refused_schemas = refused  # the schema was not the cause
             raise
 
     def fields(self, request: Request) -> dict[str, Any]:
@@ -205,37 +208,35 @@ class ChatCompletions(Wire):
                 entry["content"] = None if profile.null_content else ""
         return entry
 
-    def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
-        """Ask again without what we added of our own accord. The user's options stay."""
-        said, profile = failure.detail.lower(), self.profile
-        about_schema = any(word in said for word in ("schema", "grammar", "_format"))
+    def adapt_request(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
+        """Remove or rename a refused field that we added. The user's options are never dropped."""
+        detail, profile = failure.detail.lower(), self.profile
+        about_schema = any(word in detail for word in ("schema", "grammar", "_format"))
         if not (failure.fault == "bad_request" or (failure.status and about_schema)):
             return False
-        if "stream_options" in fields and ("stream_options" in said or "_usage" in said):
+        if "stream_options" in fields and ("stream_options" in detail or "_usage" in detail):
             self._takes_stream_options = False
             del fields["stream_options"]
-        elif "max_tokens" in fields and "'max_completion_tokens' instead" in said:
+            return True
+        if "max_tokens" in fields and "'max_completion_tokens' instead" in detail:
             self.profile = replace(profile, cap_field="max_completion_tokens")
             fields["max_completion_tokens"] = fields.pop("max_tokens")
-        elif "thought_signature" in said and "missing" in said:  # Gemini behind a gateway
+            return True
+        if "thought_signature" in detail and "missing" in detail:  # Gemini behind a gateway
             self.profile = replace(profile, signature_filler=PROFILES["gemini"].signature_filler)
-            return False
-        elif _ABOUT_REASONING.search(said):
-            if re.search("missing|passed back|required", said):
+        elif _ABOUT_REASONING.search(detail):
+            if re.search("missing|passed back|required", detail):
                 filler = profile.reasoning_filler or " "
                 self.profile = replace(profile, returns_reasoning=True, reasoning_filler=filler)
             else:
                 self.profile = replace(profile, returns_reasoning=False)
-            return False
-        elif "text content blocks must" in said or "text field in the contentblock" in said:
+        elif "text content blocks must" in detail or "text field in the contentblock" in detail:
             self.profile = replace(profile, null_content=True)
-            return False
         elif "response_format" in fields and "response_format" not in request.options:
             self._refused_schemas = (request.schema, *self._refused_schemas[:_REMEMBERED_SCHEMAS])
             del fields["response_format"]
-        else:
-            return False
-        return True
+            return True
+        return False  # a changed profile is retried anyway
 
 
 def _entry(message: Message) -> dict[str, Any]:

@@ -6,14 +6,14 @@ from typing import Any
 
 from ...contracts.messages import LLMResponse, Message, Usage
 from ...contracts.model import ReasoningDelta, Request, TextDelta
+from ...contracts.text import repair_surrogates
 from ...contracts.tools import ToolSpec
 from ..http.failures import Failure, classify
 from ..reader import Reader, tokens
-from ..repair.history import Turn
-from ..repair.tool_calls import as_ended, read_call
-from ..repair.tool_schemas import legal_name
+from ..repair.reply import finish_calls, read_call
+from ..repair.request import Turn, legal_name
 from ..wire import Wire
-from ..wire_json import encode, whole_characters
+from ..wire_json import encode
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response")
 _DELTAS: dict[str, type[TextDelta | ReasoningDelta] | None] = {
@@ -43,9 +43,9 @@ class ResponsesReply(Reader):
             if delta := _DELTAS[kind]:
                 follows_another = self._last_shown.get(delta, index) != index
                 self._last_shown[delta] = index
-                self._show(delta, "\n\n" * follows_another + event["delta"])
+                self._stream(delta, "\n\n" * follows_another + event["delta"])
         elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
-            self._show(ReasoningDelta, "\n\n")
+            self._stream(ReasoningDelta, "\n\n")
         elif kind == "response.output_item.added":
             self._begun[index] = event["item"]
         elif kind == "response.output_item.done":
@@ -75,14 +75,14 @@ class ResponsesReply(Reader):
         for index in sorted({*whole, *self._begun, *self._pieces}):
             item = whole.get(index) or self._unfinished(index)
             if index not in self._pieces:
-                self._show(ReasoningDelta, _reasoning_of([item]))
-                self._show(TextDelta, text_of([item]))
+                self._stream(ReasoningDelta, _reasoning_of([item]))
+                self._stream(TextDelta, _text_of([item]))
             items.append({name: value for name, value in item.items() if value is not None})
         return items
 
     def _unfinished(self, index: int) -> dict[str, Any]:
         item = self._begun.get(index, {"type": "message", "role": "assistant"})
-        text = whole_characters("".join(self._pieces.get(index, ())))
+        text = repair_surrogates("".join(self._pieces.get(index, ())))
         if item["type"] == "function_call":
             return {**item, "arguments": text or item.get("arguments")}
         if item["type"] == "reasoning":  # its encrypted content may be partial
@@ -94,8 +94,12 @@ class ResponsesReply(Reader):
         if response.get("error") or status in ("failed", "cancelled", "queued", "in_progress"):
             error = response.get("error") or {"message": f"the reply's status is {status}"}
             code = str(error.get("code"))
-            passing = code in ("None", "server_error") or "rate_limit" in code or "timeout" in code
-            raise classify(200, {"error": error}, otherwise="server" if passing else "bad_request")
+            transient = (
+                code in ("None", "server_error") or "rate_limit" in code or "timeout" in code
+            )
+            raise classify(
+                200, {"error": error}, otherwise="server" if transient else "bad_request"
+            )
         reason = (response.get("incomplete_details") or {}).get("reason") or status
         if reason == "content_filter":
             raise Failure("moderation", "the reply ended with content_filter")
@@ -103,12 +107,12 @@ class ResponsesReply(Reader):
         uses = [item for item in items if item["type"] == "function_call"]
         at_cap = status == "incomplete" or self._is_at_cap(usage)
         calls = [read_call(u.get("call_id"), u.get("name"), u.get("arguments")) for u in uses]
-        # A call's place is kept, and is filled from the message when it is sent back.
+        # Only a call's position is stored. Its arguments are added when it is sent back.
         kept = [{**item, "arguments": ""} if item in uses else item for item in items]
         return LLMResponse(
-            whole_characters(text_of(items)),
-            as_ended(calls, cut_off=at_cap and items[-1:] == uses[-1:]),
-            whole_characters(_reasoning_of(items)),
+            repair_surrogates(_text_of(items)),
+            finish_calls(calls, cut_off=at_cap and items[-1:] == uses[-1:]),
+            repair_surrogates(_reasoning_of(items)),
             usage,
             stop="length" if at_cap else status,
             model=str(response.get("model") or ""),
@@ -126,7 +130,7 @@ def _read_usage(usage: Any) -> Usage:
     )
 
 
-def text_of(items: list[dict[str, Any]]) -> str:
+def _text_of(items: list[dict[str, Any]]) -> str:
     messages = (item.get("content") or () for item in items if item["type"] == "message")
     texts = ("".join(p.get("text") or p.get("refusal") or "" for p in parts) for parts in messages)
     return "\n\n".join(filter(None, texts))
@@ -139,10 +143,12 @@ def _reasoning_of(items: list[dict[str, Any]]) -> str:
 
 
 class Responses(Wire):
+    """A model reached through OpenAI Responses."""
+
     path = "/responses"
     reader = ResponsesReply
     history_field = "input"
-    # What this server has taught us by refusing it.
+    # Learned from this server's refusals.
     _takes_include = True
     _refused_schema: dict[str, Any] | None = None
     _refused_reasoning: frozenset[int] = frozenset()
@@ -176,16 +182,16 @@ class Responses(Wire):
         ]
         kept = self._kept(message)
         places = sum(item["type"] == "function_call" for item in kept)
-        unchanged = kept and (text_of(kept), places) == (message.content, len(calls))
-        if unchanged and all(map(self._can_return, _thoughts(kept))):
+        unchanged = kept and (_text_of(kept), places) == (message.content, len(calls))
+        if unchanged and all(map(self._can_return, _reasoning_items(kept))):
             while kept[-1]["type"] == "reasoning":  # refused without the item that it led to
                 kept = kept[:-1]
             return [i | calls.pop(0) if i["type"] == "function_call" else i for i in kept]
         # Without ids, which would make the server look for the reasoning that went with them.
-        said = {"role": "assistant", "content": message.content}
+        reply = {"role": "assistant", "content": message.content}
         if phases := [item["phase"] for item in kept if "phase" in item]:
-            said["phase"] = phases[-1]
-        return [said, *calls] if message.content.strip() else calls
+            reply["phase"] = phases[-1]
+        return [reply, *calls] if message.content.strip() else calls
 
     def _kept(self, message: Message) -> list[dict[str, Any]]:
         ours = message.origin == self.origin and isinstance(message.opaque, dict)
@@ -195,36 +201,34 @@ class Responses(Wire):
         whole = thought.get("encrypted_content") or thought.get("content")
         return bool(whole) and hash(encode(thought)) not in self._refused_reasoning
 
-    def concede(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
-        said = failure.detail.lower()
+    def adapt_request(self, failure: Failure, request: Request, fields: dict[str, Any]) -> bool:
+        detail = failure.detail.lower()
         if failure.fault != "bad_request" and failure.status != 404:
             return False
-        if "include" in fields and re.search(r"\binclude\b|encrypted content is not supp", said):
+        if "include" in fields and re.search(r"\binclude\b|encrypted content is not supp", detail):
             self._takes_include = False
             del fields["include"]
-        elif _BAD_REASONING.search(said):
-            thoughts = (t for message in request.messages for t in _thoughts(self._kept(message)))
+            return True
+        if _BAD_REASONING.search(detail):
+            thoughts = (
+                t for message in request.messages for t in _reasoning_items(self._kept(message))
+            )
             sent = {hash(encode(thought)) for thought in thoughts if self._can_return(thought)}
             self._refused_reasoning |= sent
-            self._forget_history(request)
+            for key in list(request.memo):  # the cached history holds that reasoning
+                if isinstance(key, tuple) and key[:2] == (self.origin, self.path):
+                    del request.memo[key]
             return bool(sent)
-        elif re.search("schema|format", said) and request.schema:
+        if re.search("schema|format", detail) and request.schema:
             self._refused_schema, text = request.schema, fields.pop("text", None)
             if rest := self.fields(request).get("text"):
                 fields["text"] = rest
             return bool(rest != text)
-        else:
-            return False
-        return True
-
-    def _forget_history(self, request: Request) -> None:
-        for key in list(request.memo):
-            if isinstance(key, tuple) and key[:2] == (self.origin, self.path):
-                del request.memo[key]
+        return False
 
 
 def _translated(fields: dict[str, Any]) -> dict[str, Any]:
-    """From Chat's options. One with no counterpart is left for the server to judge."""
+    """Translate Chat Completions options. An option with no counterpart is sent unchanged."""
     fields.pop("stream_options", None)
     for name in ("max_tokens", "max_completion_tokens"):
         if name in fields:
@@ -245,7 +249,7 @@ def _translated(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _thoughts(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _reasoning_items(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [item for item in items if item["type"] == "reasoning"]
 
 

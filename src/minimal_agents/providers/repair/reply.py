@@ -1,18 +1,19 @@
-"""Whole tool calls from streamed fragments, however a server numbers and labels them."""
+"""Repairs a reply: fragmented tool calls, tool calls written as text, and <think> tags."""
 
 import json
-import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
-from ...contracts.messages import LLMResponse, ToolCall
+from ...contracts.messages import LLMResponse, ToolCall, with_unique_ids
+from ...contracts.model import ReasoningDelta, TextDelta
+from ...contracts.text import repair_surrogates
 from ...contracts.tools import ToolSpec
-from ..wire_json import decode, whole_characters
-from .tool_schemas import simplified
+from ..wire_json import decode
+from .request import simplified
 
 CUT_OFF = (
     "The reply reached the output limit during this call, so it was not run. "
@@ -26,7 +27,7 @@ _DSML = r"[｜|]{1,2}\s?DSML\s?[｜|]{1,2}\s?"
 _WRAPPER = re.compile(
     rf"</?{_DSML}(?:tool_|function_)?calls>|<\|tool_calls_section_(?:begin|end)\|>|</?tool_call>"
 )
-# Code is matched so that it can be passed over.
+# Code is matched so that it can be skipped.
 _START = re.compile(
     r"(?P<code>```.*?(?:```|\Z)|^~~~.*?(?:^~~~|\Z)|`[^`\n]+`)"
     r"|<(?P<json>tool_call|tools)>\s*(?=[{\[])"
@@ -47,6 +48,9 @@ _TAGGED = {  # one argument, and the end of the call
 }
 _JSON_END = re.compile(r"\s*(</tool_call>|</tools>|<\|tool_call_end\|>)")
 _BARE_OPENING = re.compile(rf"^\s*<(tool_call>|\|tool_call|{_DSML})[^<\n]*\s*\Z", re.MULTILINE)
+_OPEN, _CLOSE = "<think>", "</think>"
+_CLOSE_ENDING_A_LINE = re.compile(r"</think>[ \t]*\r?\n")
+_UNCLOSED = "Your reply ended inside <think>. Close it with </think>, then give the answer."
 
 
 @dataclass
@@ -60,15 +64,21 @@ class _Draft:
         closes = bool(self.pieces) and self.pieces[-1].rstrip()[-1:] in ("}", "")
         return closes and isinstance(decode("".join(self.pieces)), dict)
 
+    def to_call(self) -> ToolCall:
+        call = ToolCall.read(self.id, self.name, repair_surrogates("".join(self.pieces)))
+        return replace(call, opaque=self.opaque)
+
 
 class CallAssembly:
+    """Joins streamed fragments into tool calls, however a server numbers and labels them."""
+
     def __init__(self, offered: Collection[str] = ()) -> None:
         self._offered = offered
         self._drafts: list[_Draft] = []
         self._at_index: dict[int, _Draft] = {}
 
     def add(self, entry: dict[str, Any]) -> bool:
-        """Take one entry of `tool_calls`, and say whether it held anything."""
+        """Add one entry of `tool_calls`, and return whether it held anything."""
         function = entry.get("function") or entry
         call_id, name = str(entry.get("id") or ""), str(function.get("name") or "")
         arguments, extra = function.get("arguments"), entry.get("extra_content")
@@ -97,14 +107,14 @@ class CallAssembly:
         return True
 
     def _repeats(self, index: int | None, call_id: str, arguments: str) -> bool:
-        """Some servers close a streamed call by sending the whole of it again."""
+        """Detect a server that ends a streamed call by sending all of it again."""
         drafts = self._drafts[-1:] if index is None else [self._at_index.get(index, _Draft())]
         return any(
             d.id == call_id and d.is_whole() and "".join(d.pieces) == arguments for d in drafts
         )
 
     def _continued(self, index: int | None, call_id: str, name: str, text: str) -> _Draft | None:
-        """The call that this entry adds to, or None if it opens another."""
+        """Return the call that this entry continues, or None if it starts a new one."""
         if not self._drafts:
             return None
         latest = self._drafts[-1]
@@ -128,45 +138,29 @@ class CallAssembly:
         return None if starts_another and not placeholder and draft.is_whole() else draft
 
     def calls(self, cut_off: bool = False) -> list[ToolCall]:
-        calls = [
-            replace(
-                ToolCall.read(draft.id, draft.name, whole_characters("".join(draft.pieces))),
-                opaque=draft.opaque,
-            )
-            for draft in self._drafts
-            if draft.name or draft.pieces
-        ]
-        return as_ended(calls, cut_off)
+        """Return the assembled calls. `cut_off` says that the reply reached the output cap."""
+        return finish_calls([d.to_call() for d in self._drafts if d.name or d.pieces], cut_off)
 
 
-def as_ended(calls: list[ToolCall], cut_off: bool) -> list[ToolCall]:
-    """The calls of one reply. `cut_off` says that the last was still being written."""
+def finish_calls(calls: list[ToolCall], cut_off: bool) -> list[ToolCall]:
+    """Give a reply's calls unique ids, and mark the last call as faulty if it was cut off."""
     if calls and cut_off:  # even valid JSON: a server may have closed it for the model
         calls[-1] = replace(calls[-1], fault=CUT_OFF)
     elif calls and calls[-1].raw and not calls[-1].raw.rstrip().endswith("}"):
         hint = "If they were cut off at the output limit, do the work in smaller pieces."
         calls[-1] = replace(calls[-1], fault=f"{calls[-1].fault} {hint}")
-    return with_ids(calls)
+    return with_unique_ids(calls)
 
 
 def read_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
+    """Make a `ToolCall` from fields that may be missing or of the wrong type."""
     return ToolCall.read(str(call_id or ""), str(name or ""), arguments)
 
 
-def with_ids(calls: Iterable[ToolCall]) -> list[ToolCall]:
-    """Give each call of one reply an id of its own, keeping the vendor's where it will do."""
-    by_id: dict[str, ToolCall] = {}
-    for call in calls:
-        if not call.id or call.id in by_id:
-            call = replace(call, id=f"call_{os.urandom(8).hex()}")
-        by_id[call.id] = call
-    return list(by_id.values())
-
-
 def recover_calls(reply: LLMResponse, tools: Sequence[ToolSpec]) -> LLMResponse:
-    """Make calls of the complete blocks, outside code, that name one of `tools`.
+    """Turn tool calls that a model wrote as markup, outside code, into calls of `tools`.
 
-    They leave the content. If a block is incomplete, or the only call is in the reasoning,
+    The markup is removed from the content. If a call is incomplete, or is only in the reasoning,
     nothing is recovered and `fault` asks for the call again.
     """
     offered = {tool.name: tool for tool in tools}
@@ -190,14 +184,14 @@ def recover_calls(reply: LLMResponse, tools: Sequence[ToolSpec]) -> LLMResponse:
     if not leaked:
         cut = not calls and _BARE_OPENING.search(reply.content[-200:])
         return replace(reply, tool_calls=calls, fault=REISSUE if cut else reply.fault)
-    # Beside parsed calls, markup is their echo: it may fill one that came empty, but adds none.
+    # If the server parsed calls, the markup repeats them. It only fills in empty arguments.
     for number, call in enumerate(calls):
         echoes = [echo for echo in leaked if echo.name == call.name]
-        twins = [other for other in calls if other.name == call.name]
-        if len(echoes) == len(twins) and not (call.arguments or call.fault):
-            calls[number] = replace(call, arguments=echoes[twins.index(call)].arguments)
+        same_tool = [other for other in calls if other.name == call.name]
+        if len(echoes) == len(same_tool) and not (call.arguments or call.fault):
+            calls[number] = replace(call, arguments=echoes[same_tool.index(call)].arguments)
     content = _WRAPPER.sub("", "".join(kept) + reply.content[at:]).strip()
-    return replace(reply, content=content, tool_calls=calls or with_ids(leaked))
+    return replace(reply, content=content, tool_calls=calls or with_unique_ids(leaked))
 
 
 def _without_markup(call: ToolCall, offered: Mapping[str, ToolSpec]) -> ToolCall:
@@ -208,7 +202,7 @@ def _without_markup(call: ToolCall, offered: Mapping[str, ToolSpec]) -> ToolCall
 
 
 def _blocks(text: str) -> Iterator[tuple[int, int, str, Any]]:
-    """Each block's span, tool and arguments: JSON text, pairs of texts, or None if incomplete."""
+    """Yield each call's span, tool and arguments (JSON, pairs of texts, or None if incomplete)."""
     at = 0
     while start := _START.search(text, at):
         kind, at = start.lastgroup or "", start.end()
@@ -249,6 +243,69 @@ def _typed(text: str, key: str, tool: ToolSpec) -> Any:
     options = [option for option in options if isinstance(option, dict)]
     if any("string" in o.get("type", "") or text in o.get("enum", ()) for o in options):
         return text
-    spelled = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text.strip())
-    value = decode(spelled) if ToolCall.read("", "", f'{{"v":{spelled}}}').arguments else None
-    return text if value is None and spelled != "null" else value
+    literal = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text.strip())
+    value = decode(literal) if ToolCall.read("", "", f'{{"v":{literal}}}').arguments else None
+    return text if value is None and literal != "null" else value
+
+
+class ThinkTags:
+    """Splits streamed text into reasoning and answer. <think> counts only at the very start."""
+
+    def __init__(self, starts_thinking: bool = False) -> None:
+        self.thinking = starts_thinking
+        self._at_start = True
+        self._just_closed = False
+        self._held = ""
+
+    def feed(self, text: str) -> Iterator[TextDelta | ReasoningDelta]:
+        text, self._held = self._held + text, ""
+        if self._at_start:
+            start = text.lstrip()
+            if start.startswith(_OPEN):
+                self.thinking, text = True, start.removeprefix(_OPEN)
+            elif _OPEN.startswith(start):
+                self._held = text
+                return
+            self._at_start = False
+        if self.thinking:
+            thought, closed, text = text.partition(_CLOSE)
+            if closed:
+                self.thinking, self._just_closed = False, True
+            elif (at := thought.rfind("<")) >= 0 and _CLOSE.startswith(thought[at:]):
+                thought, self._held = thought[:at], thought[at:]
+            if thought:
+                yield ReasoningDelta(thought)
+        if self._just_closed:
+            text = text.lstrip()
+        if text:
+            self._just_closed = False
+            yield TextDelta(text)
+
+    def end(self) -> Iterator[TextDelta | ReasoningDelta]:
+        if self._held:
+            yield ReasoningDelta(self._held) if self.thinking else TextDelta(self._held)
+
+
+def without_think_tags(reply: LLMResponse, starts_thinking: bool) -> LLMResponse:
+    """Move a leading <think> block from a reply's content to its reasoning."""
+    tags = ThinkTags(starts_thinking and not reply.reasoning)
+    deltas = [*tags.feed(reply.content), *tags.end()]
+    text = "".join(delta.text for delta in deltas if isinstance(delta, TextDelta))
+    thought = reply.reasoning + "".join(d.text for d in deltas if isinstance(d, ReasoningDelta))
+    if not thought:
+        thought, text = split_unopened(text)
+    fault = _UNCLOSED if tags.thinking and not reply.tool_calls else reply.fault
+    return replace(reply, content=text, reasoning=thought, fault=fault)
+
+
+def split_unopened(text: str) -> tuple[str, str]:
+    """Split reasoning from the answer when the text has </think> but no opening tag.
+
+    The tag must end its line, outside a code fence. Otherwise it is ordinary text.
+    """
+    if found := _CLOSE_ENDING_A_LINE.search(text):
+        thought, answer = text[: found.start()], text[found.end() :].lstrip()
+        in_code = thought.count("```") % 2
+        if answer and not in_code and _OPEN not in thought and not thought.endswith(" "):
+            return thought, answer
+    return "", text
