@@ -37,6 +37,30 @@ def test_input_with_a_key_runs_once_and_events_resume(served, model):
     assert [info["id"] for info in served.ask("/api/sessions")[1]] == [first["id"]]
 
 
+def test_runs_come_whole_or_as_changes(served):
+    served.ask(f"{ONE}/input", {"text": "say hi", "wait": True})
+    (asked,) = served.ask(f"{ONE}/input", {"text": "write oak", "wait": True})[1]["pending"]
+    first = served.ask(f"{ONE}/runs")[1]
+    assert (first["complete"], [run["key"] for run in first["runs"]]) == (True, ["1", "2"])
+    assert served.ask(f"{ONE}/runs?since={first['seq']}")[1]["runs"] == []
+
+    served.ask(f"{ONE}/approve", {"step": asked["step"], "wait": True})
+    changes = served.ask(f"{ONE}/runs?since={first['seq']}")[1]
+    (run,) = changes["runs"]
+    write, reply = run["steps"]
+    assert (changes["complete"], write["question"], reply["request"]) == (False, asked, 3)
+    assert write["answer"]["approved"]
+    assert "Created" in write["outcome"]["response"]["text"]
+
+    command("delete", "s")
+    assert served.ask(f"{ONE}/runs")[0] == 404
+    served.ask(f"{ONE}/input", {"text": "say new", "wait": True})
+    again = served.ask(f"{ONE}/runs?since={changes['seq']}")[1]
+    assert again["complete"]
+    assert [run["started"]["input"] for run in again["runs"]] == ["say new"]
+    assert served.ask(f"{ONE}/runs?since=-1")[0] == 400
+
+
 def test_an_approval_outlasts_the_server_and_counts_once(served, tmp_path):
     (asked,) = served.ask(f"{ONE}/input", {"text": "write oak", "wait": True})[1]["pending"]
     assert "+oak" in asked["preview"]
@@ -152,10 +176,13 @@ def test_replies_fit_the_openapi_document(served):
         (content,) = document["paths"][path][method]["responses"]["2XX"]["content"].values()
         return jsonschema_rs.is_valid(content["schema"] | document, value)
 
-    standing = served.ask(f"{ONE}/input", {"text": "write x", "wait": True})[1]
-    assert fits("/api/sessions/{id}/input", "post", standing)
+    status = served.ask(f"{ONE}/input", {"text": "write x", "wait": True})[1]
+    assert fits("/api/sessions/{id}/input", "post", status)
     assert not fits("/api/sessions/{id}/input", "post", {"id": 1})
     assert all(fits("/api/sessions/{id}/events", "get", event) for event in served.events("s"))
+    assert fits("/api/sessions/{id}/runs", "get", served.ask(f"{ONE}/runs")[1])
+    assert document["paths"]["/api/sessions/{id}"]["get"]["operationId"] == "standing"
+    assert "writable" in document["components"]["schemas"]["Standing"]["properties"]
 
 
 async def test_a_program_serves_its_own_agent(model):

@@ -81,6 +81,18 @@ def test_a_reload_a_stop_and_a_restart_lose_nothing(visit, served, model):
     expect(page.locator("#status")).to_have_text("done")
 
 
+def test_the_page_fetches_only_changes_and_follows_a_rewind(visit, served):
+    served.ask("/api/sessions/s/input", {"text": "say one", "wait": True})
+    page, fetched = visit(f"{served.link}&session=s"), []
+    expect(page.locator(".answer")).to_have_text(["one"])
+    page.on("response", lambda reply: "/runs" in reply.url and fetched.append(reply))
+    send(page, "say two")
+    expect(page.locator(".answer")).to_have_text(["one", "two"])
+    assert {run["key"] for reply in fetched for run in reply.json()["runs"]} == {"2"}
+    command("rewind", "s", "--yes")
+    expect(page.locator(".answer")).to_have_text(["one"])
+
+
 def test_text_stays_text_in_chinese_and_in_the_dark(visit, served):
     page = visit(served.url, locale="zh-CN", color_scheme="dark")
     page.get_by_label("令牌").fill(served.token)

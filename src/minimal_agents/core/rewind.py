@@ -5,6 +5,7 @@ from msgspec import Struct
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
 from ..contracts.store import Store
+from ..log import views
 from ..runtime.session_log import SessionLog
 from ..tools.builtin.files import snapshots
 from ..tools.builtin.files.snapshots import Restoration
@@ -53,21 +54,15 @@ def _target(events: list[ev.Event], to: int | None, session: str) -> int:
             f"Session {session!r} has no event {to}, or it was already rewound. "
             f"Choose one that stands, from 0 to {events[-1].seq}."
         )
-    running: dict[str, ev.ToolStarted] = {}
-    for event in (event for event in events if event.seq <= to):
-        if isinstance(event, ev.RunStarted):
-            running.clear()
-        elif isinstance(event, ev.ToolStarted):
-            running.setdefault(event.step, event)
-        elif isinstance(event, ev.ToolFinished):
-            running.pop(event.step, None)
+    last_run = views.runs(event for event in events if event.seq <= to)[-1:]
+    running = [s.started for _, s in views.tool_calls(last_run) if s.started and not s.outcome]
     # Files have no state for the middle of a call, so such a call is undone whole.
-    cut = [e.seq - 1 for e in running.values() if snapshots.changes_of(e.idempotency_key)]
+    cut = [e.seq - 1 for e in running if snapshots.changes_of(e.idempotency_key)]
     return min([to, *cut])
 
 
 def _undo(events: list[ev.Event], to: int, dry_run: bool) -> RewindReport:
-    proposed = {e.step: e for e in events if isinstance(e, ev.ToolProposed)}
+    proposed = {step.key: call for call, step in views.tool_calls(views.runs(events))}
     delegating = {ev.parent_of(e.step) for e in events if isinstance(e, ev.ScopeOpened)}
     started = {e.idempotency_key: e for e in events if isinstance(e, ev.ToolStarted) and e.seq > to}
     changes, others = list[snapshots.Change](), []

@@ -9,20 +9,12 @@ import regex
 from ..contracts import events as ev
 from ..contracts.text import as_text
 from ..contracts.tools import ToolError
+from ..log import views
 from ..tools.builtin.files import disk
 from ..tools.builtin.files.workspace import Workspace
 from .cases import Case, FileChecks, TextChecks
 
 _REGEX_SECONDS = 2
-
-
-def calls_in(events: Sequence[ev.Event]) -> list[ev.ToolProposed]:
-    return [event for event in events if isinstance(event, ev.ToolProposed)]
-
-
-def successes_in(events: Sequence[ev.Event]) -> list[ev.ToolProposed]:
-    succeeded = {e.step for e in events if isinstance(e, ev.ToolFinished) and e.response.ok}
-    return [call for call in calls_in(events) if call.step in succeeded]
 
 
 def skills_in(events: Sequence[ev.Event]) -> list[str]:
@@ -32,19 +24,19 @@ def skills_in(events: Sequence[ev.Event]) -> list[str]:
 
 
 def check_steps(case: Case, events: Sequence[ev.Event]) -> Iterator[str]:
-    skills, successes = skills_in(events), successes_in(events)
+    skills, runs = skills_in(events), views.runs(events)
     if case.skill and case.skill not in skills:
         yield f"The skill was {', '.join(skills) or 'none'}, not {case.skill}."
     if case.not_skill in skills:
         yield f"The skill {case.not_skill} was used."
     for tool in dict.fromkeys([*case.tools, *case.arguments]):
         wanted = case.arguments.get(tool, {})
-        given = [call.arguments for call in successes if call.tool == tool]
+        given = [call.arguments for call, _ in views.successful_calls(runs) if call.tool == tool]
         if not given:
             yield f"{tool} did not run, or failed."
         elif not any(_includes(arguments, wanted) for arguments in given):
             yield f"{tool} never got {as_text(wanted)}. It got {as_text(given):.300}"
-    tried = {call.tool for call in calls_in(events)}
+    tried = {call.tool for call, _ in views.tool_calls(runs)}
     yield from (f"{tool} was called, and is forbidden." for tool in case.not_tools if tool in tried)
 
 

@@ -8,35 +8,34 @@ from typing import Any
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.text import as_text
-from .checks import calls_in, skills_in, successes_in
+from ..log import views
+from .checks import skills_in
 
 _VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(?::-[^}]*)?\}")
-_MEANS = ("Thought", "Finish", "find_tools", "read_artifact")  # how it worked, and not what it did
+_INTERNAL_TOOLS = ("Thought", "Finish", "find_tools", "read_artifact")  # not part of the task
 _LONGEST_ARGUMENT = 80  # a longer one, such as a file's content, will not come the same way twice
 
 
 def as_case(log: Sequence[ev.Event]) -> str:
-    events = ev.without_rewound(log)
-    runs = [event for event in events if isinstance(event, ev.RunStarted)]
-    if not runs or any(run.images for run in runs):
+    runs = views.runs(log)
+    if not runs or any(run.started.images for run in runs):
         raise ConfigError("Only a session with messages, and with no pictures, can be a case.")
-    tool_at = {call.step: call.tool for call in calls_in(events)}
-    answers = [event for event in events if isinstance(event, ev.HumanAnswered)]
-    refused = {tool_at.get(answer.step, "") for answer in answers if not answer.approved}
-    # What ran unasked under the session's own flags may be asked about under the defaults.
-    acted = [e for e in events if isinstance(e, ev.ToolStarted) and not e.reads_only]
-    approved = {tool_at.get(event.step, "") for event in (*answers, *acted)} - refused
-    skipped = {*refused, *_MEANS}
-    calls = {call.tool: call for call in successes_in(events) if call.tool not in skipped}
-    ends = [e for e in events if isinstance(e, ev.RunEnded) and e.seq > runs[-1].seq]
+    approved, refused = set[str](), set[str]()
+    for call, step in views.tool_calls(runs):
+        for answer in (event for event in step.events if isinstance(event, ev.HumanAnswered)):
+            (approved if answer.approved else refused).add(call.tool)
+        if step.started and not step.started.reads_only:  # other flags may have allowed it unasked
+            approved.add(call.tool)
+    skipped, ended = {*refused, *_INTERNAL_TOOLS}, runs[-1].ended
+    calls = {c.tool: c for c, _ in views.successful_calls(runs) if c.tool not in skipped}
     case = {
-        "input": [_literal(_message(run)) for run in runs],
-        "approve": sorted(approved - {""}),
-        "refuse": sorted(refused - {""}),
-        "skill": next(iter(skills_in(events)), None),
+        "input": [_literal(_message(run.started)) for run in runs],
+        "approve": sorted(approved - refused),
+        "refuse": sorted(refused),
+        "skill": next(iter(skills_in(ev.without_rewound(log))), None),
         "tools": list(calls),
         "arguments": {tool: short for tool, call in calls.items() if (short := _short(call))},
-        "equals": [_literal(end.text) for end in ends[-1:] if end.status == "done"],
+        "equals": [_literal(ended.text)] if ended and ended.status == "done" else [],
     }
     return "- " + "\n  ".join(f"{key}: {_flow(value)}" for key, value in case.items() if value)
 

@@ -15,11 +15,12 @@ from ..contracts.result import Result
 from ..contracts.text import redact
 from ..core import AgentBase, Session
 from ..folder.settings import Settings
+from ..log import views
 from ..threads import in_thread
 from ..tools import Tool, builtin
 from ..tools.direct import DirectContext
 from .cases import Case
-from .checks import calls_in, check_file, check_steps, check_text
+from .checks import check_file, check_steps, check_text
 from .copies import Original, write_files
 from .report import Trial
 
@@ -67,7 +68,8 @@ class Bench:
         finally:
             await in_thread(session.delete)  # its snapshots of files lie outside the store
         trial.tokens, trial.cost = usage.total_tokens, usage.cost
-        trial.answer, trial.tools = result.text, [call.tool for call in calls_in(events)]
+        trial.answer = result.text
+        trial.tools = [call.tool for call, _ in views.tool_calls(views.runs(events))]
         if result.status != "done":
             trial.faults.append(_unfinished(result, events))
             return

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from ..context.excerpts import whole_text
 from ..contracts import events as ev
 from ..contracts.text import as_text
+from ..log import views
 from ..search import is_filler, terms
 
-_LEAST_TERMS = 2
+_MIN_TERMS = 2
+_SECOND_HAND = ("remember", "recall", "read_artifact")
 _TELLING = ("to", "from", "or")  # filler to a search, but not to a statement
 _NUMBER = re.compile(r"((?<![\w.])-\d+(?:[.,]\d+)*|\d+(?:[.,]\d+)+)")
 _CLAUSE_END = re.compile(r"[.!?;]\s|[。！？；，]")
@@ -17,29 +19,34 @@ _DENIAL = re.compile(
 )
 
 
-def backs(events: Sequence[ev.Event], statement: str) -> bool:
-    """A tool's result has its words, in order and with none between, filler words aside.
+def is_supported(statement: str, runs: Sequence[views.RunView]) -> bool:
+    """Whether a tool result has the statement's words, in order, with only filler words between.
 
-    Words that the model first wrote into a call may only be its own echo, and prove nothing.
-    Nor does what memory or another model said.
+    A result does not count once the model has written those words into a call, because a tool may
+    only echo them. Neither does a result that came from memory or from another model.
     """
     claim = _words(statement)
-    if len(claim.split()) < _LEAST_TERMS:
+    if len(claim.split()) < _MIN_TERMS:
         return False
-    hearsay = {
-        ev.parent_of(e.step) for e in events if isinstance(e, ev.ModelAsked | ev.ScopeOpened)
+    echoes = [
+        call.seq
+        for call, _ in views.tool_calls(runs)
+        if call.tool not in _SECOND_HAND
+        and any(claim in _words(as_text(value)) for value in call.arguments.values())
+    ]
+    used_a_model = {
+        ev.parent_of(step.key)
+        for run in runs
+        for step in run.steps
+        if isinstance(step.opened, ev.ModelAsked | ev.ScopeOpened)
     }
-    for event in events:
-        if isinstance(event, ev.ToolProposed):
-            if event.tool in ("remember", "recall", "read_artifact"):
-                hearsay.add(event.step)
-            elif any(claim in _words(as_text(value)) for value in event.arguments.values()):
-                return False
-        elif isinstance(event, ev.ToolFinished) and event.step not in hearsay:
-            lines = whole_text(event.response).splitlines() if event.response.ok else ()
-            if any(claim in _words(line) and not _denies(line, statement) for line in lines):
-                return True
-    return False
+    return any(
+        claim in _words(line) and not _denies(line, statement)
+        for call, finished in views.successful_calls(runs)
+        if call.tool not in _SECOND_HAND and call.step not in used_a_model
+        if not echoes or finished.seq < echoes[0]
+        for line in whole_text(finished.response).splitlines()
+    )
 
 
 def _denies(line: str, statement: str) -> bool:

@@ -12,9 +12,10 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.memory import MemoryScope, Record, Source
 from ..contracts.text import clean
+from ..log import views
 from ..runtime.attempt import UNTRUSTED
 from ..stores.opening import StoreSpec, open_store
-from .evidence import backs
+from .evidence import is_supported
 from .ranking import MATCHES_A_TERM, best
 
 MAX_CONTENT = 2000  # characters
@@ -56,9 +57,7 @@ class Memory:
     ) -> Record:
         """Propose the last answer of a session in this store, as if by `remember`."""
         log = self._store.read(session)
-        ends = [
-            e for e in ev.without_rewound(log) if isinstance(e, ev.RunEnded) and e.status == "done"
-        ]
+        ends = [run.ended for run in views.runs(log) if run.ended and run.ended.status == "done"]
         if not ends:
             raise ConfigError(f"Session {session!r} has no finished task, so no conclusion.")
         text = ends[-1].text
@@ -103,7 +102,8 @@ class Memory:
         events = ev.without_rewound(log)
         held = any(isinstance(e, ev.Noted) and e.key == UNTRUSTED for e in events)
         held |= scope == "global"  # it would reach other people's sessions
-        source: Source = "verified_observation" if backs(events, content) else "agent_summary"
+        supported = is_supported(content, views.runs(events))
+        source: Source = "verified_observation" if supported else "agent_summary"
         draft = self._draft(content, source, scope, days, supersedes)
         draft = replace(draft, session=session, step=step, held=held)
         for known in self._records.get([draft.id]):

@@ -14,11 +14,13 @@ from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Usage
 from ..contracts.result import Result
 from ..core import Session
+from ..log.views import SessionView
 from ..runtime.requests import PastRequest
 from .replies import data, idempotency_key, read, reply, stream
 from .service import Service
 
 _QUIET_SPELLS = 50  # between keep-alives
+_CACHED_VIEWS = 16
 
 
 class Resume(Struct, forbid_unknown_fields=True, kw_only=True):
@@ -57,6 +59,7 @@ SessionStatus.__name__ = "Standing"  # the schema's released name, which generat
 class Api:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._views: dict[str, SessionView] = {}  # by session, the most recently read last
 
     async def sessions(self, request: Request) -> Response:
         """List sessions, the latest first."""
@@ -120,6 +123,15 @@ class Api:
                     )
 
         return stream(lines())
+
+    async def runs(self, request: Request) -> Response:
+        """Runs with their steps, or only those that changed after the event `since`."""
+        session, since = self._session(request), _number(request.query_params.get("since", "0"))
+        view = self._views.pop(session.id, SessionView()).caught_up(session.events)
+        self._views[session.id] = view
+        if len(self._views) > _CACHED_VIEWS:
+            del self._views[next(iter(self._views))]
+        return reply(view.changes(since))
 
     async def request(self, request: Request) -> Response:
         """Exactly what a model call was sent. Calls are counted from 1."""

@@ -18,6 +18,7 @@ from ..contracts.model import Delta
 from ..contracts.store import SessionInfo
 from ..contracts.text import keep_secret
 from ..core import AgentBase
+from ..log.views import RunChanges
 from .api import Answer, Api, Fork, Input, Resume, SessionStatus
 from .guard import Guard
 from .mcp_route import mcp_server
@@ -78,7 +79,7 @@ def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
 
 def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
     one, keyed = "/api/sessions/{id}", ["Idempotency-Key"]
-    resumable = ["Last-Event-ID", "after", "follow"]
+    resumable, sse = ["Last-Event-ID", "after", "follow"], "text/event-stream"
     return [
         Operation("GET", "/api/sessions", api.sessions, None, list[SessionInfo], ["limit"]),
         Operation("POST", "/api/sessions", api.start, Input, SessionStatus, keyed),
@@ -88,15 +89,8 @@ def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
         Operation("POST", f"{one}/resume", api.resume, Resume, SessionStatus),
         Operation("POST", f"{one}/cancel", api.cancel, None, SessionStatus),
         Operation("POST", f"{one}/fork", api.fork, Fork, SessionStatus),
-        Operation(
-            "GET",
-            f"{one}/events",
-            api.events,
-            None,
-            AnyEvent | Delta,
-            resumable,
-            "text/event-stream",
-        ),
+        Operation("GET", f"{one}/events", api.events, None, AnyEvent | Delta, resumable, sse),
+        Operation("GET", f"{one}/runs", api.runs, None, RunChanges, ["since"]),
         Operation("GET", f"{one}/requests/{{number}}", api.request),
         Operation("GET", one, api.status, None, SessionStatus, id="standing"),
         Operation("GET", "/v1/models", openai.models),

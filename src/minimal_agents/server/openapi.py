@@ -14,6 +14,7 @@ _OPTIONS = {
     "Last-Event-ID": ("header", "integer", "The last event that the client has."),
     "after": ("query", "integer", "The same, for a client that cannot set headers."),
     "follow": ("query", "boolean", "Stay open for later runs too."),
+    "since": ("query", "integer", "The `seq` of the last reply that the client has."),
     "limit": ("query", "integer", "At most this many; 200 by default."),
 }
 

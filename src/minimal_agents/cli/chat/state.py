@@ -35,8 +35,7 @@ class Chat:
 
     def turn(self, begin: Callable[[Session], Coroutine[Any, Any, Result]]) -> Result | None:
         try:
-            steps = self.session._log.state().run.steps
-            with self.view.showing(steps), self.session.watch(self.view.show):
+            with self.view.showing(self.session):
                 result = block_on(begin(self.session))
         except KeyboardInterrupt:
             if not self.keyboard.live:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
@@ -14,7 +14,8 @@ from rich.text import Text
 from ...contracts import events as ev
 from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
-from ...log.state import Step
+from ...core import Session
+from ...log.views import SessionView
 from ..output import answers, harmless, one_line, print_text, say
 from ..timeline import describe, heading_of, indent_of, question_of, show_progress
 from .markdown import rendered, settled, tail
@@ -32,12 +33,10 @@ class View:
     """Answers go to stdout and all else to stderr, with no control sequence."""
 
     @contextlib.contextmanager
-    def showing(self, steps: Mapping[str, Step]) -> Iterator[None]:
-        """`steps` are those of the latest run, which this turn may go on with."""
-        yield
-
-    def show(self, event: ev.Event | Delta) -> None:
-        show_progress(event)
+    def showing(self, session: Session) -> Iterator[None]:
+        """Show the session's events until the block ends."""
+        with session.watch(show_progress):
+            yield
 
     def answer(self, text: str) -> None:
         print_text(text)
@@ -60,25 +59,24 @@ class LiveView(View):
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._lock = threading.Lock()
         self._running: dict[str, float] = {}  # since when, by step
-        self._proposed: dict[str, ev.ToolProposed] = {}
+        self._runs = SessionView()
         self._thought = self._text = self._aside = self._said = ""
         self._spinner = Spinner("dots", style="cyan")
 
     @contextlib.contextmanager
-    def showing(self, steps: Mapping[str, Step]) -> Iterator[None]:
+    def showing(self, session: Session) -> Iterator[None]:
         self._said, over = "", threading.Event()
-        opened = (step.opened for step in steps.values())
-        self._proposed = {call.step: call for call in opened if isinstance(call, ev.ToolProposed)}
+        self._runs = self._runs.caught_up(session.events)
         live = Live(self, console=self._console, transient=True, auto_refresh=False)
 
-        def redraw() -> None:  # rich's own thread would race with `show`, and leave stale lines
+        def redraw() -> None:  # rich's own thread would race with events, and leave stale lines
             while not over.wait(_FRAME_SECONDS):
                 with self._lock:
                     if upto := settled(self._text):  # for each delta, this would be quadratic
                         self._flush(upto)
                     live.refresh()
 
-        with live:
+        with live, session.watch(self._on_event):
             (drawing := threading.Thread(target=redraw, daemon=True)).start()
             try:
                 yield
@@ -89,8 +87,10 @@ class LiveView(View):
                     self._flush()
                     self._running.clear()
 
-    def show(self, event: ev.Event | Delta) -> None:
+    def _on_event(self, event: ev.Event | Delta) -> None:
         with self._lock:
+            if isinstance(event, ev.Event):
+                self._runs.add(event)
             self._show(event, main=event.step.count(".") <= 1)
 
     def _show(self, event: ev.Event | Delta, main: bool) -> None:
@@ -113,9 +113,7 @@ class LiveView(View):
                 self._dim(event.value)
             case ev.ScopeOpened():
                 self._dim(heading_of(event))
-            case ev.ToolProposed():
-                self._proposed[event.step], self._running[event.step] = event, event.time
-            case ev.ToolStarted():
+            case ev.ToolProposed() | ev.ToolStarted():
                 self._running[event.step] = event.time
             case ev.ToolFinished():
                 self._finish(event)
@@ -123,7 +121,8 @@ class LiveView(View):
                 self._dim(describe(event))
 
     def _finish(self, event: ev.ToolFinished) -> None:
-        call, result = self._proposed[event.step], event.response
+        call, result = self._runs.steps[event.step].opened, event.response
+        assert isinstance(call, ev.ToolProposed)
         took = event.time - self._running.pop(event.step, event.time)
         if result.ok and call.tool in ("Thought", "Finish"):  # how `react` thinks and answers
             return self._dim(str(call.arguments.get("reasoning", "")))
@@ -133,7 +132,7 @@ class LiveView(View):
         return self._console.print(line, no_wrap=True, overflow="ellipsis")
 
     def _call(self, step: str, mark: str) -> Text:
-        call = one_line(describe(self._proposed[step]), 200)
+        call = one_line(describe(self._runs.steps[step].opened), 200)
         line = Text(f"{indent_of(step)}{mark} {harmless(call)}")
         line.truncate(self._console.width * 2 // 3, overflow="ellipsis")
         return line

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from ...agents import MinimalAgent
 from ...context.tokens import estimate, estimate_tools
-from ...contracts import events as ev
 from ...contracts.errors import AgentError
 from ...contracts.text import redact
 from ...core import AgentConfig, HelloAgentsLLM
 from ...core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ...folder import assembly
 from ...folder.settings import Settings
+from ...log import views
 from ...providers.calling import CALLINGS
 from ...runtime.accounts import price_of
 from ...threads import block_on
@@ -143,7 +143,7 @@ async def _try(llm: HelloAgentsLLM, task: str, needs: list[str], answer: str) ->
     config = AgentConfig(max_tool_iterations=3, max_seconds=_SECONDS_A_PROBE)
     session = MinimalAgent("doctor", llm, tools=_probe_tools(), config=config).session()
     result = await session.send(task)
-    called = [event.tool for event in session.events() if isinstance(event, ev.ToolProposed)]
+    called = [call.tool for call, _ in views.tool_calls(views.runs(session.events()))]
     solved = result.status == "done" and called == needs and answer.lower() in result.text.lower()
     return solved, result.text if result.status == "failed" else ""
 

@@ -1,9 +1,9 @@
-// Holds the open session's log, and redraws from it. The server has the only lasting state.
+// Holds the open session's runs, and redraws from them. The server has the only lasting state.
 
 import { Refusal, events, get, keepToken, pathOf, post } from "./api.js";
 import { live, question, turns } from "./chat.js";
 import { byId, make } from "./dom.js";
-import { runsOf } from "./runs.js";
+import { merge } from "./runs.js";
 import { timeline } from "./timeline.js";
 import { chinese, word } from "./words.js";
 
@@ -13,7 +13,7 @@ let draft = {}; // keeps its key until it is accepted, so that sending it again 
 
 const linkTo = (id) => `#session=${encodeURIComponent(id)}`;
 
-function tell(text) {
+function showNotice(text) {
   byId("notice").textContent = text;
   byId("notice").hidden = !text;
 }
@@ -24,15 +24,15 @@ async function attempt(work, unreachable = "unsent") {
   } catch (error) {
     if (error.name === "AbortError") return;
     byId("unlock").hidden = error.status !== 401;
-    tell(error.status === 401 ? word("locked") : error instanceof Refusal ? error.message : word(unreachable));
+    showNotice(error.status === 401 ? word("locked") : error instanceof Refusal ? error.message : word(unreachable));
   }
 }
 
 async function act(action, body) {
-  tell("");
-  const standing = await attempt(() => post(`${pathOf(open.id)}/${action}`, body));
+  showNotice("");
+  const current = await attempt(() => post(`${pathOf(open.id)}/${action}`, body));
   refresh();
-  return standing;
+  return current;
 }
 
 const actions = {
@@ -44,7 +44,7 @@ const actions = {
   },
 };
 
-function keepingTheEnd(change) {
+function keepScrolledToEnd(change) {
   const box = byId("scroller");
   const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 60;
   change();
@@ -56,26 +56,26 @@ function draw(whole = true) {
     byId(name).hidden = name !== tab;
     byId(`${name}-tab`).ariaSelected = name === tab;
   }
-  keepingTheEnd(() => {
+  keepScrolledToEnd(() => {
     byId("live").replaceChildren(...live(open.replies));
-    if (whole && tab === "chat") byId("turns").replaceChildren(...turns(runsOf(open.log)));
-    else if (whole) byId("timeline").replaceChildren(...timeline(runsOf(open.log), actions));
+    if (whole && tab === "chat") byId("turns").replaceChildren(...turns([...open.runs.values()]));
+    else if (whole) byId("timeline").replaceChildren(...timeline([...open.runs.values()], actions));
   });
 }
 
-function drawStanding({ status = "", pending = [], writable = true, text = "" }) {
+function drawStatus({ status = "", pending = [], writable = true, text = "" }) {
   byId("status").textContent = word(status);
   byId("status").className = status;
   byId("stop").hidden = !["running", "waiting"].includes(status);
   byId("send").hidden = !byId("stop").hidden;
   byId("resume").hidden = !["failed", "cancelled"].includes(status);
   byId("composer").hidden = !writable;
-  if (!writable) tell(word("foreign"));
-  else if (status === "failed" && open.log.at(-1)?.type !== "run_ended") tell(text);
+  if (!writable) showNotice(word("foreign"));
+  else if (status === "failed" && ![...open.runs.values()].at(-1)?.ended) showNotice(text);
   const asked = pending.map((one) => one.seq).join();
   if (asked === open.asked) return; // a half-typed reason stays
   open.asked = asked;
-  keepingTheEnd(() => byId("pending").replaceChildren(...pending.map((one) => question(one, act))));
+  keepScrolledToEnd(() => byId("pending").replaceChildren(...pending.map((one) => question(one, act))));
 }
 
 function entry(info) {
@@ -90,16 +90,15 @@ let refreshes = 0;
 function refresh() {
   const mine = ++refreshes;
   return attempt(async () => {
-    const [sessions, standing] = await Promise.all([get("sessions"), open.id ? get(pathOf(open.id)) : {}]);
+    const [sessions, current] = await Promise.all([get("sessions"), open.id ? get(pathOf(open.id)) : {}]);
     if (mine !== refreshes) return;
-    if (byId("notice").textContent === word("offline")) tell("");
+    if (byId("notice").textContent === word("offline")) showNotice("");
     byId("sessions").replaceChildren(...sessions.map(entry));
-    drawStanding(standing);
+    drawStatus(current);
   }, "offline");
 }
 
-function take(session, item) {
-  if (item.seq) session.log.push(item);
+function trackReplies(session, item) {
   if (item.type.startsWith("run_")) session.replies.clear();
   if (["model_answered", "model_failed", "retrying"].includes(item.type)) session.replies.delete(item.step);
   if (!item.type.endsWith("_delta")) return;
@@ -107,14 +106,26 @@ function take(session, item) {
   session.replies.get(item.step)[item.type.replace("_delta", "")] += item.text;
 }
 
+async function fetchChanges(session) {
+  const changes = await get(`${pathOf(session.id)}/runs?since=${session.seq}`);
+  merge(session.runs, changes);
+  session.seq = changes.seq;
+}
+
+// The stream carries the text of replies in progress, and tells when there are changes to fetch.
 async function follow(session) {
   const { signal } = session.leaving;
   while (!signal.aborted) {
     await attempt(async () => {
-      session.replies.clear(); // the server sends a reply under way from its start
-      for await (const batch of events(session.id, session.log.at(-1)?.seq ?? 0, signal)) {
+      const known = session.seq;
+      await fetchChanges(session);
+      if (signal.aborted) return;
+      session.replies.clear(); // the server sends a reply in progress from its start
+      if (session.seq !== known) (draw(), refresh());
+      for await (const batch of events(session.id, session.seq, signal)) {
+        if (batch.some((item) => item.seq > session.seq)) await fetchChanges(session);
         if (signal.aborted) return;
-        batch.forEach((item) => take(session, item));
+        batch.forEach((item) => trackReplies(session, item));
         if (batch.length) draw(batch.some((item) => item.seq));
         if (batch.some((item) => item.type.startsWith("run_"))) refresh();
       }
@@ -131,11 +142,11 @@ function navigate() {
     history.replaceState(null, "", id ? linkTo(id) : "#");
   }
   open?.leaving.abort();
-  open = { id, log: [], replies: new Map(), leaving: new AbortController() };
+  open = { id, seq: 0, runs: new Map(), replies: new Map(), leaving: new AbortController() };
   [tab, byId("unlock").hidden] = ["chat", true];
-  tell("");
+  showNotice("");
   draw();
-  drawStanding({});
+  drawStatus({});
   refresh();
   if (id) follow(open);
 }
@@ -146,13 +157,13 @@ async function send() {
   if (draft.text !== text || draft.id !== open.id) {
     draft = { text, id: open.id, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
   }
-  tell("");
+  showNotice("");
   const path = open.id ? `${pathOf(open.id)}/input` : "sessions";
-  const standing = await attempt(() => post(path, { text }, { "Idempotency-Key": draft.key }));
-  if (!standing) return;
+  const current = await attempt(() => post(path, { text }, { "Idempotency-Key": draft.key }));
+  if (!current) return;
   [draft, byId("message").value] = [{}, ""];
   byId("scroller").scrollTop = byId("scroller").scrollHeight;
-  location.hash = linkTo(standing.id);
+  location.hash = linkTo(current.id);
 }
 
 document.documentElement.lang = chinese ? "zh" : "en";

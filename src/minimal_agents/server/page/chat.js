@@ -1,40 +1,40 @@
-// The conversation, the reply under way, and questions for the user.
+// The conversation, the reply in progress, and questions for the user.
 
 import { button, callLine, make, visible } from "./dom.js";
 import { prose } from "./prose.js";
-import { depthOf, tokensOf } from "./runs.js";
+import { depthOf, replyOf, resultOf, tokensOf } from "./runs.js";
 import { word } from "./words.js";
 
-const unfolded = new Set();
+const expanded = new Set();
 
-function fold(spec, key, summary, body) {
+function collapsible(spec, key, summary, body) {
   const details = make(`details.${spec}`, make("summary", summary), body);
-  details.open = unfolded.has(key);
-  details.ontoggle = () => unfolded[details.open ? "add" : "delete"](key);
+  details.open = expanded.has(key);
+  details.ontoggle = () => expanded[details.open ? "add" : "delete"](key);
   return details;
 }
 
-const thought = (event, text) => text && fold("thought", event.time, word("thinking"), make("p", text));
+const thought = (event, text) => text && collapsible("thought", event.time, word("thinking"), make("p", text));
 
 function stepOf(step, ended) {
-  if (step.scope_opened) {
+  if (step.opened.type === "scope_opened") {
     const routine = ["thinking", "arguments"].includes(step.opened.name); // `routed` opens these for nearly every message
     return !routine && !depthOf(step.key) && make("p.aside", step.opened.name);
   }
-  if (step.tool_proposed) {
-    const result = step.tool_finished?.response;
+  if (step.opened.type === "tool_proposed") {
+    const result = resultOf(step);
     if (result?.status === "success" && ["Thought", "Finish"].includes(step.opened.tool)) {
       return thought(step.opened, step.opened.arguments?.reasoning); // how `react` thinks and answers
     }
     const body = result && make("pre", result.text);
-    const line = fold(`call.${result?.status ?? "open"}`, step.opened.time + step.key, callLine(step.opened), body);
+    const line = collapsible(`call.${result?.status ?? "open"}`, step.opened.time + step.key, callLine(step.opened), body);
     line.style.marginLeft = `${Math.ceil(depthOf(step.key) / 2)}rem`;
     return line;
   }
-  if (!step.model_answered || depthOf(step.key)) return null;
-  const { content, reasoning } = step.model_answered.response;
+  if (!replyOf(step) || depthOf(step.key)) return null;
+  const { content, reasoning } = replyOf(step);
   const isAnswer = content?.trim() === ended?.text?.trim();
-  return [thought(step.model_answered, reasoning), content && !isAnswer && make("div.said", prose(content))];
+  return [thought(step.outcome, reasoning), content && !isAnswer && make("div.said", prose(content))];
 }
 
 export function turns(runs) {
@@ -45,11 +45,11 @@ export function turns(runs) {
     return make(
       "article",
       make("div.user", run.started.input),
-      thought(run.started, run.notes.thinking),
+      thought(run.started, run.thinking),
       [...run.steps.values()].map((step) => stepOf(step, run.ended)),
       answered && make("div.said.answer", prose(text)),
       status === "failed" && make("p.error", text),
-      status && status !== "waiting" && make("small", `${word(status)} · ${tokensOf(run).toLocaleString()} ${word("tokens")}`),
+      status && status !== "waiting" && make("small", `${word(status)} · ${tokensOf(run.usage).toLocaleString()} ${word("tokens")}`),
     );
   });
 }

@@ -1,7 +1,7 @@
 // Each run's steps as bars, its tokens as a chart, and one step in full.
 
 import { button, callLine, json, make, seconds } from "./dom.js";
-import { depthOf, tokensOf, usageOf } from "./runs.js";
+import { depthOf, replyOf, resultOf, tokensOf } from "./runs.js";
 import { word } from "./words.js";
 
 let chosen = null; // { time, key } of the step that is shown in full, and its request once fetched
@@ -9,26 +9,27 @@ let chosen = null; // { time, key } of the step that is shown in full, and its r
 const inOrder = (a, b) => a.key.localeCompare(b.key, "en", { numeric: true });
 const isChosen = (step) => chosen?.time === step.opened.time && chosen.key === step.key;
 
-function labelOf({ opened, decided, tool_judged: judged, human_answered: answer, ...step }) {
+function labelOf(step) {
+  const { opened, decision, verdict: judged, answer } = step;
   const kind = { model_asked: "model", tool_proposed: "tool" }[opened.type] ?? "scope";
-  const failed = step.tool_finished?.response.status === "error" || (step.model_failed && !step.model_answered);
+  const failed = resultOf(step)?.status === "error" || step.outcome?.type === "model_failed";
   const name = kind === "tool" ? callLine(opened) : (opened.model ?? opened.name ?? opened.question ?? opened.reason);
   const verdict = judged && (judged.action === "deny" ? "denied" : judged.action);
-  const tags = [decided?.decision, verdict, answer && (answer.approved ? "approved" : "denied")];
+  const tags = [decision, verdict, answer && (answer.approved ? "approved" : "denied")];
   return [failed ? "failed" : kind, name, tags.filter(Boolean).map((tag) => make("span.tag", word(tag)))];
 }
 
 function inFull(step, actions) {
   const part = (title, body) => body && [make("h4", word(title)), body];
-  const judged = step.tool_judged;
+  const judged = step.verdict;
   return make(
     "div.detail",
-    button("fork", word("fork"), () => actions.fork(step.last.seq)),
+    button("fork", word("fork"), () => actions.fork(step.last_seq)),
     part("request", chosen.request && json(chosen.request)),
-    part("reply", step.model_answered && json(step.model_answered.response)),
-    part("arguments", step.tool_proposed && json(step.opened.arguments ?? {})),
+    part("reply", replyOf(step) && json(replyOf(step))),
+    part("arguments", step.opened.type === "tool_proposed" && json(step.opened.arguments ?? {})),
     part("verdict", judged && make("p", `${judged.action}: ${judged.rule}`)),
-    part("result", step.tool_finished && make("pre", step.tool_finished.response.text)),
+    part("result", resultOf(step) && make("pre", resultOf(step).text)),
     make("details", make("summary", word("events")), json(step.events)),
   );
 }
@@ -41,26 +42,26 @@ async function choose(step, actions) {
 
 function row(step, run, actions) {
   const [kind, name, tags] = labelOf(step);
-  const whole = Math.max(run.last.time - run.started.time, 0.001);
+  const whole = Math.max(run.last_time - run.started.time, 0.001);
   // Waiting for approval is not the tool's time. A sub-agent starts again after each wait within it.
-  const began = (step.events.find((event) => event.type === "tool_started") ?? step.opened).time;
+  const began = (step.started ?? step.opened).time;
   const bar = make(`span.bar.${kind}`);
   bar.style.left = `${(99 * (began - run.started.time)) / whole}%`;
-  bar.style.width = `${(99 * (step.last.time - began)) / whole}%`;
+  bar.style.width = `${(99 * (step.last_time - began)) / whole}%`;
   const label = make("span.label", make("span.key", step.key), make("span.name", name), tags);
   label.style.paddingLeft = `${depthOf(step.key)}rem`;
-  const parts = [label, make("span.track", bar), make("span.took", seconds(step.last.time - began))];
+  const parts = [label, make("span.track", bar), make("span.took", seconds(step.last_time - began))];
   const line = button(`step.${kind}`, parts, () => choose(step, actions));
   line.ariaExpanded = isChosen(step);
   return [line, isChosen(step) && inFull(step, actions)];
 }
 
 function chart(steps, actions) {
-  const total = (step) => (usageOf(step).input_tokens ?? 0) + (usageOf(step).output_tokens ?? 0);
+  const total = (step) => tokensOf(replyOf(step)?.usage);
   const calls = steps.filter(total);
   const most = Math.max(...calls.map(total));
   const columns = calls.map((step) => {
-    const { input_tokens: input = 0, output_tokens: output = 0, cached_tokens: cached = 0 } = usageOf(step);
+    const { input_tokens: input = 0, output_tokens: output = 0, cached_tokens: cached = 0 } = replyOf(step).usage;
     const pieces = Object.entries({ output, input: input - cached, cached }).map(([name, count]) => {
       const piece = make(`span.${name}`);
       piece.style.height = `${(80 * count) / most}%`;
@@ -78,8 +79,8 @@ function chart(steps, actions) {
 export function timeline(runs, actions) {
   return runs.map((run) => {
     const steps = [...run.steps.values()].sort(inOrder);
-    const tokens = `${tokensOf(run).toLocaleString()} ${word("tokens")}`;
-    const facts = [word(run.ended?.status ?? "running"), seconds(run.last.time - run.started.time), tokens];
+    const tokens = `${tokensOf(run.usage).toLocaleString()} ${word("tokens")}`;
+    const facts = [word(run.ended?.status ?? "running"), seconds(run.last_time - run.started.time), tokens];
     const heading = make("header", make("h3", run.started.input), make("small", facts.join(" · ")));
     return make("article", heading, steps.map((step) => row(step, run, actions)), chart(steps, actions));
   });
