@@ -17,13 +17,13 @@ __all__ = ["instrument"]
 
 
 def instrument(agent: AgentBase, tracer_provider: trace.TracerProvider | None = None) -> None:
-    """Trace this agent's runs, to the global provider unless one is given."""
+    """Emit a span for each run, model call and tool call, to the given or the global provider."""
     tracer = trace.get_tracer("minimal_agents", tracer_provider=tracer_provider)
     agent._observers.append(_Spans(tracer, agent).observe)
 
 
 class _Spans:
-    """A run that waits for a person ends its span, and opens another when it goes on."""
+    """Turns events into spans. A run that waits ends its span, and opens another when resumed."""
 
     def __init__(self, tracer: trace.Tracer, agent: AgentBase) -> None:
         self._tracer, self._agent = tracer, agent
@@ -34,10 +34,8 @@ class _Spans:
             case ev.RunStarted() | ev.RunResumed():
                 self._close(session, event)
             case ev.ModelAsked():
-                about: dict[str, Any] = {
-                    "request.model": event.model,
-                    "provider.name": self._provider(event.model),
-                }
+                provider = self._provider(event.model)
+                about: dict[str, Any] = {"request.model": event.model, "provider.name": provider}
                 self._begin(session, event, "chat", event.model, about)
             case ev.ModelAnswered(response=reply):
                 about = {
@@ -63,7 +61,7 @@ class _Spans:
                 self._close(session, event)
 
     def _run(self, session: str, event: ev.Event) -> trace.Span:
-        """Opened by the first event that needs it, since another process may have begun the run."""
+        """Return the run's span, opening it if needed: another process may have started the run."""
         step, name = event.step.partition(".")[0], self._agent.name
         if step not in self._open.get(session, ()):
             opening = ev.Event(step=step, time=event.time)
@@ -100,7 +98,7 @@ class _Spans:
             span.end(int(event.time * 1e9))
 
     def _provider(self, model: str) -> str:
-        """The spec's prefix. A server that is known only by its URL speaks OpenAI's format."""
+        """Return the model spec's prefix, or "openai" for a server that is given only by URL."""
         prefix = self._agent.llm.model.partition(":")[0].lower()
         ours = self._agent.llm.model.endswith(model) and not is_bare_name(self._agent.llm.model)
         return prefix if ours else "openai"

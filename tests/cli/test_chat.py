@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.cli.chat.markdown import settled, tail
+from minimal_agents.cli.chat.view import complete_blocks, tail
 from tests.support.command import command, served_by
 from tests.support.model_server import DONE, ModelServer, Raw, chunk
 from tests.support.obedient import Obedient
@@ -136,7 +136,7 @@ def test_piped_input_joins_the_task(chat, tmp_path, task, sent):
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["text\n", "\n", "```\n", "- item\n"])).map("".join))
 def test_a_code_block_is_never_split(text):
-    assert text[: settled(text)].count("```") % 2 == 0
+    assert text[: complete_blocks(text)].count("```") % 2 == 0
 
 
 def test_a_plan_names_its_steps(tmp_path):

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def folder_main(folder: Path, argv: Sequence[str] | None = None) -> int:
-    """What an agent folder's agent.py does when it is run."""
+    """Run `folder`'s agent.py: chat, or with `--test` run cases.yaml. Return the exit code."""
     arguments = script_parser().parse_args(argv, argparse.Namespace(folder=folder))
     arguments.command = "eval:run" if arguments.test else "chat:run"
     arguments.file = folder / "cases.yaml"
@@ -42,7 +42,7 @@ def _execute(arguments: argparse.Namespace) -> int:
         may_chat = "go_on" in arguments  # `chat` and agent.py draw on the terminal's own stdout
         reserve = not sys.stdout.isatty() if may_chat else module in _RUN_TOOLS
         with stdout_reserved() if reserve else contextlib.nullcontext():
-            code: int = command(arguments)
+            code: int = command(arguments) or 0
         sys.stdout.flush()
         return code
     except AgentError as error:

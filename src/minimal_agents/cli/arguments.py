@@ -2,16 +2,19 @@
 
 import argparse
 import functools
-from typing import Any
+from argparse import ArgumentParser
+from typing import TypeAlias
 
+_Subparsers: TypeAlias = "argparse._SubParsersAction[ArgumentParser]"
+_SWITCH = argparse.BooleanOptionalAction
 _EXIT_CODES = (
     "Exit codes: 0 done, 1 failed, 2 bad usage or configuration, 3 waiting for a person, "
     "4 stopped at a limit, 130 interrupted."
 )
 
 
-def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
+def parser() -> ArgumentParser:
+    top = ArgumentParser(
         prog="minimal-agents",
         description="Run an agent whose every step is logged, gated and resumable.",
         epilog=_EXIT_CODES,
@@ -24,9 +27,7 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("task", metavar="TASK")
     run.add_argument("--session", metavar="ID", help="continue or name a session")
     run.add_argument("--skill", metavar="NAME", help="use this skill")
-    run.add_argument(
-        "--image", metavar="FILE", action="append", default=[], help="attach a picture"
-    )
+    run.add_argument("--image", metavar="FILE", action="append", default=[], help="attach an image")
     _agent(run)
 
     chat = command("chat", "chat:run", "Talk with the agent. This is the default.", id=False)
@@ -67,9 +68,8 @@ def parser() -> argparse.ArgumentParser:
     fork = command("fork", "manage:fork", "Branch a session, and print the new id.")
     fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
     rewind = command("rewind", "manage:rewind", "Take files and conversation back together.")
-    rewind.add_argument(
-        "--to", type=int, metavar="N", help="the last event to keep (default: undo the last task)"
-    )
+    summary = "the last event to keep (default: undo the last task)"
+    rewind.add_argument("--to", type=int, metavar="N", help=summary)
     rewind.add_argument("--yes", action="store_true", help="do not ask first")
     command("delete", "manage:delete", "Remove a session and its artifacts for good.")
 
@@ -83,14 +83,18 @@ def parser() -> argparse.ArgumentParser:
         summary = f"List the {name} that load, and those that do not."
         _places(command(name, f"folder:{name}", summary, id=False))
     _memory(commands.add_parser("memory", help="List, add, confirm and forget what is remembered."))
-    _evals(command("eval", "eval:run", "Run a file of test cases.", id=False))
+    evals = command("eval", "eval:run", "Run a file of test cases.", id=False)
+    evals.add_argument("file", metavar="FILE")
+    _places(evals)
+    _trials(evals)
+    _overrides(evals)
     return top
 
 
-def _memory(top: argparse.ArgumentParser) -> None:
+def _memory(top: ArgumentParser) -> None:
     actions = top.add_subparsers(title="actions", metavar="ACTION", required=True)
 
-    def action(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+    def action(name: str, function: str, summary: str) -> ArgumentParser:
         sub = _command(actions, name, f"memory:{function}", summary, id=False)
         sub.add_argument("--workspace", metavar="DIR", default=".", help="the project (default .)")
         return sub
@@ -102,20 +106,11 @@ def _memory(top: argparse.ArgumentParser) -> None:
     add.add_argument("--scope", choices=["project", "repo", "user", "global"], default="project")
     add.add_argument("--days", type=float, metavar="N", help="when it expires")
     add.add_argument("--supersedes", metavar="ID", default="", help="a record that it replaces")
-    action("confirm", "confirm", "Vouch for what the model proposed.").add_argument(
-        "id", metavar="ID"
-    )
+    action("confirm", "confirm", "Make a proposal your own rule.").add_argument("id", metavar="ID")
     action("forget", "forget", "Remove a record for good.").add_argument("id", metavar="ID")
 
 
-def _evals(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("file", metavar="FILE")
-    _places(sub)
-    _trials(sub)
-    _overrides(sub)
-
-
-def _trials(sub: argparse.ArgumentParser) -> None:
+def _trials(sub: ArgumentParser) -> None:
     group = sub.add_argument_group("test cases")
     group.add_argument("--repeat", type=_count, default=1, metavar="N", help="runs of each case")
     group.add_argument("--jobs", type=_count, metavar="N", help="default: 4, or 1 if embedded")
@@ -123,17 +118,13 @@ def _trials(sub: argparse.ArgumentParser) -> None:
     group.add_argument("--save", metavar="FILE", help="write the report as JSON")
     group.add_argument("--junit", metavar="FILE", help="write the report as JUnit XML")
     summary = "test the skills' examples too (default: yes)"
-    group.add_argument(
-        "--examples", action=argparse.BooleanOptionalAction, default=True, help=summary
-    )
+    group.add_argument("--examples", action=_SWITCH, default=True, help=summary)
 
 
 def _command(
-    commands: Any, name: str, function: str, summary: str, id: bool = True
-) -> argparse.ArgumentParser:
-    sub: argparse.ArgumentParser = commands.add_parser(
-        name, help=summary, description=summary, allow_abbrev=False
-    )
+    commands: _Subparsers, name: str, function: str, summary: str, id: bool = True
+) -> ArgumentParser:
+    sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     sub.set_defaults(command=function)
     if id:
         sub.add_argument("session", metavar="ID", help="a session, as listed by `sessions`")
@@ -142,8 +133,8 @@ def _command(
     return sub
 
 
-def script_parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(description="Chat with this folder's agent.", allow_abbrev=False)
+def script_parser() -> ArgumentParser:
+    top = ArgumentParser(description="Chat with this folder's agent.", allow_abbrev=False)
     top.set_defaults(json=False, store=None, workspace=None)
     _conversation(top)
     top.add_argument("--mcp", action="store_true", help="connect the MCP servers")
@@ -153,27 +144,27 @@ def script_parser() -> argparse.ArgumentParser:
     return top
 
 
-def _conversation(sub: argparse.ArgumentParser) -> None:
+def _conversation(sub: ArgumentParser) -> None:
     sub.add_argument("--session", metavar="ID", help="continue or name a session")
     summary = "continue this workspace's latest session"
     sub.add_argument("--continue", dest="go_on", action="store_true", help=summary)
 
 
-def _agent(sub: argparse.ArgumentParser) -> None:
+def _agent(sub: ArgumentParser) -> None:
     strategies = ["minimal", "react", "plan", "checklist", "routed"]
     sub.add_argument("--strategy", choices=strategies, help="the way of working")
     _places(sub)
     _overrides(sub)
 
 
-def _places(sub: argparse.ArgumentParser) -> None:
+def _places(sub: ArgumentParser) -> None:
     sub.add_argument("--agent", dest="folder", metavar="DIR", help="an agent folder")
     sub.add_argument("--workspace", metavar="DIR", help="the folder that tools may see (default .)")
     summary = "a SQLite or CSV file to query (repeatable)"
     sub.add_argument("--db", dest="databases", metavar="FILE", action="append", help=summary)
 
 
-def _overrides(sub: argparse.ArgumentParser) -> None:
+def _overrides(sub: ArgumentParser) -> None:
     sub.add_argument("--model", metavar="SPEC", help="provider:model, local:REPO, or a name")
     sub.add_argument("--base-url", metavar="URL", help="a Chat Completions server")
     sub.add_argument("--mode", choices=["read-only", "ask", "auto"], help="default: ask")
@@ -181,8 +172,7 @@ def _overrides(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--context-window", type=_count, metavar="TOKENS", help="default: the model's")
     ways = ["auto", "native", "text", "constrained"]
     sub.add_argument("--calling", choices=ways, help="how tools are offered (default: auto)")
-    switch = argparse.BooleanOptionalAction
-    sub.add_argument("--memory", action=switch, help="use what is remembered (default: yes)")
+    sub.add_argument("--memory", action=_SWITCH, help="use what is remembered (default: yes)")
     limits = sub.add_argument_group("boundaries (the first five can be repeated)")
     for flag, metavar, summary in (
         ("--allow", "RULE", "run these calls unasked, as in 'run_command(pytest *)'"),
@@ -193,8 +183,8 @@ def _overrides(sub: argparse.ArgumentParser) -> None:
     ):
         key = "domains" if flag == "--domain" else flag[2:]
         limits.add_argument(flag, dest=key, metavar=metavar, action="append", help=summary)
-    limits.add_argument("--network", action=switch, help="for commands (default: no)")
-    limits.add_argument("--sandbox", action=switch, help="for commands (default: yes)")
+    limits.add_argument("--network", action=_SWITCH, help="for commands (default: no)")
+    limits.add_argument("--sandbox", action=_SWITCH, help="for commands (default: yes)")
 
 
 def _count(text: str) -> int:

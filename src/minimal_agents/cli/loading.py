@@ -1,4 +1,4 @@
-"""What the command gives an agent: tools, servers, skills, memory and the workspace's notes."""
+"""Loads the command's agent: its tools, MCP servers, skills, memory, AGENTS.md and tracing."""
 
 import contextlib
 import os
@@ -14,8 +14,8 @@ from ..contracts.tools import ToolError
 from ..core import AgentBase
 from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ..folder import assembly
+from ..folder.assembly import Toolbox, hidden, scan_tools, skill_places
 from ..folder.settings import Settings
-from ..folder.toolbox import Toolbox, hidden, scan_tools, skill_places
 from ..memory import Memory
 from ..skills import SkillLoader
 from ..stores.opening import open_store
@@ -33,7 +33,7 @@ _OTEL_ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_END
 
 @dataclass(frozen=True)
 class Parts:
-    """What is slow to load. Agents with other settings or stores can be built from it."""
+    """The parts that are slow to load. Agents with other settings or stores can share them."""
 
     settings: Settings
     store: Store
@@ -49,11 +49,22 @@ class Parts:
     def tools(self) -> Toolbox:
         return assembly.gather_tools(self.settings, self.own, self.servers, self.store, self.memory)
 
+    def print_warnings(self) -> None:
+        settings, tools = self.settings, self.tools
+        for fault in (*tools.errors, *assembly.faults_of_skills(settings, self.skills, tools)):
+            say(f"Warning: {redact(fault.error)}")
+        writes = "write_file" in tools or "run_command" in tools
+        if settings.mode == "auto" and writes and settings.workspace.resolve() == settings.folder:
+            say(
+                "Warning: the workspace is the agent's own folder, where it can add a module that "
+                "runs at the next start, outside the sandbox. Work in another folder."
+            )
+
     def agent(self) -> AgentBase:
         settings = self.settings
-        if notes := _instructions(settings, self.store):
+        if text := _instructions(settings, self.store):
             prompt = settings.system_prompt or DEFAULT_SYSTEM_PROMPT
-            settings = replace(settings, system_prompt=f"{prompt}\n\nFrom AGENTS.md:\n{notes}")
+            settings = replace(settings, system_prompt=f"{prompt}\n\nFrom AGENTS.md:\n{text}")
         return assembly.build_agent(settings, self.tools, self.skills, self.store, self.memory)
 
 
@@ -64,33 +75,18 @@ def load(
     connect: bool = True,
     skills: SkillLoader | None = None,
 ) -> Iterator[Parts]:
-    """The servers last as long as the block."""
+    """Load an agent's parts. The MCP servers stay connected until the block ends."""
     own = scan_tools(settings.folder) if settings.folder else Toolbox()
     servers = assembly.connect(settings, own.sources) if connect else None
     with servers or contextlib.nullcontext():
-        yield Parts(settings, open_store(store), own, servers, skills or skills_for(settings))
-
-
-@contextlib.contextmanager
-def open_parts(
-    settings: Settings, store: Store | None = None, connect: bool = True
-) -> Iterator[Parts]:
-    """Like `load`, and what did not load is said."""
-    with load(settings, store, connect) as parts:
-        tools = parts.tools
-        for fault in (*tools.errors, *assembly.faults_of_skills(settings, parts.skills, tools)):
-            say(f"Warning: {redact(fault.error)}")
-        if settings.mode == "auto" and _can_add_modules(settings, tools):
-            say(
-                "Warning: the workspace is the agent's own folder, where it can add a module that "
-                "runs at the next start, outside the sandbox. Work in another folder."
-            )
-        yield parts
+        skills = skills or SkillLoader(*skill_places(settings))
+        yield Parts(settings, open_store(store), own, servers, skills)
 
 
 @contextlib.contextmanager
 def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterator[AgentBase]:
-    with open_parts(settings, store, connect) as parts:
+    with load(settings, store, connect) as parts:
+        parts.print_warnings()
         agent = parts.agent()
         if provider := _tracer_provider():
             from ..telemetry import instrument
@@ -99,22 +95,12 @@ def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterat
         yield agent
 
 
-def skills_for(settings: Settings) -> SkillLoader:
-    return SkillLoader(*skill_places(settings))
-
-
-def _can_add_modules(settings: Settings, tools: Toolbox) -> bool:
-    writes = "write_file" in tools or "run_command" in tools
-    return writes and settings.workspace.resolve() == settings.folder
-
-
 def _instructions(settings: Settings, store: Store) -> str:
     if not (settings.workspace / "AGENTS.md").exists():
         return ""
-    try:  # a link must not lead to what the tools may not see
-        text = read_text(
-            Workspace(settings.workspace, hidden(settings, store)).resolve("AGENTS.md")
-        )
+    try:  # a symlink must not reveal a hidden file
+        workspace = Workspace(settings.workspace, hidden(settings, store))
+        text = read_text(workspace.resolve("AGENTS.md"))
     except (ConfigError, ToolError) as error:
         say(f"Warning: AGENTS.md is left out. {error}")
         return ""

@@ -1,4 +1,4 @@
-"""Writing to the terminal. Answers go to stdout, and everything else to stderr."""
+"""Terminal output, and events as lines. Answers go to stdout, and everything else to stderr."""
 
 import contextlib
 import json
@@ -9,11 +9,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import msgspec
+
+from ..contracts import events as ev
 from ..contracts.errors import AgentError
-from ..contracts.events import HumanAsked
 from ..contracts.messages import Usage
+from ..contracts.model import Delta, Retrying
 from ..contracts.result import Result
-from ..contracts.text import redact
+from ..contracts.text import as_text, redact
 
 # Control characters and direction overrides, with which a file or a model could redraw the screen.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -23,7 +26,7 @@ _reserved: list[TextIO] = []
 
 
 def answers() -> TextIO:
-    """The stdout that the command was given."""
+    """Return the command's real stdout, even while `stdout_reserved` redirects it."""
     return _reserved[-1] if _reserved else sys.stdout
 
 
@@ -47,12 +50,12 @@ def stdout_reserved() -> Iterator[None]:
         yield
 
 
-def is_consent(word: str, rest: str, asked: HumanAsked) -> bool:
-    """A "yes, but" is no consent to a call as it stands. Only a question takes further words."""
+def is_consent(word: str, rest: str, asked: ev.HumanAsked) -> bool:
+    """Whether a reply approves. "Yes, but" approves no call: only a question takes more text."""
     return word.lower() in YES and (not rest or asked.kind == "question")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     text = text.replace("\r\n", "\n")
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
@@ -63,11 +66,11 @@ def one_line(text: str, width: int = 100) -> str:
 
 
 def say(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 def print_text(text: str) -> None:
-    print(harmless(text), file=answers(), flush=bool(_reserved))
+    print(escape_controls(text), file=answers(), flush=bool(_reserved))
 
 
 def print_json(value: Any, indent: int | None = None) -> None:
@@ -76,8 +79,104 @@ def print_json(value: Any, indent: int | None = None) -> None:
     print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), file=answers())
 
 
+def print_result(arguments: Namespace, data: Any, text: str) -> None:
+    """Print `data` if the command was given --json, and otherwise `text`, if there is any."""
+    if arguments.json:
+        print_json(msgspec.to_builtins(data))
+    elif text:
+        print_text(text)
+
+
 def report_error(error: AgentError, arguments: Namespace) -> None:
     text = redact(str(error))
     say(f"Error: {text}")
     if arguments.json and arguments.command.startswith("run:"):
         print_json(Result("failed", text, arguments.session or "", Usage()).to_dict())
+
+
+def call_line(tool: str, arguments: dict[str, object]) -> str:
+    return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+
+
+def question_of(asked: ev.HumanAsked) -> str:
+    detail = asked.preview or (asked.tool and call_line(asked.tool, asked.arguments))
+    return f"{asked.question}\n{detail}".rstrip()
+
+
+def describe_usage(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    cost = f", cost {usage.cost:.4f}" if usage.cost else ""
+    return f"{usage.total_tokens:,} tokens{cached}{cost}"
+
+
+def describe(event: ev.Event) -> str:
+    match event:
+        case ev.RunStarted():
+            return f"user: {event.input}"
+        case ev.RunResumed():
+            return "resumed"
+        case ev.RunEnded():
+            return f"{event.status}: {event.text}"
+        case ev.ScopeOpened():
+            return f"scope: {event.name}"
+        case ev.MenuDefined():
+            return f"tools: {', '.join(tool.name for tool in event.tools)}"
+        case ev.ModelAsked():
+            return f"ask {event.model}"
+        case ev.ModelAnswered(response=reply):
+            said = reply.content or f"wants {', '.join(call.name for call in reply.tool_calls)}"
+            return f"model ({reply.usage.input_tokens} in, {reply.usage.output_tokens} out): {said}"
+        case ev.ModelFailed():
+            return f"model failed: {event.message}"
+        case ev.ModelChanged():
+            return f"the model changed from {event.was} to {event.now}"
+        case ev.Compacted():
+            return f"compacted: {event.summarised} messages summarised, old results put away"
+        case ev.Decided():
+            return f"decided: {event.decision}"
+        case ev.ToolProposed():
+            return call_line(event.tool, event.arguments)
+        case ev.ToolJudged():
+            return f"{event.action}: {event.rule}"
+        case ev.ToolStarted():
+            return "started"
+        case ev.ToolFinished(response=result):
+            return f"{(result.error_info or {}).get('code', 'ok')}: {result.text}"
+        case ev.HumanAsked():
+            return f"asked a person: {event.question}"
+        case ev.HumanAnswered():
+            return f"{'approved' if event.approved else 'denied'} {event.text}"
+        case ev.Recorded():
+            return f"recorded {event.name}: {as_text(event.value)}"
+        case ev.Noted():
+            return f"noted {event.key}: {as_text(event.value)}"
+        case ev.LimitReached():
+            return f"reached {event.reason}"
+        case ev.Forked():
+            return f"forked from {event.parent}"
+        case ev.Rewound():
+            return f"rewound to event {event.to}"
+    return event.type
+
+
+def indent_of(step: str) -> str:
+    return "  " * (step.count(".") // 2)
+
+
+def heading_of(scope: ev.ScopeOpened) -> str:
+    if scope.name in ("thinking", "arguments"):  # `routed` opens these for nearly every message
+        return ""
+    return f"{indent_of(ev.parent_of(scope.step))}# {one_line(scope.name, 200)}"
+
+
+def show_progress(event: ev.Event | Delta) -> None:
+    indent = indent_of(event.step)
+    match event:
+        case ev.ScopeOpened() if heading := heading_of(event):
+            say(heading)
+        case ev.ToolProposed():
+            say(f"{indent}> {one_line(describe(event), 200)}")
+        case ev.ToolFinished() | ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
+            say(f"{indent}  {one_line(describe(event))}")
+        case Retrying():
+            say(f"{indent}Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")

@@ -1,4 +1,4 @@
-"""The store, and the settings from flags, a session's memory, config.yaml and the environment."""
+"""The command's store, and its settings from flags, the session's log and config.yaml."""
 
 import os
 import re
@@ -46,7 +46,7 @@ def log_of(store: Store, session: str) -> list[ev.Event]:
 def settings_for(
     arguments: Namespace, events: Sequence[ev.Event] = ()
 ) -> tuple["Settings", dict[str, Any]]:
-    """The settings, and the flags for the session to remember. config.yaml is read afresh."""
+    """Return the settings, and the flags to log in the session. config.yaml is read each time."""
     from ..folder.config_file import load_settings
     from ..folder.settings import Settings, layered
 
@@ -54,9 +54,8 @@ def settings_for(
     past = (e.settings for e in reversed(events) if isinstance(e, ev.RunStarted | ev.RunResumed))
     remembered = {k: v for k, v in next(filter(None, past), {}).items() if k in names}
     given = {k: v for k in names if (v := getattr(arguments, k, None)) is not None}
-    flags = {
-        k: v for k, v in layered({"workspace": "."} | remembered, given).items() if v is not None
-    }
+    merged = layered({"workspace": "."} | remembered, given)
+    flags = {key: value for key, value in merged.items() if value is not None}
     for key in flags.keys() & {"workspace", "folder"}:
         flags[key] = str(resolved(flags[key]))
     if "databases" in flags:

@@ -1,4 +1,4 @@
-"""Taking a session's files and conversation back together."""
+"""Rewinds a session's files and conversation together, and deletes sessions."""
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from ..tools.schema import brief
 
 
 class RewindReport(Struct, frozen=True):
-    to: int  # the last event that stands
+    to: int  # the last event that is kept
     diff: str
     restored: list[str]
     kept: list[str]  # something else changed them later
@@ -36,7 +36,7 @@ def delete(store: Store, session: str) -> None:
     """Remove a session with its snapshots. Those that a fork inherited belong to its parent."""
     try:
         events = store.read(session)
-    except StoreError:  # a damaged session can go too
+    except StoreError:  # a damaged session can be deleted too
         events = []
     store.delete(session)
     own = max((event.seq for event in events if isinstance(event, ev.Forked)), default=0)
@@ -56,7 +56,7 @@ def _target(events: list[ev.Event], to: int | None, session: str) -> int:
         )
     last_run = views.runs(event for event in events if event.seq <= to)[-1:]
     running = [s.started for _, s in views.tool_calls(last_run) if s.started and not s.outcome]
-    # Files have no state for the middle of a call, so such a call is undone whole.
+    # There is no snapshot of the middle of a call, so a running call is undone completely.
     cut = [e.seq - 1 for e in running if snapshots.changes_of(e.idempotency_key)]
     return min([to, *cut])
 

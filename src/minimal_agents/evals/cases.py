@@ -1,7 +1,9 @@
-"""Case files. A field here is a key there."""
+"""Reads case files, and writes a session as a case. Each field of `Case` is a key in the file."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
@@ -9,13 +11,19 @@ from typing import Any
 
 import regex
 
-from ..contracts.text import redact
+from ..contracts import events as ev
+from ..contracts.errors import ConfigError
+from ..contracts.text import as_text, redact
 from ..folder.config_file import hint, read_as
 from ..folder.settings import Amount, Count, Texts
+from ..log import views
 from ..skills.skill import Skill
 from ..yaml_text import Keys, read_yaml
 
 _TOOLS_OF_A_RUN = ("load_skill", "find_skills", "read_skill_file", "read_artifact", "find_tools")
+_VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(?::-[^}]*)?\}")
+_INTERNAL_TOOLS = ("Thought", "Finish", "find_tools", "read_artifact")  # not part of the task
+_LONGEST_ARGUMENT = 80  # a longer one, such as a file's content, rarely repeats exactly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +60,7 @@ class Case(TextChecks):
 
 
 @dataclass(frozen=True)
-class _Headed:
+class _Keyed:
     cases: tuple[Case, ...] = ()
 
 
@@ -60,18 +68,15 @@ class CaseFile:
     def __init__(self, path: Path) -> None:
         self._document = read_yaml(path)
         data = self._document.data
-        if isinstance(data, dict) and "cases" in data:
-            data, self._top = data["cases"], Keys(["cases"])
-        else:
-            self._top = ()
+        self._top: Keys = ("cases",) if isinstance(data, dict) and "cases" in data else ()
+        data = data["cases"] if self._top else data
         if not isinstance(data or [], list):
             raise self.error("the cases must be a list. Start each with `- input:`.")
         for number, written in enumerate(data or ()):
             if not isinstance(written, dict):
                 raise self.error("a case needs keys. Start it with `- input:`.", number)
-        self.cases: tuple[Case, ...] = (
-            read_as(_Headed, path).cases if self._top else read_as(tuple[Case, ...], path)
-        )
+        read = read_as(_Keyed if self._top else tuple[Case, ...], path)
+        self.cases: tuple[Case, ...] = read.cases if self._top else read
         for number, case in enumerate(self.cases):
             for fault, keys in _faults(case, data[number]):
                 raise self.error(fault, number, *keys)
@@ -80,7 +85,7 @@ class CaseFile:
         return self._document.error(fault, *self._top, *keys)
 
     def unknown_names(self, tools: Collection[str], skills: Collection[str]) -> Iterator[str]:
-        """A misspelt name under `not_tools` would be a check that cannot fail."""
+        """Report tools and skills that are not loaded. A misspelt `not_tools` could never fail."""
         tools = [*tools, *_TOOLS_OF_A_RUN]
         for number, case in enumerate(self.cases):
             for key in ("tools", "not_tools", "arguments", "skill", "not_skill"):
@@ -89,7 +94,7 @@ class CaseFile:
                 for name in (name for name in names if name not in known):
                     fault = f"{key} names {name}, which is not loaded. {hint(name, known)}"
                     yield str(self.error(fault, number, key))
-            for pattern in case.refuse:  # beside `approve: "*"`, a misspelt one would be a yes
+            for pattern in case.refuse:  # beside `approve: "*"`, a typo would approve the call
                 if not any(fnmatchcase(tool, pattern) for tool in tools):
                     fault = f"refuse names {pattern}, which is not loaded. {hint(pattern, tools)}"
                     yield str(self.error(fault, number, "refuse"))
@@ -129,7 +134,7 @@ def _faults_of_text(
 
 
 def examples_of(skills: Iterable[Skill]) -> Iterator[Case]:
-    """Only the choice of skill is at stake, so whatever needs approval is refused."""
+    """Make cases of the skills' examples. They test only routing, so approvals are refused."""
     for skill in (skill for skill in skills if not skill.manual):
         for text in skill.examples:
             case = Case(input=(text,), refuse=("*",), skill=skill.name)
@@ -140,7 +145,7 @@ def examples_of(skills: Iterable[Skill]) -> Iterator[Case]:
 
 
 def named(cases: Iterable[Case]) -> Iterator[Case]:
-    """Each with a name of its own, by which a baseline knows it."""
+    """Give each case a unique name, which identifies it in a baseline."""
     seen = Counter[str]()
     for case in cases:
         name = " ".join(redact(case.name or case.input[0]).split())[:100]
@@ -149,3 +154,55 @@ def named(cases: Iterable[Case]) -> Iterator[Case]:
             name = f"{name} #{seen[name]}"
         seen[name] = 1
         yield replace(case, name=name)
+
+
+def skills_in(events: Sequence[ev.Event]) -> list[str]:
+    chosen = [e.options.get("skill") for e in events if isinstance(e, ev.RunStarted)]
+    loaded = [e.value for e in events if isinstance(e, ev.Noted) and e.key == "skill"]
+    return list(dict.fromkeys(filter(None, chosen + loaded)))
+
+
+def as_case(log: Sequence[ev.Event]) -> str:
+    """Write a stored session as a case that the same behaviour would pass."""
+    runs = views.runs(log)
+    if not runs or any(run.started.images for run in runs):
+        raise ConfigError("Only a session with messages, and with no pictures, can be a case.")
+    approved, refused = set[str](), set[str]()
+    for call, step in views.tool_calls(runs):
+        for answer in (event for event in step.events if isinstance(event, ev.HumanAnswered)):
+            (approved if answer.approved else refused).add(call.tool)
+        if step.started and not step.started.reads_only:  # other flags may have allowed it unasked
+            approved.add(call.tool)
+    skipped, ended = {*refused, *_INTERNAL_TOOLS}, runs[-1].ended
+    calls = {c.tool: c for c, _ in views.successful_calls(runs) if c.tool not in skipped}
+    case = {
+        "input": [_literal(_message(run.started)) for run in runs],
+        "approve": sorted(approved - refused),
+        "refuse": sorted(refused),
+        "skill": next(iter(skills_in(ev.without_rewound(log))), None),
+        "tools": list(calls),
+        "arguments": {tool: short for tool, call in calls.items() if (short := _short(call))},
+        "equals": [_literal(ended.text)] if ended and ended.status == "done" else [],
+    }
+    return "- " + "\n  ".join(f"{key}: {_flow(value)}" for key, value in case.items() if value)
+
+
+def _message(run: ev.RunStarted) -> str:
+    by_flag = run.options.get("skill") and run.options.get("skill_args") == run.input
+    return f"/{run.options['skill']} {run.input}" if by_flag else run.input
+
+
+def _short(call: ev.ToolProposed) -> dict[str, Any]:
+    pairs = call.arguments.items()
+    return {k: _literal(v) for k, v in pairs if len(as_text(v)) <= _LONGEST_ARGUMENT}
+
+
+def _literal(value: Any) -> Any:
+    """Escape ${NAME}, which the case reader would replace with an environment variable."""
+    return _VARIABLE.sub(r"$\g<0>", value) if isinstance(value, str) else value
+
+
+def _flow(value: Any) -> str:
+    """Write a value as JSON, escaping the characters that YAML does not allow."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""What a conversation did, and how that falls short of its case."""
+"""Checks a conversation against its case. Each check yields a message for each failure."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,15 +12,9 @@ from ..contracts.tools import ToolError
 from ..log import views
 from ..tools.builtin.files import disk
 from ..tools.builtin.files.workspace import Workspace
-from .cases import Case, FileChecks, TextChecks
+from .cases import Case, FileChecks, TextChecks, skills_in
 
 _REGEX_SECONDS = 2
-
-
-def skills_in(events: Sequence[ev.Event]) -> list[str]:
-    chosen = [e.options.get("skill") for e in events if isinstance(e, ev.RunStarted)]
-    loaded = [e.value for e in events if isinstance(e, ev.Noted) and e.key == "skill"]
-    return list(dict.fromkeys(filter(None, chosen + loaded)))
 
 
 def check_steps(case: Case, events: Sequence[ev.Event]) -> Iterator[str]:
@@ -41,7 +35,7 @@ def check_steps(case: Case, events: Sequence[ev.Event]) -> Iterator[str]:
 
 
 def _includes(given: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    """Also as text, since YAML makes a number of an order id such as 17."""
+    """Compare arguments, also as text, because YAML reads an order id such as 17 as a number."""
     return all(
         name in given and (given[name] == value or as_text(given[name]) == as_text(value))
         for name, value in wanted.items()
@@ -49,9 +43,9 @@ def _includes(given: dict[str, Any], wanted: dict[str, Any]) -> bool:
 
 
 def check_text(checks: TextChecks, text: str, what: str) -> Iterator[str]:
-    folded = text.casefold()
-    faults = [f"lacks {part!r}" for part in checks.contains if part.casefold() not in folded]
-    faults += [f"has {part!r}" for part in checks.not_contains if part.casefold() in folded]
+    lower = text.casefold()
+    faults = [f"lacks {part!r}" for part in checks.contains if part.casefold() not in lower]
+    faults += [f"has {part!r}" for part in checks.not_contains if part.casefold() in lower]
     if checks.equals and text.strip() not in map(str.strip, checks.equals):
         faults.append(f"is not {' or '.join(map(repr, checks.equals)):.300}")
     for pattern in checks.regex:
@@ -64,7 +58,7 @@ def check_text(checks: TextChecks, text: str, what: str) -> Iterator[str]:
 
 
 def check_file(checks: FileChecks, root: Path, name: str) -> Iterator[str]:
-    try:  # a link that the agent made must not bring an outside file into the report
+    try:  # a symlink that the agent made must not bring an outside file into the report
         path = Workspace(root).resolve(name)
         if path.exists() != checks.exists:
             yield f"{name} does not exist." if checks.exists else f"{name} exists."

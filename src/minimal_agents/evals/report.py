@@ -1,4 +1,4 @@
-"""How the trials came out, as text, JSON and JUnit XML, and against a baseline."""
+"""Reports the trials' results as text, JSON and JUnit XML, and compares them with a baseline."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,6 +1,8 @@
-"""Runs cases. A trial is one run of one case, in a workspace and a store of its own."""
+"""Runs cases. A trial is one run of one case, in its own copy of the workspace and own store."""
 
 import asyncio
+import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -9,29 +11,63 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..contracts import events as ev
-from ..contracts.errors import AgentError
+from ..contracts.errors import AgentError, ConfigError
 from ..contracts.messages import Usage
 from ..contracts.result import Result
 from ..contracts.text import redact
 from ..core import AgentBase, Session
+from ..folder.assembly import hidden
 from ..folder.settings import Settings
 from ..log import views
 from ..threads import in_thread
-from ..tools import Tool, builtin
+from ..tools import builtin
+from ..tools.builtin.files.disk import contents, holds_key
+from ..tools.builtin.files.workspace import Workspace
 from ..tools.direct import DirectContext
 from .cases import Case
 from .checks import check_file, check_steps, check_text
-from .copies import Original, write_files
 from .report import Trial
 
+MAX_ENTRIES, MAX_MEGABYTES = 20_000, 200
 _COMMAND_SECONDS = 600
 
 
+class WorkspaceCopier:
+    """Copies a workspace for each trial, with only the files that a file tool would list."""
+
+    def __init__(self, settings: Settings) -> None:
+        workspace = Workspace(settings.workspace, hidden(settings, None))
+        self._root, size = workspace.root, 0
+        self._names: list[str] = []
+        for name in workspace.walk(self._root):
+            path = self._root / name
+            plain = path.is_file() and not path.is_symlink()
+            size += path.stat().st_size if plain else 0
+            if len(self._names) >= MAX_ENTRIES or size > MAX_MEGABYTES * 2**20:
+                raise ConfigError(
+                    f"Each case gets a copy of {self._root}, which holds more than {MAX_ENTRIES:,} "
+                    f"files or {MAX_MEGABYTES} MB. Name a smaller --workspace, or --hide some."
+                )
+            if not plain or (os.access(path, os.R_OK) and not holds_key(contents(path))):
+                self._names.append(name)
+
+    def copy_to(self, root: Path) -> None:
+        for name in self._names:
+            source, copy = self._root / name, root / name
+            if source.is_symlink():  # made relative, or it could lead back to the copier
+                target = os.path.relpath(os.path.realpath(source), source.parent)
+                copy.symlink_to(target, source.is_dir())
+            elif source.is_dir():
+                copy.mkdir()
+            elif source.is_file():
+                shutil.copy2(source, copy)
+
+
 @dataclass(frozen=True)
-class Bench:
+class TrialRunner:
     settings: Settings
     build: Callable[[Settings], AgentBase]  # each agent with a new store
-    original: Original | None  # None: nothing would look at a copy
+    copier: WorkspaceCopier | None  # None if neither tools nor checks use the workspace
 
     async def run(
         self, cases: Sequence[Case], jobs: int, on_trial: Callable[[Case, Trial], None]
@@ -48,16 +84,18 @@ class Bench:
         trial = Trial()
         with tempfile.TemporaryDirectory(prefix="case-", ignore_cleanup_errors=True) as folder:
             try:
-                await self._fill_in(trial, case, Path(folder).resolve())
+                await self._run_and_check(trial, case, Path(folder).resolve())
             except (AgentError, OSError) as error:
                 trial.faults.append(f"The case could not be run: {error}")
         trial.faults = [redact(fault) for fault in trial.faults]
         return trial
 
-    async def _fill_in(self, trial: Trial, case: Case, root: Path) -> None:
-        if self.original:
-            await in_thread(self.original.copy_to, root)
-        write_files(root, case.given)
+    async def _run_and_check(self, trial: Trial, case: Case, root: Path) -> None:
+        if self.copier:
+            await in_thread(self.copier.copy_to, root)
+        for name, text in case.given.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(text.encode(errors="replace"))
         limits = {k: v for k, v in vars(case).items() if k.startswith("max_") and v is not None}
         settings = replace(self.settings, workspace=root, **limits)
         session = (await in_thread(self.build, settings)).session()
@@ -73,23 +111,18 @@ class Bench:
         if result.status != "done":
             trial.faults.append(_unfinished(result, events))
             return
-        trial.faults += [*check_steps(case, events), *_overspent(case, trial)]
+        trial.faults += [*check_steps(case, events), *_over_budget(case, trial)]
         trial.faults += await in_thread(list, check_text(case, result.text, "The reply"))
         for name, checks in case.files.items():
             trial.faults += await in_thread(list, check_file(checks, root, name))
         if case.command:
             arguments = {"command": case.command, "timeout": _COMMAND_SECONDS}
-            done = await shell_for(settings).execute_call(arguments, DirectContext())
+            # The command runs the model's code, so it gets the same sandbox as the agent.
+            shell = builtin.command_tool(root, network=settings.network, sandbox=settings.sandbox)
+            done = await shell.execute_call(arguments, DirectContext())
             outcome, _, output = done.text.partition("\n")
             if outcome != "Exit code 0":
                 trial.faults.append(f"`{case.command}` failed. {outcome}\n{output[-2000:]}".strip())
-
-
-def shell_for(settings: Settings) -> Tool:
-    """Confined like the agent's own commands, since it runs what the model wrote."""
-    return builtin.command_tool(
-        settings.workspace, network=settings.network, sandbox=settings.sandbox
-    )
 
 
 async def _converse(session: Session, case: Case) -> tuple[Result, Usage]:
@@ -118,8 +151,8 @@ def _unfinished(result: Result, events: Sequence[ev.Event]) -> str:
     return f"The run ended as {result.status}: {result.text}"
 
 
-def _overspent(case: Case, trial: Trial) -> list[str]:
-    """A budget stops only the next step, so the last one can still pass it."""
+def _over_budget(case: Case, trial: Trial) -> list[str]:
+    """Check the totals too: a budget refuses only the next step, so the last can exceed it."""
     spent = {"max_total_tokens": trial.tokens, "max_seconds": trial.seconds, "max_cost": trial.cost}
     return [
         f"It took {amount:g}, and {key} is {limit:g}."

@@ -1,4 +1,4 @@
-"""The folder as its agent.py sees it."""
+"""The functions that an agent folder's agent.py uses to load and run its agent."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..core import AgentBase
 from ..paths import resolved
 from ..skills import SkillLoader
-from . import assembly, toolbox
+from . import assembly
 from .config_file import load_settings
 from .settings import Settings
 
@@ -23,6 +23,8 @@ _ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled
 
 
 class AgentFolder:
+    """The agent folder at `path`, with its config.yaml, tools/ and skills/."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = resolved(path)
 
@@ -41,12 +43,15 @@ class AgentFolder:
         return [self.path / name for name in names]
 
     def load_config(self) -> Settings:
+        """Read config.yaml. A mistake raises `ConfigError` with its line and a fix."""
         return load_settings(self.path)
 
-    def scan_tools(self) -> toolbox.Toolbox:
-        return toolbox.scan_tools(self.path)
+    def scan_tools(self) -> assembly.Toolbox:
+        """Import the `TOOLS` of each tools/*.py. Failures are listed in the result's `errors`."""
+        return assembly.scan_tools(self.path)
 
     def scan_skills(self) -> SkillLoader:
+        """Load the skills in skills/. Failures are listed in the result's `errors`."""
         return SkillLoader(*self.path.glob("skills"))
 
     def connect(self) -> "Connections | None":
@@ -57,7 +62,7 @@ class AgentFolder:
 async def build_graph(
     config: Settings, skills: SkillLoader, servers: "Connections | None", tools: Iterable[Any]
 ) -> AgentBase:
-    """The folder's agent, an ordinary one. What did not load is logged as a warning."""
+    """Build the agent from what `AgentFolder` loaded. Each load error is logged as a warning."""
     warn = logging.getLogger("minimal_agents").warning
     box = assembly.gather_tools(config, tools, servers)
     for fault in (*box.errors, *assembly.faults_of_skills(config, skills, box)):
@@ -66,7 +71,10 @@ async def build_graph(
 
 
 async def run_agent(text: str, graph: AgentBase, session: str | None = None) -> dict[str, Any]:
-    """Answer one message. Calls that name the same `session` are one conversation."""
+    """Send `text` to the agent, and return `reply`, `thinking`, `skill`, `status` and `session`.
+
+    Calls with the same `session` are one conversation. A run with no answer raises `RunError`.
+    """
     result = await graph.session(session).send(text)
     if result.status in _ERRORS:
         raise _ERRORS[result.status](result)

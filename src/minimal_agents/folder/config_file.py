@@ -44,12 +44,12 @@ def load_settings(folder: Path) -> Settings:
 
 
 def read_as(kind: Any, path: Path) -> Any:
-    reader = _Reader(_admit_json(read_text(path)), str(path))
+    reader = _Reader(_fix_pasted_json(read_text(path)), str(path))
     return reader.read(kind, reader.document.data or "", ())
 
 
-def _admit_json(text: str) -> str:
-    """Among YAML's keys a pasted block needs a key too, and no tab before a closing bracket."""
+def _fix_pasted_json(text: str) -> str:
+    """Make a pasted `mcpServers` JSON block valid YAML: add a key, and replace leading tabs."""
     if not re.search(r"(?m)^\w", text):
         return text
     text = re.sub(rf'(?m)^(?=\{{\s*"{_PASTED}")', f"{_PASTED}: ", text)

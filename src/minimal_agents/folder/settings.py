@@ -120,7 +120,7 @@ class Settings(Model, Limits, Permissions):
 
 
 def layered(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """`over` replaces values and adds to rules. A URL or key does not follow to another server."""
+    """Merge settings: `over` replaces values and adds rules. A new server drops the URL and key."""
     merged = {**under, **over}
     if _provider(over) and "base_url" not in over:
         merged["base_url"] = None

@@ -1,4 +1,4 @@
-"""What later sessions may reuse: the user's rules, checked facts and the model's own hints."""
+"""Long-term memory: the user's rules, verified facts and the model's own hints."""
 
 from ..contracts.memory import Record
 from .memory import Memory

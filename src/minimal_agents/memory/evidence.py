@@ -1,4 +1,4 @@
-"""Whether a session's log bears a statement out."""
+"""Checks whether a tool result in a session supports a proposed memory."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ..search import is_filler, terms
 
 _MIN_TERMS = 2
 _SECOND_HAND = ("remember", "recall", "read_artifact")
-_TELLING = ("to", "from", "or")  # filler to a search, but not to a statement
+_MEANINGFUL = ("to", "from", "or")  # search ignores these, but they change a statement
 _NUMBER = re.compile(r"((?<![\w.])-\d+(?:[.,]\d+)*|\d+(?:[.,]\d+)+)")
 _CLAUSE_END = re.compile(r"[.!?;]\s|[。！？；，]")
 _DENIAL = re.compile(
@@ -50,15 +50,15 @@ def is_supported(statement: str, runs: Sequence[views.RunView]) -> bool:
 
 
 def _denies(line: str, statement: str) -> bool:
-    """The clause that has the statement's words also has a "not" that the statement dropped."""
+    """Whether the matching clause has a negation, such as "not", that the statement omits."""
     claim = _words(statement)
     clause = next((part for part in _CLAUSE_END.split(line) if claim in _words(part)), line)
     return len(_DENIAL.findall(clause)) > len(_DENIAL.findall(statement))
 
 
 def _words(text: str) -> str:
-    """A number stays whole, or -500 and 1,500 would both bear out 500."""
+    """Normalise text to its words. Numbers stay whole, so that -500 and 1,500 do not match 500."""
     words: list[str] = []
     for position, part in enumerate(_NUMBER.split(text)):
         words += [part] if position % 2 else terms(part)
-    return f" {' '.join(word for word in words if word in _TELLING or not is_filler(word))} "
+    return f" {' '.join(word for word in words if word in _MEANINGFUL or not is_filler(word))} "

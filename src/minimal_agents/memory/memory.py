@@ -1,9 +1,11 @@
-"""`Memory`: the records of one user, project and repository, and how far each is trusted."""
+"""`Memory`: stores and searches the records of one user, project and repository."""
 
 import hashlib
 import math
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, get_args
 
 from msgspec.structs import replace
@@ -14,9 +16,9 @@ from ..contracts.memory import MemoryScope, Record, Source
 from ..contracts.text import clean
 from ..log import views
 from ..runtime.attempt import UNTRUSTED
+from ..search import query_terms
 from ..stores.opening import StoreSpec, open_store
 from .evidence import is_supported
-from .ranking import MATCHES_A_TERM, best
 
 MAX_CONTENT = 2000  # characters
 
@@ -27,10 +29,17 @@ _CONFIDENCE: dict[Source, float] = {
 }
 _DAY = 86_400
 Found = list[Record]  # inside the class, `list` is a method
+_MATCHES_PER_TERM = 100
+_PAIRS = 6
+
+Matching = Callable[[Sequence[Sequence[str]]], list[list[str]]]
 
 
 class Memory:
-    """It sees the global records and those of its own user, project and repo, and no others."""
+    """Long-term memory for an agent's `memory=`, kept in `store`: a path, a URL, or None for RAM.
+
+    It sees the global records and those of its own `user`, `project` and `repo`, and no others.
+    """
 
     def __init__(
         self, store: StoreSpec = None, *, user: str = "", project: str = "", repo: str = ""
@@ -49,13 +58,13 @@ class Memory:
         days: float | None = None,
         supersedes: str = "",
     ) -> Record:
-        """Store a person's own rule. It expires after `days`, and retires `supersedes`, an id."""
+        """Store a user's rule. It expires after `days`, and replaces the record `supersedes`."""
         return self._keep(self._draft(content, "explicit_user_rule", scope, days, supersedes))
 
     def keep_conclusion(
         self, session: str, *, scope: MemoryScope = "project", days: float | None = None
     ) -> Record:
-        """Propose the last answer of a session in this store, as if by `remember`."""
+        """Propose a stored session's last answer as a memory, as the `remember` tool would."""
         log = self._store.read(session)
         ends = [run.ended for run in views.runs(log) if run.ended and run.ended.status == "done"]
         if not ends:
@@ -65,22 +74,23 @@ class Memory:
         return self._propose(text, log, session, ends[-1].step, scope, days)
 
     def confirm(self, id: str) -> Record:
-        """A person vouches for a proposal, which then counts as their own rule."""
+        """Confirm a record that the model proposed, which makes it a rule of the user's."""
         source: Source = "explicit_user_rule"
-        vouched = {"source": source, "confidence": _CONFIDENCE[source], "verified": time.time()}
-        return self._keep(replace(self._get(id), held=False, superseded_by="", **vouched))
+        confirmed = {"source": source, "confidence": _CONFIDENCE[source], "verified": time.time()}
+        return self._keep(replace(self._get(id), held=False, superseded_by="", **confirmed))
 
     def forget(self, id: str) -> None:
+        """Delete a record permanently. An unknown id raises `ConfigError`."""
         self._records.delete(self._get(id).id)
 
     def search(self, query: str, limit: int = 5) -> Found:
-        """The records in force that share most with the query."""
-        here = self._places, time.time(), MATCHES_A_TERM
-        ids = best(query, lambda groups: self._records.matching(groups, *here), limit)
+        """Return up to `limit` active records that match the query's words, the best first."""
+        here = self._places, time.time(), _MATCHES_PER_TERM
+        ids = _best_ids(query, lambda groups: self._records.matching(groups, *here), limit)
         return sorted(self._records.get(ids), key=lambda record: ids.index(record.id))
 
     def list(self) -> Found:
-        """What is in force or awaits confirmation, the newest first."""
+        """Return the records that are active or wait for confirmation, the newest first."""
         now = time.time()
         records = self._records.every(self._places)
         return [r for r in records if not r.superseded_by and (r.expires or math.inf) > now]
@@ -98,7 +108,7 @@ class Memory:
         days: float | None = None,
         supersedes: str = "",
     ) -> Record:
-        """The model's word is a hint, unless the log bears it out. It never weakens a record."""
+        """Store a model's proposal: a hint unless a tool result supports it. No record weakens."""
         events = ev.without_rewound(log)
         held = any(isinstance(e, ev.Noted) and e.key == UNTRUSTED for e in events)
         held |= scope == "global"  # it would reach other people's sessions
@@ -141,7 +151,7 @@ class Memory:
         )
 
     def _keep(self, record: Record) -> Record:
-        """A record retires the one that it supersedes only once it is trusted as much."""
+        """Save a record. It replaces the one that it supersedes only if it is trusted as much."""
         older = self._records.get([record.supersedes])
         retired = [
             replace(old, superseded_by=record.id)
@@ -156,3 +166,23 @@ class Memory:
             if record.place in self._places:
                 return record
         raise ConfigError(f"There is no memory {id!r:.60} for this user, project or repository.")
+
+
+def _best_ids(query: str, matching: Matching, limit: int) -> list[str]:
+    """Return the ids of the best matches. Among equals, the newest is first.
+
+    Ranking every match of a common word takes time in proportion to the store. So each term gives
+    only its newest matches, and a term with fewer matches has more weight.
+    """
+    terms = query_terms(query)
+    found = matching([[term] for term in terms])
+    common = [term for term, ids in zip(terms, found, strict=True) if len(ids) == _MATCHES_PER_TERM]
+    if common:  # an older record that has several of the terms must not be missed
+        present = [term for term, ids in zip(terms, found, strict=True) if ids]
+        pairs = [pair for pair in pairwise(present) if not set(pair).isdisjoint(common)]
+        found += matching([present, *pairs[:_PAIRS]])
+    scores: dict[str, float] = defaultdict(float)
+    for ids in found:
+        for id in ids:
+            scores[id] += math.log(1 + 2 * _MATCHES_PER_TERM / len(ids))
+    return sorted(scores, key=scores.__getitem__, reverse=True)[:limit]

@@ -16,15 +16,15 @@ from ..contracts.result import Result
 from ..core import Session
 from ..log.views import SessionView
 from ..runtime.requests import PastRequest
-from .replies import data, idempotency_key, read, reply, stream
+from .http import data, idempotency_key, read, reply, stream
 from .service import Service
 
-_QUIET_SPELLS = 50  # between keep-alives
+_IDLE_POLLS = 50  # between keep-alives
 _CACHED_VIEWS = 16
 
 
 class Resume(Struct, forbid_unknown_fields=True, kw_only=True):
-    wait: Annotated[bool, Meta(description="Reply only once the run rests.")] = False
+    wait: Annotated[bool, Meta(description="Reply only once the run ends or waits.")] = False
 
 
 class Input(Resume):
@@ -43,7 +43,7 @@ class Fork(Struct, forbid_unknown_fields=True):
 
 
 class SessionStatus(Struct, kw_only=True):
-    """A session, by its latest run. `status` is a result's, or `running`."""
+    """The status of a session's latest run: a result's status, or `running`."""
 
     id: str
     status: str
@@ -63,9 +63,8 @@ class Api:
 
     async def sessions(self, request: Request) -> Response:
         """List sessions, the latest first."""
-        return reply(
-            self._service.store.sessions()[: _number(request.query_params.get("limit", "200"))]
-        )
+        limit = _number(request.query_params.get("limit", "200"))
+        return reply(self._service.store.sessions()[:limit])
 
     async def start(self, request: Request) -> Response:
         """Start a session with its first input."""
@@ -90,8 +89,8 @@ class Api:
         return await self._answer(request, False)
 
     async def resume(self, request: Request) -> Response:
-        """Go on with a run that failed, was cancelled or was cut short. This is never consent."""
-        return await self._go_on(self._session(request), None, (await read(request, Resume)).wait)
+        """Resume a run that failed, was cancelled or was interrupted. This approves nothing."""
+        return await self._resume(self._session(request), None, (await read(request, Resume)).wait)
 
     async def cancel(self, request: Request) -> Response:
         """Stop the run, or withdraw its questions."""
@@ -106,21 +105,20 @@ class Api:
         return self._status_reply(branch, 201)
 
     async def events(self, request: Request) -> Response:
-        """The log after `Last-Event-ID`, then live events and deltas until the run rests."""
+        """The log after `Last-Event-ID`, then live events and deltas, until the run stops."""
         session, query = self._session(request), request.query_params
         after = _number(request.headers.get("last-event-id") or query.get("after", "0"))
 
         async def lines() -> AsyncIterator[bytes]:
-            quiet = 0
+            idle = 0
             async for item in self._service.follow(session, after, query.get("follow") == "true"):
                 if item is None:
-                    if quiet % _QUIET_SPELLS == 0:
+                    if idle % _IDLE_POLLS == 0:
                         yield b": waiting\n\n"
-                    quiet += 1
+                    idle += 1
                 else:
-                    yield (b"id: %d\n" % item.seq if isinstance(item, ev.Event) else b"") + data(
-                        item
-                    )
+                    id_line = b"id: %d\n" % item.seq if isinstance(item, ev.Event) else b""
+                    yield id_line + data(item)
 
         return stream(lines())
 
@@ -150,14 +148,14 @@ class Api:
     async def _answer(self, request: Request, approved: bool) -> Response:
         session, given = self._session(request), await read(request, Answer)
         answer = ev.HumanAnswered(approved, given.text, step=given.step)
-        return await self._go_on(session, answer, given.wait)
+        return await self._resume(session, answer, given.wait)
 
-    async def _go_on(
+    async def _resume(
         self, session: Session, answer: ev.HumanAnswered | None, wait: bool
     ) -> Response:
         try:
             await self._service.answer(session, answer)
-        except ConfigError as error:  # the request is sound, but the session has moved on
+        except ConfigError as error:  # the request is valid, but the session's state has changed
             raise SessionBusy(str(error)) from None
         return await self._accepted(session, session._log.state().run.started, wait)
 
@@ -170,7 +168,7 @@ class Api:
         fault = self._service.fault_of(session.id)
         status = SessionStatus(id=session.id, status="failed" if fault else "running", text=fault)
         status = _of(result) if (result := session.result) else status
-        status.writable = self._service.is_ours(session)
+        status.writable = self._service.may_write(session)
         return reply(status, code)
 
 

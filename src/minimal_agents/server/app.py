@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the ASGI app from the routes of each protocol."""
 
 import contextlib
 from collections.abc import AsyncIterator, Collection
@@ -20,11 +20,10 @@ from ..contracts.text import keep_secret
 from ..core import AgentBase
 from ..log.views import RunChanges
 from .api import Answer, Api, Fork, Input, Resume, SessionStatus
-from .guard import Guard
+from .http import Guard, failure, reply
 from .mcp_route import mcp_server
 from .openai_route import Completion, OpenAIRoute
 from .openapi import Operation, document
-from .replies import failure, reply
 from .service import Service
 
 _PAGE = {path.name: path for path in Path(__file__).with_name("page").iterdir()}
@@ -38,7 +37,10 @@ _PAGE_HEADERS = {
 
 
 def create_app(agent: AgentBase, *, token: str, hosts: Collection[str] = ()) -> Starlette:
-    """An ASGI app. It answers to loopback names and to `hosts`, given the bearer `token`."""
+    """Return an ASGI app that serves the agent: a page, a JSON API, Chat Completions and MCP.
+
+    Requests need the bearer `token`, and a `Host` that is a loopback name or one of `hosts`.
+    """
     return app_for(Service(agent), token, hosts)
 
 
@@ -46,11 +48,9 @@ def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
     if not (isinstance(token, str) and token and all("!" <= c <= "~" for c in token)):
         raise ConfigError("The token must be ASCII text without spaces, and not empty.")
     keep_secret(token)
-    operations = _operations(Api(service), OpenAIRoute(service))
-    checked_already = TransportSecuritySettings(enable_dns_rebinding_protection=False)
-    mcp = mcp_server(service).streamable_http_app(
-        stateless_http=True, transport_security=checked_already
-    )
+    api = _operations(Api(service), OpenAIRoute(service))
+    off = TransportSecuritySettings(enable_dns_rebinding_protection=False)  # Guard does this
+    mcp = mcp_server(service).streamable_http_app(stateless_http=True, transport_security=off)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -60,11 +60,8 @@ def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
             await service.close()
 
     routes = [
-        *(
-            Route(o.path.replace("{id}", "{id:path}"), o.handler, methods=[o.method])
-            for o in operations
-        ),
-        Route("/openapi.json", lambda _: reply(document(operations))),
+        *(Route(o.path.replace("{id}", "{id:path}"), o.handler, methods=[o.method]) for o in api),
+        Route("/openapi.json", lambda _: reply(document(api))),
         Route("/mcp", mcp),
         Route("/", _page),
         Route("/page/{name}", _page),

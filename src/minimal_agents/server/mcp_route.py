@@ -6,7 +6,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from ..contracts.errors import AgentError
-from .service import Service, in_words
+from .service import Service, reply_text
 
 
 class Reply(TypedDict):
@@ -29,6 +29,6 @@ def mcp_server(service: Service) -> MCPServer:
             raise ToolError(str(error)) from None
         if result.status in ("failed", "cancelled"):
             raise ToolError(f"{result.text} (Session {result.session})")
-        return {"text": in_words(result), "status": result.status, "session": result.session}
+        return {"text": reply_text(result), "status": result.status, "session": result.session}
 
     return server

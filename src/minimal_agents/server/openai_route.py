@@ -17,8 +17,8 @@ from ..contracts.messages import Message
 from ..contracts.model import TextDelta
 from ..contracts.result import Result
 from ..core import Session
-from .replies import data, idempotency_key, read, reply, stream
-from .service import Service, in_words
+from .http import data, idempotency_key, read, reply, stream
+from .service import Service, reply_text
 
 _RECENT = 1000
 
@@ -38,9 +38,8 @@ class _Message(Struct):
     content: str | list[_Part] | None = None
 
     def as_ours(self) -> Message:
-        parts = (
-            self.content if isinstance(self.content, list) else [_Part("text", self.content or "")]
-        )
+        content = self.content or ""
+        parts = [_Part("text", content)] if isinstance(content, str) else content
         return Message(
             self.role.replace("developer", "system"),
             "\n".join(part.text for part in parts if part.text),
@@ -91,12 +90,12 @@ class OpenAIRoute:
             usage = bool(given.stream_options and given.stream_options.include_usage)
             return stream(self._chunks(session, started, head, usage))
         result = await self._answer(session, started)
-        message = {"role": "assistant", "content": in_words(result)}
+        message = {"role": "assistant", "content": reply_text(result)}
         choice = {"index": 0, "message": message, "finish_reason": _finish(result)}
         return reply(head | {"object": "chat.completion", "choices": [choice], **_usage(result)})
 
     async def _key(self, request: Request) -> str:
-        """OpenAI's clients send a request again after a timeout. That must join the first run."""
+        """Choose an idempotency key, so that an OpenAI client's retry joins the first run."""
         digest = hashlib.sha256(await request.body()).digest()
         known = self._keys.pop(digest, "")
         retried = request.headers.get("x-stainless-retry-count", "0") != "0"
@@ -138,10 +137,9 @@ class OpenAIRoute:
         except (AgentError, HTTPException) as error:
             yield data({"error": {"message": getattr(error, "detail", str(error))}})
             return
-        if (text := in_words(result)).strip() != said.strip():
-            yield chunk(
-                content=gap + (text[len(said) :] if text.startswith(said) else f"\n\n{text}")
-            )
+        if (text := reply_text(result)).strip() != said.strip():
+            rest = text[len(said) :] if text.startswith(said) else f"\n\n{text}"
+            yield chunk(content=gap + rest)
         yield chunk(_finish(result))
         if with_usage:
             yield data(head | {"choices": [], **_usage(result)})

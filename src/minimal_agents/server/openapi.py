@@ -41,9 +41,8 @@ class Failure(msgspec.Struct):
 
 def document(operations: Sequence[Operation]) -> dict[str, Any]:
     kinds = [Failure, *(kind for op in operations for kind in (op.body, op.result) if kind)]
-    made, components = msgspec.json.schema_components(
-        kinds, ref_template="#/components/schemas/{name}"
-    )
+    reference = "#/components/schemas/{name}"
+    made, components = msgspec.json.schema_components(kinds, ref_template=reference)
 
     def content(kind: Any, media: str = "application/json") -> dict[str, Any]:
         return {"content": {media: {"schema": made[kinds.index(kind)]}}}
@@ -56,9 +55,8 @@ def document(operations: Sequence[Operation]) -> dict[str, Any]:
         ]
         for name in op.options:
             place, kind, about = _OPTIONS[name]
-            parameters += [
-                {"name": name, "in": place, "description": about, "schema": {"type": kind}}
-            ]
+            schema = {"type": kind}
+            parameters.append({"name": name, "in": place, "description": about, "schema": schema})
         paths.setdefault(op.path, {})[op.method.lower()] = {
             "operationId": op.id or op.handler.__name__,
             "summary": op.handler.__doc__,

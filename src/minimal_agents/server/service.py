@@ -1,4 +1,4 @@
-"""What every protocol does with sessions: submit input and read events."""
+"""The session operations that all of the server's protocols share: submit input, read events."""
 
 import asyncio
 import contextlib
@@ -18,18 +18,19 @@ from ..runtime.session_log import fold, result_of
 
 _POLL_SECONDS = 0.3  # for events that another process writes
 _SERVED = "served"
+_RESTRICTIONS = ("deny", "ask", "hide")
 
 
-class Missing(AgentError):
+class NotFound(AgentError):
     """There is no such session."""
 
 
-class Closing(AgentError):
+class Stopping(AgentError):
     """The server is stopping."""
 
 
 class Service:
-    """`settings` are the command's, which a session remembers. By default runs stay here."""
+    """Serves one agent. `settings` are logged in each run. With no `runner`, runs execute here."""
 
     def __init__(
         self,
@@ -45,12 +46,12 @@ class Service:
         agent._observers.append(self._observe)
 
     async def open(self) -> None:
-        """Pick up the runs that a server left open. One cut short in a terminal is its user's."""
+        """Resume the runs that a server left unfinished, but not those of a terminal."""
         for id in [info.id for info in self.store.sessions() if info.status == "interrupted"]:
             try:
                 session = self.agent.session(id)
                 served = handover.settings_of(session).get(_SERVED) or not self._settings
-                if served and self.is_ours(session) and not self._other_strategy(session):
+                if served and self.may_write(session) and not self._other_strategy(session):
                     await self._runner.wake(id)
             except AgentError as error:
                 logging.getLogger("minimal_agents").error("Session %s is left: %s", id, error)
@@ -64,15 +65,13 @@ class Service:
     def session(self, id: str) -> Session:
         session = self.agent.session(id)
         if not session._log.state().seq:
-            raise Missing(f"There is no session {id!r}.")
+            raise NotFound(f"There is no session {id!r}.")
         return session
 
-    def is_ours(self, session: Session) -> bool:
-        """A session from the terminal must not lose the limits that its user gave it there."""
+    def may_write(self, session: Session) -> bool:
+        """Whether this server may continue a session. It must not loosen the terminal's rules."""
         theirs, ours = handover.settings_of(session), self._settings
-        keeps = all(
-            {*theirs.get(key, ())} <= {*ours.get(key, ())} for key in ("deny", "ask", "hide")
-        )
+        keeps = all({*theirs.get(key, ())} <= {*ours.get(key, ())} for key in _RESTRICTIONS)
         keeps &= theirs.get("mode") != "read-only" or ours.get("mode") == "read-only"
         return handover.belongs(session, ours) and bool(keeps or theirs.get(_SERVED))
 
@@ -90,13 +89,13 @@ class Service:
         if not text.strip():
             raise ConfigError("The input is empty.")
         started = await handover.accept_input(
-            self._own(session), text, options, key=key, history=history
+            self._writable(session), text, options, key=key, history=history
         )
         await self._runner.wake(session.id)
         return started
 
     async def answer(self, session: Session, answer: ev.HumanAnswered | None) -> None:
-        self._own(session)
+        self._writable(session)
         if strategy := self._other_strategy(session):
             raise SessionBusy(
                 f"This run began with the {strategy} strategy, and the server uses another. Go on "
@@ -106,18 +105,18 @@ class Service:
         await self._runner.wake(session.id)
 
     async def cancel(self, session: Session) -> None:
-        await self._runner.cancel(self._own(session).id)
+        await self._runner.cancel(self._writable(session).id)
 
     def _other_strategy(self, session: Session) -> str:
-        """The one that an unfinished run began with, if this agent could not follow its log."""
+        """Return an unfinished run's strategy if it differs from this agent's."""
         began: str = handover.settings_of(session).get("began_as", "")
         finished = session._log.state().run.finished
         return "" if finished or began == self._settings.get("began_as") else began
 
-    def _own(self, session: Session) -> Session:
+    def _writable(self, session: Session) -> Session:
         if self._closing:
-            raise Closing("The server is stopping. Send this again once it is back.")
-        if not self.is_ours(session):
+            raise Stopping("The server is stopping. Send this again once it is back.")
+        if not self.may_write(session):
             raise SessionBusy(
                 f"Session {session.id!r} belongs to another agent or workspace, or has stricter "
                 "rules. Continue it there."
@@ -128,7 +127,7 @@ class Service:
     async def follow(
         self, session: Session, after: int = 0, forever: bool = False
     ) -> AsyncGenerator[ev.Event | Delta | None]:
-        """Stored events, then live ones and deltas until the run rests. None: a quiet spell."""
+        """Yield stored, then live events and deltas until the run ends or waits; None when idle."""
         live: asyncio.Queue[ev.Event | Delta] = asyncio.Queue()
         with session.watch(live.put_nowait):
             replies = self._unfinished.get(session.id, {}).values()
@@ -140,15 +139,13 @@ class Service:
                             continue
                         after = item.seq
                     yield item
-                if live.empty() and (
-                    self._closed or not (forever or self._goes_on(session, after))
-                ):
+                if live.empty() and (self._closed or not (forever or self._busy(session, after))):
                     return
                 backlog = await self._next(session, live, after)
                 if not backlog:
                     yield None
 
-    def _goes_on(self, session: Session, after: int) -> bool:
+    def _busy(self, session: Session, after: int) -> bool:
         state = session._log.state()
         if state.seq > after and not session._log.journal:
             return True
@@ -165,7 +162,7 @@ class Service:
         return [*session.events(after)]
 
     async def outcome(self, session: Session, started: ev.RunStarted) -> Result:
-        """Wait until a run rests. It need not be the session's latest."""
+        """Wait until a run ends or needs a person. It need not be the session's latest run."""
         if session._log.state().run.started.seq == started.seq:
             async with contextlib.aclosing(self.follow(session, started.seq)) as items:
                 async for item in items:
@@ -179,11 +176,11 @@ class Service:
         if result := result_of(state, session.id):
             return result
         if self._closing:
-            raise Closing(f"The server is stopping. Session {session.id} goes on once it is back.")
+            raise Stopping(f"The server is stopping. Session {session.id} goes on once it is back.")
         return Result("failed", self.fault_of(session.id) or "The run was cut short.", session.id)
 
     def _observe(self, session: str, item: ev.Event | Delta) -> None:
-        """Keep the deltas of replies under way, for a reader who joins in the middle of one."""
+        """Keep the deltas of replies in progress, for a client that connects in the middle."""
         if not isinstance(item, ev.Event):
             self._unfinished.setdefault(session, {}).setdefault(item.step, []).append(item)
         elif isinstance(item, ev.ModelAnswered | ev.ModelFailed):
@@ -192,13 +189,11 @@ class Service:
             self._unfinished.pop(session, None)
 
 
-def in_words(result: Result) -> str:
-    """The answer or, for a client that knows only answers, what happened in place of one."""
+def reply_text(result: Result) -> str:
+    """Return the answer or, for a waiting run, a text that lists its pending questions."""
     if result.status != "waiting":
         return result.text
-    questions = "\n".join(
-        f"- {asked.question}\n{asked.preview}".strip() for asked in result.pending
-    )
+    questions = "\n".join(f"- {ask.question}\n{ask.preview}".strip() for ask in result.pending)
     return (
         f"This run is waiting for a person.\n{questions}\n"
         f"Approve or deny it in session {result.session}: on the server's page, through its API, "

@@ -1,1 +1,1 @@
-"""The `chat` command. Start reading at `conversation.py`."""
+"""The `chat` command."""

@@ -1,19 +1,81 @@
-"""Reads a message, shows the turn, asks about approvals, and reads the next."""
+"""The `chat` command: read a message or slash command, run the turn, and ask for approvals."""
 
 import contextlib
+import os
+import re
 from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from ...contracts import events as ev
 from ...contracts.errors import AgentError, ConfigError
 from ...contracts.result import Result
+from ...contracts.tools import ToolError
+from ...core import Session
+from ...folder.config_file import hint
 from ...paths import resolved
-from ..commands.run import how_to_name, report
-from ..output import say
+from ...permission import shell
+from ...permission.policy import command_of
+from ...permission.rules import literal
+from ...providers.connect import is_bare_name
+from ...runtime.attempt import UNTRUSTED
+from ...threads import block_on
+from ..commands.manage import describe_rewind
+from ..commands.run import SessionCall, open_session, report, session_arguments
+from ..output import NO, YES, answers, describe_usage, is_consent, one_line, print_text, say
 from ..settings import store_for
-from . import approvals, slash_commands
-from .state import Chat
+from .keyboard import Keyboard
+from .view import LiveView, View
 
 _GOODBYES = ("exit", "quit", "/exit", "/quit", "退出")
+_REPLY = re.compile(r"([^\s,，:：]*)[\s,，:：]*(.*)")
+_SLASH_COMMAND = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)  # so /etc/hosts is a message
+_MORE_HELP = """/SKILL TEXT  use that skill
+/exit        leave; so does Ctrl-D
+Ctrl-C stops a turn. Alt-Enter, or \\ and Enter, starts a new line. Up recalls earlier messages."""
+
+
+class Chat:
+    """An open chat: its agent, session, screen and keyboard."""
+
+    def __init__(self, arguments: Namespace) -> None:
+        self.arguments, self._loaded = arguments, contextlib.ExitStack()
+        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+        self.view = LiveView() if answers().isatty() and not plain else View()
+        self.reload()
+        self.keyboard = Keyboard(lambda: _command_names(self))
+
+    def reload(self, **changes: Any) -> None:
+        """Build the agent again from its settings. If that fails, the old agent is kept."""
+        arguments, fresh = Namespace(**vars(self.arguments) | changes), contextlib.ExitStack()
+        self.session = fresh.enter_context(open_session(arguments, True, arguments.mcp))
+        arguments.session, self.agent = self.session.id, self.session._agent
+        self.close()
+        self.arguments, self._loaded = arguments, fresh
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def turn(self, begin: SessionCall) -> Result | None:
+        try:
+            with self.view.showing(self.session):
+                result = block_on(begin(self.session))
+        except KeyboardInterrupt:
+            if not self.keyboard.live:
+                raise SystemExit(130) from None
+            self.view.inform("Stopped. /resume goes on, or say something else.")
+            return None
+        if result.status in ("done", "limit"):
+            self.view.answer(result.text)
+            prefix = "Stopped at a limit. " if result.status == "limit" else ""
+            state = self.session._log.state()
+            seconds = state.run.clock(state.time)
+            self.view.inform(f"{prefix}{describe_usage(result.usage)}, {seconds:.1f} s\n")
+        elif result.status == "failed":
+            say(f"Error: {result.text}\n/resume tries again, and /model changes the model.")
+        return result
 
 
 def run(arguments: Namespace) -> int:
@@ -21,14 +83,14 @@ def run(arguments: Namespace) -> int:
         raise ConfigError("chat is for people. For JSON, use run --json with --session.")
     if arguments.go_on and not arguments.session:
         arguments.session = _latest(arguments)
-    with contextlib.closing(Chat(arguments, slash_commands.names)) as chat:
+    with contextlib.closing(Chat(arguments)) as chat:
         return _talk(chat)
 
 
 def _talk(chat: Chat) -> int:
-    chat.view.note(f"{chat.agent.name} on {chat.agent.llm.model}. /help lists the commands.")
+    chat.view.inform(f"{chat.agent.name} on {chat.agent.llm.model}. /help lists the commands.")
     if not chat.arguments.mcp:
-        chat.view.note("--mcp connects the servers.")
+        chat.view.inform("--mcp connects the servers.")
     _recap(chat)
     result, code = chat.session.result, 0
     while not (result and result.pending and not chat.keyboard.live):
@@ -48,8 +110,8 @@ def _talk(chat: Chat) -> int:
     else:
         return report(chat.arguments, result)  # nobody is there to answer
     if chat.session._log.state().seq:
-        where = how_to_name(chat.session.id, chat.arguments)
-        chat.view.note(f"Go on later with: minimal-agents chat --session {where}")
+        where = session_arguments(chat.session.id, chat.arguments)
+        chat.view.inform(f"Go on later with: minimal-agents chat --session {where}")
     return code
 
 
@@ -58,11 +120,11 @@ def _recap(chat: Chat) -> None:
     for turn in state.turns[-2:]:
         chat.view.recap(turn)
     if state.seq and not (state.run.finished or state.run.pending):
-        chat.view.note("The last turn did not finish. /resume goes on with it.")
+        chat.view.inform("The last turn did not finish. /resume goes on with it.")
 
 
 def _handle_line(chat: Chat, line: str) -> Result | None:
-    if command := slash_commands.named_in(line, chat):
+    if command := _command_in(line, chat):
         return command()
     return chat.turn(lambda session: session.send(line))
 
@@ -70,10 +132,10 @@ def _handle_line(chat: Chat, line: str) -> Result | None:
 def _answer_pending(chat: Chat, result: Result | None) -> Result | None:
     try:
         while result and result.pending:
-            result = chat.turn(approvals.ask(chat, result.pending[0]))
+            result = chat.turn(_ask_user(chat, result.pending[0]))
     except KeyboardInterrupt:
         chat.session.cancel()
-        chat.view.note("Stopped, and nothing was approved.")
+        chat.view.inform("Stopped, and nothing was approved.")
     except EOFError:
         assert result
         raise SystemExit(report(chat.arguments, result)) from None
@@ -88,10 +150,135 @@ def _latest(arguments: Namespace) -> str:
     for info in store.sessions():
         with contextlib.suppress(AgentError):
             runs = [e.settings for e in store.read(info.id) if isinstance(e, ev.RunStarted)]
-            if (
-                runs
-                and runs[-1].get("workspace") == here
-                and folder in (None, runs[-1].get("folder"))
-            ):
+            last = runs[-1] if runs else {}
+            if last.get("workspace") == here and folder in (None, last.get("folder")):
                 return info.id
     raise ConfigError(f"There is no session to continue in {here}. Leave out --continue.")
+
+
+def _ask_user(chat: Chat, asked: ev.HumanAsked) -> SessionCall:
+    rules = _rules_for(chat, asked)
+    chat.keyboard.discard_typed()
+    chat.view.question(asked)
+    if rules:
+        chat.view.inform(f"Always means, for this session: allow {', '.join(rules)}")
+    words = " [words]" if asked.kind == "question" else ""
+    choices = f"(y)es{words}, (n)o [reason]{', (a)lways' if rules else ''}: "
+    while True:
+        reply = _REPLY.match(chat.keyboard.line(choices))
+        assert reply  # it matches the empty string
+        word, rest = reply[1].lower(), reply[2]
+        if word in NO:
+            return partial(Session.deny, reason=rest, step=asked.step)
+        if rules and not rest and word in ("a", "always", "总是"):
+            _allow(chat, rules)
+        elif not is_consent(word, rest, asked):
+            continue
+        return partial(Session.approve, step=asked.step, answer=rest)
+
+
+def _rules_for(chat: Chat, asked: ev.HumanAsked) -> list[str]:
+    """Return the narrowest rules that allow this call, or none if it would still be asked."""
+    tool, config = chat.agent.tool_registry.get_tool(asked.tool), chat.agent.config
+    if asked.kind != "approval" or tool is None:
+        return []
+    try:
+        meaning = tool.meaning_of(asked.arguments)
+    except ToolError:
+        return []
+    if (command := command_of(tool, meaning)) is not None:
+        rules = [f"{tool.name}(command={literal(part)})" for part in shell.parse(command).parts]
+    elif tool.zone == "files":
+        rules = [f"{tool.name}(path={literal(meaning['path'])})"]
+    else:
+        rules = [tool.name]
+    untrusted = chat.session._log.state().notes.get(UNTRUSTED, ())
+    policy = replace(config, allow=[*config.allow, *rules])._policy("ask")
+    verdict = policy.judge(tool, meaning, untrusted)
+    return list(dict.fromkeys(rules)) if verdict.action == "allow" else []
+
+
+def _allow(chat: Chat, rules: list[str]) -> None:
+    chat.agent.config.allow = [*chat.agent.config.allow, *rules]
+    remembered = chat.session._settings
+    chat.session._settings = remembered | {"allow": [*remembered.get("allow", ()), *rules]}
+
+
+# The slash commands. Each function's docstring is its line in /help.
+def _help(chat: Chat, _: str) -> None:
+    """list these commands"""
+    print_text("".join(f"/{name:11} {do.__doc__}\n" for name, do in _COMMANDS.items()) + _MORE_HELP)
+
+
+def _skills(chat: Chat, _: str) -> None:
+    """list the skills"""
+    lines = [f"/{skill.name}  {one_line(skill.description, 70)}" for skill in chat.agent.skills]
+    print_text("\n".join(lines) or "There are no skills.")
+
+
+def _tools(chat: Chat, _: str) -> None:
+    """list the tools"""
+    lines = [f"{t.name:18} {one_line(t.description, 60)}" for t in chat.agent.tool_registry]
+    print_text("\n".join(lines) or "There are no tools.")
+
+
+def _model(chat: Chat, spec: str) -> None:
+    """show the model, or change it with /model SPEC"""
+    if spec:
+        chat.reload(model=spec, base_url=chat.arguments.base_url if is_bare_name(spec) else None)
+    chat.view.inform(f"The model is {chat.agent.llm.model}.")
+
+
+def _compact(chat: Chat, _: str) -> None:
+    """summarise the conversation so far"""
+    chat.session.compact()
+    chat.view.inform("The conversation will be summarised before the next request.")
+
+
+def _rewind(chat: Chat, event: str) -> None:
+    """undo the last turn and its file changes, or go back to event N with /rewind N"""
+    if event and not event.isdecimal():
+        raise ConfigError("/rewind takes an event's number, as `minimal-agents show` lists them.")
+    plan = chat.session.rewind(int(event) if event else None, dry_run=True)
+    print_text(describe_rewind(plan, done=False))
+    try:
+        agreed = chat.keyboard.line("Rewind? (y)es, (n)o: ").lower() in YES
+    except EOFError:
+        agreed = False
+    if agreed:
+        chat.session.rewind(plan.to)
+    chat.view.inform("Rewound." if agreed else "Nothing changed.")
+
+
+def _reload(chat: Chat, _: str) -> None:
+    """read config, tools, skills and servers again"""
+    chat.reload()
+    tools, skills = len([*chat.agent.tool_registry]), len(chat.agent.skills.list_skills())
+    chat.view.inform(f"Loaded {tools} tools and {skills} skills.")
+
+
+def _resume(chat: Chat, _: str) -> Result | None:
+    """go on with a turn that was stopped or failed"""
+    return chat.turn(Session.resume)
+
+
+_COMMANDS: dict[str, Callable[[Chat, str], Result | None]] = {
+    command.__name__[1:]: command
+    for command in (_help, _skills, _tools, _model, _compact, _rewind, _reload, _resume)
+}
+
+
+def _command_names(chat: Chat) -> list[str]:
+    return [f"/{name}" for name in (*_COMMANDS, "exit", *chat.agent.skills.list_skills())]
+
+
+def _command_in(line: str, chat: Chat) -> Callable[[], Result | None] | None:
+    """Return the slash command in a line, or None for a message, which may call a skill."""
+    if not (found := _SLASH_COMMAND.fullmatch(line)):
+        return None
+    if command := _COMMANDS.get(found[1]):
+        return partial(command, chat, found[2] or "")
+    if not chat.agent.skills.get_skill(found[1]):
+        name = f"/{found[1]}"
+        raise ConfigError(f"There is no command {name}. {hint(name, _command_names(chat))}")
+    return None

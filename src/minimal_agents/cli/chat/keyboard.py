@@ -62,7 +62,7 @@ class Keyboard:
         return text.strip()
 
     def discard_typed(self) -> None:
-        """What was typed before a question showed is no answer to it."""
+        """Drop typed-ahead input, so that it cannot answer a question the user has not seen."""
         if self.live and sys.platform != "win32":
             import termios
 

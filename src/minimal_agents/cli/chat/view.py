@@ -1,12 +1,14 @@
-"""Shows a turn as it happens: plainly, or live on a terminal."""
+"""Shows a turn as it happens: as plain lines, or as live Markdown on a terminal."""
 
 import contextlib
-import os
+import re
 import threading
 from collections.abc import Iterator
 
+from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
+from rich.markdown import Markdown
 from rich.segment import Segment
 from rich.spinner import Spinner
 from rich.text import Text
@@ -16,17 +18,26 @@ from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
 from ...core import Session
 from ...log.views import SessionView
-from ..output import answers, harmless, one_line, print_text, say
-from ..timeline import describe, heading_of, indent_of, question_of, show_progress
-from .markdown import rendered, settled, tail
+from ..output import (
+    answers,
+    describe,
+    escape_controls,
+    heading_of,
+    indent_of,
+    one_line,
+    print_text,
+    question_of,
+    say,
+    show_progress,
+)
 
 _FRAME_SECONDS = 0.08
 _DIFF = {"+": "green", "-": "red", "@": "cyan"}
-
-
-def view_for() -> "View":
-    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return LiveView() if answers().isatty() and not plain else View()
+# With HTML on, `List<int>` would lose its type, and an entity could spell a control character.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_PARSER.disable("entity")
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+_CONTINUES = re.compile(r"\s|[-*+\d]")  # an indented line, or a list's next item
 
 
 class View:
@@ -42,18 +53,18 @@ class View:
         print_text(text)
         answers().flush()
 
-    def note(self, text: str) -> None:
+    def inform(self, text: str) -> None:
         say(text)
 
     def recap(self, turn: Message) -> None:
-        self.note(f"{turn.role}: {one_line(turn.content, 300)}")
+        self.inform(f"{turn.role}: {one_line(turn.content, 300)}")
 
     def question(self, asked: ev.HumanAsked) -> None:
         say(question_of(asked))
 
 
 class LiveView(View):
-    """What is finished scrolls away. The last block and the running calls are redrawn."""
+    """Prints finished output once, and redraws only the last block and the running calls."""
 
     def __init__(self) -> None:
         self._console = Console(highlight=False, markup=False, emoji=False)
@@ -72,7 +83,7 @@ class LiveView(View):
         def redraw() -> None:  # rich's own thread would race with events, and leave stale lines
             while not over.wait(_FRAME_SECONDS):
                 with self._lock:
-                    if upto := settled(self._text):  # for each delta, this would be quadratic
+                    if upto := complete_blocks(self._text):  # per delta, it would be quadratic
                         self._flush(upto)
                     live.refresh()
 
@@ -128,12 +139,12 @@ class LiveView(View):
             return self._dim(str(call.arguments.get("reasoning", "")))
         line = self._call(event.step, "✓" if result.ok else "✗")
         line.stylize("green" if result.ok else "red", 0, len(indent_of(event.step)) + 1)
-        line.append(f"  {took:.1f} s  {harmless(one_line(result.text))}", "dim")
+        line.append(f"  {took:.1f} s  {escape_controls(one_line(result.text))}", "dim")
         return self._console.print(line, no_wrap=True, overflow="ellipsis")
 
     def _call(self, step: str, mark: str) -> Text:
         call = one_line(describe(self._runs.steps[step].opened), 200)
-        line = Text(f"{indent_of(step)}{mark} {harmless(call)}")
+        line = Text(f"{indent_of(step)}{mark} {escape_controls(call)}")
         line.truncate(self._console.width * 2 // 3, overflow="ellipsis")
         return line
 
@@ -148,12 +159,12 @@ class LiveView(View):
 
     def _dim(self, text: str) -> None:
         if text.strip():
-            self._console.print(harmless(text), style="dim")
+            self._console.print(escape_controls(text), style="dim")
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         parts: list[RenderableType] = []
         if dimmed := self._thought or " ".join(self._aside.split()):
-            parts.append(Text(harmless(dimmed), "dim"))
+            parts.append(Text(escape_controls(dimmed), "dim"))
         if self._text.strip():
             parts.append(rendered(tail(self._text, 2 * console.height)))
         mark = str(self._spinner.render(console.get_time()))
@@ -167,11 +178,48 @@ class LiveView(View):
         if text.strip() != self._said.strip():
             self._console.print(rendered(text))
 
-    def note(self, text: str) -> None:
+    def inform(self, text: str) -> None:
         self._dim(text)
 
     def question(self, asked: ev.HumanAsked) -> None:
-        self._console.print(harmless(asked.question), style="bold yellow")
+        self._console.print(escape_controls(asked.question), style="bold yellow")
         detail = question_of(asked).removeprefix(asked.question).lstrip("\n")
-        for line in harmless(detail).splitlines():
+        for line in escape_controls(detail).splitlines():
             self._console.print(line, style=_DIFF.get(line[:1], "") if "\n@@" in detail else "bold")
+
+
+def rendered(text: str) -> Markdown:
+    markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
+    markdown.parsed = _PARSER.parse(escape_controls(text))
+    for token in markdown.parsed:
+        for child in token.children or ():
+            if child.type == "softbreak":  # keep the model's line breaks
+                child.type = "hardbreak"
+    return markdown
+
+
+def complete_blocks(text: str) -> int:
+    """Return the length of the complete blocks in a growing text. More text cannot change them."""
+    whole = position = 0
+    fence, after_blank = "", False
+    for line in text.splitlines(keepends=True):
+        if after_blank and not fence and not _CONTINUES.match(line):
+            whole = position
+        fence, after_blank = _fence_after(line, fence), not line.strip()
+        position += len(line)
+    return whole
+
+
+def tail(text: str, count: int) -> str:
+    """Return the last lines, with the opening fence if they begin inside a code block."""
+    lines, fence, opening = text.splitlines(keepends=True), "", ""
+    for line in lines[:-count]:
+        opening = opening if fence else line
+        fence = _fence_after(line, fence)
+    return (opening if fence else "") + "".join(lines[-count:])
+
+
+def _fence_after(line: str, fence: str) -> str:
+    if not (found := _FENCE.match(line)):
+        return fence
+    return found[1] if not fence else "" if line.strip().startswith(fence) else fence

@@ -31,7 +31,7 @@ _PROBES: tuple[tuple[str, list[str], str], ...] = (
     ("包裹 9052 现在在哪里？", ["track_parcel"], "Lyon"),
     ("What is the capital of Italy?", [], "Rome"),
 )
-_SECONDS_A_PROBE = 120
+_PROBE_SECONDS = 120
 
 
 class Finding(NamedTuple):
@@ -64,12 +64,12 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         yield _sandbox(settings)
         name = "endpoint"
         llm = assembly.llm_for(settings.overridden({"fallbacks": ()}))  # they would hide an outage
-        yield _answers(name, llm)
-        for spare in assembly.llm_for(settings)._stand_ins():
+        yield _ping(name, llm)
+        for fallback in assembly.llm_for(settings)._stand_ins():
             try:
-                yield _answers(f"fallback {spare.model}", spare)
+                yield _ping(f"fallback {fallback.model}", fallback)
             except AgentError as error:
-                yield Finding(f"fallback {spare.model}", "error", str(error))
+                yield Finding(f"fallback {fallback.model}", "error", str(error))
     except AgentError as error:
         yield Finding(name, "error", str(error))
         return
@@ -80,7 +80,7 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
     yield from _callings(settings)
 
 
-def _answers(name: str, llm: HelloAgentsLLM) -> Finding:
+def _ping(name: str, llm: HelloAgentsLLM) -> Finding:
     began = time.monotonic()
     reply = llm.complete([{"role": "user", "content": "Say OK."}])
     took = time.monotonic() - began
@@ -107,15 +107,15 @@ def _sandbox(settings: Settings) -> Finding:
     return Finding("sandbox", "ok", "bubblewrap works")
 
 
-def _context(given: int | None, told: int | None, fixed: int) -> Finding:
+def _context(given: int | None, reported: int | None, fixed: int) -> Finding:
     used = f"the system prompt and tools take about {fixed:,}"
-    if not (window := given or told):
+    if not (window := given or reported):
         status, detail = "warning", f"the window is unknown (see --context-window); {used}"
     elif fixed > window // 2:
         status = "error" if fixed >= window else "warning"
         detail = f"{window:,} tokens, and {used}; use a larger window or fewer tools"
-    elif told and told < window:
-        status, detail = "warning", f"set to {window:,} tokens, but the model may have {told:,}"
+    elif reported and reported < window:
+        status, detail = "warning", f"set to {window:,} tokens, but the model may have {reported:,}"
     else:
         status, detail = "ok", f"{window:,} tokens; {used}"
     return Finding("context", status, detail)
@@ -131,7 +131,7 @@ def _callings(settings: Settings) -> Iterator[Finding]:
         detail = f"{scores[calling]} of {len(_PROBES)} tasks in {time.monotonic() - began:.0f} s"
         status = "ok" if scores[calling] > 1 else "warning"  # one task needs no tool
         yield Finding(f"{calling} calls", status, "; ".join(filter(None, (detail, max(failures)))))
-    best = max(scores, key=scores.__getitem__)  # on a tie, the first and plainest
+    best = max(scores, key=scores.__getitem__)  # on a tie, the first, which is the simplest
     if scores[best] > 1:
         yield Finding("advice", "ok", f"use --calling {best}")
     else:
@@ -140,7 +140,7 @@ def _callings(settings: Settings) -> Iterator[Finding]:
 
 async def _try(llm: HelloAgentsLLM, task: str, needs: list[str], answer: str) -> tuple[bool, str]:
     """Whether the model solved the task, and the error if the run failed."""
-    config = AgentConfig(max_tool_iterations=3, max_seconds=_SECONDS_A_PROBE)
+    config = AgentConfig(max_tool_iterations=3, max_seconds=_PROBE_SECONDS)
     session = MinimalAgent("doctor", llm, tools=_probe_tools(), config=config).session()
     result = await session.send(task)
     called = [call.tool for call, _ in views.tool_calls(views.runs(session.events()))]

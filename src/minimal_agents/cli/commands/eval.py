@@ -5,7 +5,6 @@ import sys
 import time
 from argparse import Namespace
 from dataclasses import replace
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -13,18 +12,15 @@ from rich.progress import MofNCompleteColumn, Progress
 from ...contracts.errors import ConfigError
 from ...core import AgentBase
 from ...evals.cases import Case, CaseFile, examples_of, named
-from ...evals.copies import Original
 from ...evals.report import Report, Trial, read_baseline
-from ...evals.trials import Bench
+from ...evals.trials import TrialRunner, WorkspaceCopier
 from ...folder import assembly
 from ...folder.settings import Settings
-from ...folder.toolbox import hidden
 from ...paths import resolved
 from ...stores.opening import open_store
 from ...threads import block_on
-from ...tools.builtin.files.workspace import Workspace
-from ..loading import Parts, open_parts
-from ..output import print_json, print_text, say
+from ..loading import Parts, load
+from ..output import print_result, say
 from ..settings import settings_for
 
 _JOBS = 4
@@ -43,7 +39,8 @@ def run(arguments: Namespace) -> int:
     if arguments.folder is None and path.with_name("config.yaml").exists():
         say(f"This tests the default agent. For that folder's, add --agent {path.parent}")
     settings = assembly.with_model(settings_for(arguments)[0], say)
-    with open_parts(settings) as parts:
+    with load(settings) as parts:
+        parts.print_warnings()
         subs = [sub.name for sub in settings.sub_agents]
         tools = [*parts.tools.sources, *subs, *(n for s in parts.skills for n in s.tool_names)]
         ways = settings.way_of_working, *(sub.strategy for sub in settings.sub_agents)
@@ -56,7 +53,12 @@ def run(arguments: Namespace) -> int:
         began = time.monotonic()
         trials = _try(cases, parts, arguments)
     report = Report(trials, baseline, time.monotonic() - began)
-    _deliver(report, path, arguments)
+    print_result(arguments, report.to_dict(), "\n".join(report.lines()))
+    if arguments.save:
+        text = json.dumps(report.to_dict(), ensure_ascii=False, indent=1)
+        resolved(arguments.save).write_text(text + "\n", "utf-8", "replace")
+    if arguments.junit:
+        resolved(arguments.junit).write_text(report.to_junit(path.stem), "utf-8")
     return 1 if report.failed else 0
 
 
@@ -68,7 +70,7 @@ def _try(cases: list[Case], parts: Parts, arguments: Namespace) -> dict[str, lis
 
     sees_files = settings.builtin_tools or not settings.folder
     copied = sees_files or any(case.files or case.command for case in cases)
-    original = Original(Workspace(settings.workspace, hidden(settings, None))) if copied else None
+    copier = WorkspaceCopier(settings) if copied else None
     jobs = arguments.jobs or (1 if (settings.model or "").startswith("local:") else _JOBS)
     trials: dict[str, list[Trial]] = {case.name: [] for case in cases}
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -81,17 +83,5 @@ def _try(cases: list[Case], parts: Parts, arguments: Namespace) -> dict[str, lis
             trials[case.name].append(trial)
             bar.advance(counter)
 
-        block_on(Bench(settings, build, original).run(runs, jobs, count))
+        block_on(TrialRunner(settings, build, copier).run(runs, jobs, count))
     return trials
-
-
-def _deliver(report: Report, path: Path, arguments: Namespace) -> None:
-    if arguments.json:
-        print_json(report.to_dict())
-    else:
-        print_text("\n".join(report.lines()))
-    if arguments.save:
-        text = json.dumps(report.to_dict(), ensure_ascii=False, indent=1)
-        resolved(arguments.save).write_text(text + "\n", "utf-8", "replace")
-    if arguments.junit:
-        resolved(arguments.junit).write_text(report.to_junit(path.stem), "utf-8")

@@ -9,36 +9,32 @@ import msgspec
 from ...contracts.errors import ConfigError
 from ...core import rewind as rewinding
 from ...runtime.session_log import SessionLog
-from ..output import YES, print_json, print_text, say
+from ..output import YES, print_json, print_result, print_text, say
 from ..settings import log_of, store_for
 
 _LISTED = 30
 
 
-def fork(arguments: Namespace) -> int:
-    store, branch = store_for(arguments), uuid.uuid4().hex[:12]
-    log_of(store, arguments.session)
-    SessionLog(store, arguments.session).fork(arguments.at, branch)
-    if arguments.json:
-        print_json({"id": branch, "session": branch})
-    else:
-        print_text(branch)
-    return 0
+def fork(arguments: Namespace) -> None:
+    branch = uuid.uuid4().hex[:12]
+    _existing_log(arguments).fork(arguments.at, branch)
+    print_result(arguments, {"id": branch, "session": branch}, branch)
 
 
-def cancel(arguments: Namespace) -> int:
+def cancel(arguments: Namespace) -> None:
+    _existing_log(arguments).cancel()
+
+
+def delete(arguments: Namespace) -> None:
     store = store_for(arguments)
-    log_of(store, arguments.session)
-    SessionLog(store, arguments.session).cancel()
-    return 0
-
-
-def delete(arguments: Namespace) -> int:
-    store = store_for(arguments)
-    if all(info.id != arguments.session for info in store.sessions()):  # a damaged one can go too
-        log_of(store, arguments.session)
+    if all(info.id != arguments.session for info in store.sessions()):
+        log_of(store, arguments.session)  # skipped for a listed session, which may be damaged
     rewinding.delete(store, arguments.session)
-    return 0
+
+
+def _existing_log(arguments: Namespace) -> SessionLog:
+    log_of(store := store_for(arguments), arguments.session)
+    return SessionLog(store, arguments.session)
 
 
 def rewind(arguments: Namespace) -> int:

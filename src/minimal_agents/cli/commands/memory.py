@@ -2,65 +2,55 @@
 
 from argparse import Namespace
 
-import msgspec
-
 from ...contracts.errors import ConfigError
 from ...memory import Memory, Record
 from ...memory.tools import standing_rules
 from ...paths import resolved
-from ..output import print_json, print_text, say
+from ..output import print_result, say
 from ..settings import memory_at, store_for
 
-_STANDING = {"explicit_user_rule": "rule", "verified_observation": "seen", "agent_summary": "hint"}
+_LABELS = {"explicit_user_rule": "rule", "verified_observation": "seen", "agent_summary": "hint"}
 
 
-def add(arguments: Namespace) -> int:
+def add(arguments: Namespace) -> None:
     if (arguments.text is None) == (arguments.session is None):
         raise ConfigError("Give the text to remember, or --session ID for a task's conclusion.")
     if arguments.session and arguments.supersedes:
         raise ConfigError("--supersedes goes with a rule's text, and not with --session.")
-    memory, reach = _memory(arguments), {"scope": arguments.scope, "days": arguments.days}
+    memory, options = _memory(arguments), {"scope": arguments.scope, "days": arguments.days}
     if arguments.session:
-        return _show(memory.keep_conclusion(arguments.session, **reach), arguments)
-    _show(memory.add(arguments.text, supersedes=arguments.supersedes, **reach), arguments)
-    return _warn_of_unheard(memory)
+        return _show(memory.keep_conclusion(arguments.session, **options), arguments)
+    _show(memory.add(arguments.text, supersedes=arguments.supersedes, **options), arguments)
+    return _warn_of_omitted_rules(memory)
 
 
-def confirm(arguments: Namespace) -> int:
+def confirm(arguments: Namespace) -> None:
     memory = _memory(arguments)
     _show(memory.confirm(arguments.id), arguments)
-    return _warn_of_unheard(memory)
+    _warn_of_omitted_rules(memory)
 
 
-def forget(arguments: Namespace) -> int:
+def forget(arguments: Namespace) -> None:
     _memory(arguments).forget(arguments.id)
-    if arguments.json:
-        print_json({"id": arguments.id})
-    return 0
+    print_result(arguments, {"id": arguments.id}, "")
 
 
-def listing(arguments: Namespace) -> int:
+def listing(arguments: Namespace) -> None:
     records = _memory(arguments).list()
-    if arguments.json:
-        print_json(msgspec.to_builtins(records))
-        return 0
-    for record in records:
-        _show(record, arguments)
-    if not records:
+    print_result(arguments, records, "\n".join(map(_line, records)))
+    if not records and not arguments.json:
         say("Nothing is remembered here yet.")
-    elif any(record.held for record in records):
+    elif any(record.held for record in records) and not arguments.json:
         say("What is held is unused until you confirm it. It may come from outside content.")
-    return 0
 
 
-def _warn_of_unheard(memory: Memory) -> int:
+def _warn_of_omitted_rules(memory: Memory) -> None:
     told = {rule.id for rule in standing_rules(memory)}
     if left := [record.id for record in memory.list() if record.is_rule and record.id not in told]:
         say(
             f"Warning: the system prompt has no room for {len(left)} of your rules, such as "
             f"{left[0]}. Shorten or forget some, or move them to AGENTS.md."
         )
-    return 0
 
 
 def _memory(arguments: Namespace) -> Memory:
@@ -69,10 +59,10 @@ def _memory(arguments: Namespace) -> Memory:
     return memory_at(workspace, store_for(arguments, create=True))
 
 
-def _show(record: Record, arguments: Namespace) -> int:
-    if arguments.json:
-        print_json(msgspec.to_builtins(record))
-    else:
-        standing = "held" if record.held else _STANDING[record.source]
-        print_text(f"{record.id}  {standing}  {record.scope:7}  {' '.join(record.content.split())}")
-    return 0
+def _show(record: Record, arguments: Namespace) -> None:
+    print_result(arguments, record, _line(record))
+
+
+def _line(record: Record) -> str:
+    label = "held" if record.held else _LABELS[record.source]
+    return f"{record.id}  {label}  {record.scope:7}  {' '.join(record.content.split())}"

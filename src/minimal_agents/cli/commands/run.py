@@ -1,4 +1,4 @@
-"""Commands that advance a session."""
+"""The commands that advance a session: `run`, `resume`, `approve`, `deny` and `replay`."""
 
 import contextlib
 import os
@@ -18,9 +18,19 @@ from ...folder.assembly import with_model
 from ...threads import block_on
 from ...tools.builtin.encoding import decode
 from ..loading import open_agent
-from ..output import NO, is_consent, print_json, print_text, say
+from ..output import (
+    NO,
+    describe_usage,
+    is_consent,
+    print_json,
+    print_text,
+    question_of,
+    say,
+    show_progress,
+)
 from ..settings import log_of, settings_for, store_for
-from ..timeline import question_of, show_progress, spent
+
+SessionCall = Callable[[Session], Coroutine[Any, Any, Result]]
 
 _EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130}
 _MAX_PIPED_MB = 4
@@ -31,25 +41,19 @@ def run(arguments: Namespace) -> int:
     if not (task := _with_piped_input(arguments.task)).strip():
         raise ConfigError("The task is empty; say what you want done.")
     chosen = {"skill": arguments.skill, "skill_args": task} if arguments.skill else {}
-    with open_session(arguments, new=True) as session:
-        return advance(arguments, session, lambda s: s.send(task, images=arguments.image, **chosen))
+    return _advance(arguments, lambda s: s.send(task, images=arguments.image, **chosen), new=True)
 
 
 def resume(arguments: Namespace) -> int:
-    with open_session(arguments) as session:
-        return advance(arguments, session, Session.resume)
+    return _advance(arguments, Session.resume)
 
 
 def approve(arguments: Namespace) -> int:
-    step, answer = arguments.step, arguments.answer
-    with open_session(arguments) as session:
-        return advance(arguments, session, lambda s: s.approve(step, answer=answer))
+    return _advance(arguments, lambda s: s.approve(arguments.step, answer=arguments.answer))
 
 
 def deny(arguments: Namespace) -> int:
-    step, reason = arguments.step, arguments.reason
-    with open_session(arguments) as session:
-        return advance(arguments, session, lambda s: s.deny(reason, step=step))
+    return _advance(arguments, lambda s: s.deny(arguments.reason, step=arguments.step))
 
 
 def replay(arguments: Namespace) -> int:
@@ -76,7 +80,7 @@ def open_session(
     if not settings.model:
         settings = with_model(settings, say)
         remembered["model"] = settings.model
-    if not new:  # a run can only go on in the way that it began, whatever config.yaml says now
+    if not new:  # a run must resume with its original strategy, whatever config.yaml says now
         began = next(e for e in reversed(events) if isinstance(e, ev.RunStarted) and e.settings)
         settings = replace(settings, strategy=began.settings.get("began_as", settings.strategy))
     with open_agent(settings, store, connect) as agent:
@@ -87,27 +91,25 @@ def open_session(
 
 @contextlib.contextmanager
 def open_service(arguments: Namespace) -> Iterator[tuple[AgentBase, dict[str, Any]]]:
-    """An agent for many sessions, and the settings that each of them remembers."""
+    """Load one agent for many sessions, with the settings to log in each of them."""
     arguments.session = None
     with open_session(arguments, new=True) as blank:
         yield blank._agent, blank._settings
 
 
-def advance(
-    arguments: Namespace, session: Session, begin: Callable[[Session], Coroutine[Any, Any, Result]]
-) -> int:
-    try:
-        with session.watch(show_progress):
+def _advance(arguments: Namespace, begin: SessionCall, new: bool = False) -> int:
+    """Run `begin` on the session. On a terminal, also ask the user its pending questions."""
+    with open_session(arguments, new) as session, session.watch(show_progress):
+        try:
             result = block_on(begin(session))
             while result.pending and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-                answer = _ask(session, result.pending[0])
-                if answer is None:
+                if (answer := _ask(session, result.pending[0])) is None:
                     break
                 result = block_on(answer)
-    except KeyboardInterrupt:
-        report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
-        raise
-    return report(arguments, result)
+        except KeyboardInterrupt:
+            report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
+            raise
+        return report(arguments, result)
 
 
 def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] | None:
@@ -120,14 +122,14 @@ def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] 
     return _ask(session, asked) if word else None
 
 
-def how_to_name(session: str, arguments: Namespace) -> str:
-    """A store's URL is left out, since it may hold a password."""
+def session_arguments(session: str, arguments: Namespace) -> str:
+    """The arguments that name this session. A store's URL is left out: it may hold a password."""
     store = "URL" if "://" in (arguments.store or "") else arguments.store
     return shlex.join([session, *(["--store", store] if store else [])])
 
 
 def report(arguments: Namespace, result: Result) -> int:
-    where = how_to_name(result.session, arguments)
+    where = session_arguments(result.session, arguments)
     if arguments.json:
         print_json(result.to_dict())
     elif result.status in ("done", "limit"):
@@ -145,12 +147,12 @@ def report(arguments: Namespace, result: Result) -> int:
         case "limit":
             say(f"Stopped at a limit, so this is partial. Session {result.session}.")
         case "done":
-            say(f"Session {result.session}, {spent(result.usage)}.")
+            say(f"Session {result.session}, {describe_usage(result.usage)}.")
     return _EXIT_CODES[result.status]
 
 
 def _with_piped_input(task: str) -> str:
-    """A `-` that is the whole task, or ends it, waits for the input however long that takes."""
+    """Append piped input to the task. If the task is or ends in `-`, wait for it without limit."""
     waits = task == "-" or task.endswith(" -")
     task = task[:-1].rstrip() if waits else task
     if sys.stdin is None or not (waits or _has_input()):

@@ -34,19 +34,19 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(arguments: Namespace) -> int:
+def serve(arguments: Namespace) -> None:
+    address = arguments.host, arguments.port
     with contextlib.ExitStack() as stack:
-        listener = None if arguments.stdio else stack.enter_context(_listen(arguments))
+        listener = None if arguments.stdio else stack.enter_context(_listen(*address))
         agent, settings = stack.enter_context(open_service(arguments))
         runner: Runner | None = None
         if arguments.temporal:
             from ...temporal import Workers
 
             runner = Workers(agent, arguments.temporal, queue=arguments.queue)
-            block_on(runner._client())  # so that a wrong address is said at once
+            block_on(runner._client())  # report a wrong address at once
         service = Service(agent, settings, runner)
         asyncio.run(_over_http(service, listener, arguments) if listener else _over_stdio(service))
-    return 0
 
 
 async def _over_http(service: Service, listener: socket.socket, arguments: Namespace) -> None:
@@ -73,15 +73,13 @@ async def _over_stdio(service: Service) -> None:
         await service.close()
 
 
-def _listen(arguments: Namespace) -> socket.socket:
-    family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (arguments.host, arguments.port), family=family, backlog=1024
-        )
+        listener = socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, OverflowError) as error:
         raise ConfigError(
-            f"Cannot listen on {arguments.host}, port {arguments.port}: "
+            f"Cannot listen on {host}, port {port}: "
             f"{getattr(error, 'strerror', None) or error}. Choose another --port or --host."
         ) from None
     # Connections inherit it. Without it, each reply on a kept connection is 40 ms late.
@@ -90,7 +88,7 @@ def _listen(arguments: Namespace) -> socket.socket:
 
 
 def _token() -> str:
-    """A generated token is kept, so that an open page outlasts a restart."""
+    """Return the token. A generated one is saved, so that an open page works after a restart."""
     if token := os.environ.get("MINIMAL_AGENTS_TOKEN"):
         return token
     path = home() / "server-token"

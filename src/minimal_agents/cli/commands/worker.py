@@ -10,12 +10,11 @@ from ..output import say
 from .run import open_service
 
 
-def work(arguments: Namespace) -> int:
+def work(arguments: Namespace) -> None:
     with open_service(arguments) as (agent, settings):
         workers = Workers(agent, arguments.temporal, queue=arguments.queue)
         workers._settings = settings
         asyncio.run(_until_stopped(workers, arguments))
-    return 0
 
 
 async def _until_stopped(workers: Workers, arguments: Namespace) -> None:

@@ -1,26 +1,44 @@
-"""What every request must pass: host, origin, token, size and nesting."""
+"""The HTTP layer of every route: request checks, body parsing, responses and errors."""
 
 import asyncio
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import AsyncIterable, Collection, Mapping
 from itertools import accumulate
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .replies import failure
+from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
+from ..contracts.text import clean, redact
+from .service import NotFound, Stopping
 
 MAX_BODY_MIB, MAX_NESTING, BODY_SECONDS = 4, 64, 30
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+T = TypeVar("T")
+
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_CODES = {
+    NotFound: 404,
+    SessionBusy: 409,
+    ConfigError: 400,
+    StoreError: 503,
+    Stopping: 503,
+}
+_MAX_KEY = 200
 
 
 class Guard:
+    """Middleware that checks each request's host, origin, token, body size and nesting."""
+
     def __init__(self, app: ASGIApp, token: str, hosts: Collection[str]) -> None:
         self._app, self._token = app, token.encode()
         self._hosts = {host.lower().strip("[]") for host in (*_LOOPBACK, *hosts)}
@@ -44,7 +62,7 @@ class Guard:
 
     def _admit(self, request: Request) -> None:
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
-        if _name_of(host) not in self._hosts:  # a web page may have pointed its own name at us
+        if _name_of(host) not in self._hosts:  # prevents DNS rebinding
             raise HTTPException(403, f"The Host {host!r:.80} is not allowed; see --allow-host.")
         if origin is not None and origin.lower().partition("://")[2] != host:
             raise HTTPException(403, f"The Origin {origin!r:.80} is another site's.")
@@ -82,3 +100,43 @@ async def _body(request: Request) -> bytes:
     if any(depth > MAX_NESTING for depth in accumulate(1 if b in b"[{" else -1 for b in brackets)):
         raise HTTPException(400, f"The body nests deeper than the limit of {MAX_NESTING} levels.")
     return bytes(body)
+
+
+async def read(request: Request, kind: type[T]) -> T:
+    body = (await request.body()).removeprefix(b"\xef\xbb\xbf")
+    try:
+        return msgspec.json.decode(body.strip() or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise HTTPException(400, f"The body is not as expected: {error!s:.300}") from None
+
+
+def idempotency_key(request: Request) -> str:
+    if len(key := request.headers.get("idempotency-key", "")) > _MAX_KEY:
+        raise HTTPException(400, f"Idempotency-Key is over the limit of {_MAX_KEY} characters.")
+    return key
+
+
+def reply(value: Any, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
+    return Response(msgspec.json.encode(value), status, {**_HEADERS, **headers}, "application/json")
+
+
+def stream(events: AsyncIterable[bytes]) -> Response:
+    headers = _HEADERS | {"X-Accel-Buffering": "no"}
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+
+def data(value: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+def failure(_: Request, error: Exception) -> Response:
+    """Build an OpenAI-style error. It forbids retries, which could repeat a run's effects."""
+    headers = {"x-should-retry": "false"}
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+        headers |= error.headers or {}
+    else:
+        assert isinstance(error, AgentError)
+        status = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 500)
+        message = redact(str(error))
+    return reply({"error": {"message": clean(message), "code": status}}, status, headers)
