@@ -18,6 +18,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert read_yaml(tmp_path / "a").data == {"a": "查发票\n", "b": 2}
 
 
+def test_western_accents_are_not_taken_for_chinese(tmp_path):
+    (tmp_path / "a").write_bytes("name: Größe\n".encode("cp1252"))
+    assert read_yaml(tmp_path / "a").data == {"name": "Größe"}
+
+
 def test_only_plain_values_are_typed():
     text = "[no, 007, 1.5, -2, False, ~, '1', 2024-01-02]"
     assert parse_yaml(text).data == ["no", "007", 1.5, -2, False, None, "1", "2024-01-02"]

@@ -1,7 +1,5 @@
 """Reads YAML that people wrote: plain data only, within limits, with the line of every key."""
 
-import codecs
-import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,12 +9,11 @@ from typing import Any
 import yaml
 
 from .contracts.errors import ConfigError
+from .decoding import decode
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 40, 100_000
 
 _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9_]{0,30})(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
 _FIXES = {
@@ -58,7 +55,7 @@ def read_yaml(path: str | Path, *, strings: bool = False) -> YamlDocument:
 
 
 def read_text(path: str | Path) -> str:
-    """A small text file in UTF-8, UTF-16, GBK or Windows-1252, with plain newlines."""
+    """Read a text file of up to 1 MB in any common encoding, with plain newlines."""
     try:
         if not Path(path).is_file():  # opening a pipe would wait for ever
             raise ConfigError(f"{path} is not a file. Check the path.")
@@ -68,23 +65,9 @@ def read_text(path: str | Path) -> str:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than {MAX_BYTES // 2**20} MB. Split it.")
-    for encoding in _encodings(raw):
-        with contextlib.suppress(UnicodeError):
-            if "\0" not in (text := raw.decode(encoding)):
-                return re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
-    raise ConfigError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-
-
-def _encodings(raw: bytes) -> list[str]:
-    if marked := [name for mark, name in _MARKS.items() if raw.startswith(mark)]:
-        return marked[:1]
-    if b"\0" in raw:
-        wide = "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
-        return [wide] if "\n".encode(wide) in raw or ": ".encode(wide) in raw else []
-    # Western accents stand alone among plain letters, and Chinese comes in runs of high bytes.
-    runs = re.findall(rb"[\x80-\xff]+", raw)
-    western = sum(len(run) == 1 for run in runs) * 2 > len(runs)
-    return ["utf-8", "cp1252" if western else "gb18030"]
+    if (decoded := decode(raw)) is None:
+        raise ConfigError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return re.sub(r"\r\r?\n|\r", "\n", decoded.text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
 def parse_yaml(text: str, source: str = "the text", *, strings: bool = False) -> YamlDocument:

@@ -120,7 +120,7 @@ def test_secrets_are_never_copied_and_uncopied_files_never_removed(root):
     (root / ".env").write_bytes(b"TOKEN=1")
     (root / "notes").write_bytes(KEY)
     report = worked(root, call("shell", script="mv notes moved; mv .env plain")).rewind()
-    assert snapshots.blobs().get([name_of(KEY), name_of(b"TOKEN=1")]) == {}
+    assert snapshots._get_blobs([name_of(KEY), name_of(b"TOKEN=1")]) == {}
     assert len(report.cannot_undo) == 4
     assert (root / "plain").exists()
     assert (root / "moved").read_bytes() == KEY
@@ -169,7 +169,7 @@ def test_deleting_a_session_removes_only_its_own_copies(root):
     second = worked(root, call("write_file", path="a", content="three"))
     second.fork().delete()
     first.delete()
-    assert snapshots.blobs().get([name_of(b"one\r\n")]) == {}
+    assert snapshots._get_blobs([name_of(b"one\r\n")]) == {}
     second.rewind()
     assert (root / "a").read_bytes() == b"two\r\n"
 

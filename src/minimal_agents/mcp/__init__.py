@@ -1,8 +1,7 @@
 """Tools from MCP servers."""
 
-from .adapter import MCPToolAdapter, MCPToolSpec, register_mcp_tools
+from .adapter import InMemoryMCPClient, MCPToolAdapter, MCPToolSpec, register_mcp_tools
 from .clients import HTTPMCPClient, StdioMCPClient
-from .in_memory import InMemoryMCPClient
 from .servers import Connections, connect_servers
 
 __all__ = [

@@ -1,15 +1,15 @@
-"""An MCP client's tools as our tools."""
+"""Turns the tools of an MCP client into `Tool`s, and has a client that needs no server."""
 
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ..contracts.tools import ToolContext, ToolResponse
+from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..threads import call_either
-from ..tools.base import Tool, ToolParameter
+from ..tools.base import Tool, ToolParameter, parameters_of
 from ..tools.direct import run_directly
 from ..tools.registry import ToolRegistry
 
@@ -18,6 +18,8 @@ _LONGEST_NAME = 64  # the strictest vendor's limit
 
 @dataclass(frozen=True)
 class MCPToolSpec:
+    """A tool as an MCP server lists it."""
+
     name: str
     description: str = ""
     parameters: Any = field(default_factory=dict)  # a JSON Schema, or a list of `ToolParameter`
@@ -31,6 +33,8 @@ class MCPClient(Protocol):
 
 
 class MCPToolAdapter(Tool):
+    """One tool of an MCP client as a `Tool`, named `prefix` plus the tool's own name."""
+
     zone = "mcp"
     server = ""  # the name of its server; an in-memory client has none
 
@@ -50,17 +54,7 @@ class MCPToolAdapter(Tool):
         given = self.spec.parameters
         if not isinstance(given, dict):
             return [p if isinstance(p, ToolParameter) else ToolParameter(**p) for p in given]
-        schema = self.get_schema()
-        return [
-            ToolParameter(
-                name,
-                about.get("type", "any"),
-                about.get("description", ""),
-                name in schema.get("required", ()),
-            )
-            for name, about in schema["properties"].items()
-            if isinstance(about, dict)
-        ]
+        return parameters_of(self.get_schema(), defaults=False)  # the server applies its own
 
     def run(self, parameters: dict[str, Any]) -> ToolResponse:
         return run_directly(self, parameters)
@@ -87,34 +81,61 @@ def assign_names(
     tools: Sequence[MCPToolAdapter], taken: Iterable[str] = (), prefix: str = "mcp_"
 ) -> None:
     """Give each tool the shortest name that every vendor accepts and no other tool resembles."""
-    used = {_folded(name) for name in taken}
+    used = {_normalized(name) for name in taken}
     for tool in tools:  # a rule must hold whether or not the server that clashes is up
         tool.also_called = (prefix + tool.spec.name, f"{prefix}{tool.server}_{tool.spec.name}")
     for form in ("{name}", "{server}_{name}"):
         wanted = [_legal(prefix + form.format(server=t.server, name=t.spec.name)) for t in tools]
-        counts, left = Counter(map(_folded, wanted)), []
+        counts, left = Counter(map(_normalized, wanted)), []
         for tool, name in zip(tools, wanted, strict=True):
             tool.name = name
-            if counts[_folded(name)] > 1 or _folded(name) in used:
+            if counts[_normalized(name)] > 1 or _normalized(name) in used:
                 left.append(tool)
             else:
-                used.add(_folded(name))
+                used.add(_normalized(name))
         tools = left
     for tool in tools:
-        while _folded(tool.name) in used or counts[_folded(tool.name)] > 1:
-            tool.name = _marked(tool.name, repr((tool.server, tool.spec.name, tool.name)))
-        used.add(_folded(tool.name))
+        while _normalized(tool.name) in used or counts[_normalized(tool.name)] > 1:
+            tool.name = _with_hash(tool.name, repr((tool.server, tool.spec.name, tool.name)))
+        used.add(_normalized(tool.name))
 
 
 def _legal(name: str) -> str:
     clean = re.sub(r"[^A-Za-z0-9_-]+", "_", name)
-    return clean if name.isascii() and len(clean) <= _LONGEST_NAME else _marked(clean, name)
+    return clean if name.isascii() and len(clean) <= _LONGEST_NAME else _with_hash(clean, name)
 
 
-def _marked(name: str, identity: str) -> str:
+def _with_hash(name: str, identity: str) -> str:
     digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:6]
     return f"{name[: _LONGEST_NAME - 7].rstrip('_')}_{digest}"
 
 
-def _folded(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.lower().replace("-", "_")
+
+
+class InMemoryMCPClient:
+    """An MCP client whose tools are local functions, for lessons and tests."""
+
+    def __init__(self) -> None:
+        self._tools: dict[str, tuple[MCPToolSpec, Callable[[dict[str, Any]], Any]]] = {}
+
+    def register_tool(
+        self,
+        name: str,
+        description: str,
+        handler: Callable[[dict[str, Any]], Any],
+        parameters: Any = None,
+    ) -> None:
+        """Add a tool. `handler` takes the arguments as one dict."""
+        self._tools[name] = MCPToolSpec(name, description, parameters or {}), handler
+
+    def list_tools(self) -> list[MCPToolSpec]:
+        """Return the registered tools."""
+        return [spec for spec, _ in self._tools.values()]
+
+    def call_tool(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
+        """Run a tool's handler and return its value. An unknown name raises `ToolError`."""
+        if name not in self._tools:
+            raise ToolError(ToolErrorCode.NOT_FOUND, f"There is no MCP tool named {name!r}.")
+        return self._tools[name][1](arguments or {})

@@ -1,5 +1,7 @@
-"""Clients of real servers. Each connects when it is first used."""
+"""Clients of MCP servers, which connect on first use, and the conversion of their results."""
 
+import base64
+import json
 import os
 import re
 import weakref
@@ -8,14 +10,16 @@ from functools import partial
 from typing import Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
+from msgspec.structs import replace
+
 from ..contracts.errors import ConfigError
-from ..contracts.text import keep_secret
-from ..contracts.tools import ToolContext, ToolError, ToolResponse
+from ..contracts.images import Image
+from ..contracts.text import as_text, keep_secret
+from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..providers.http.endpoint import is_loopback
 from ..threads import block_on
 from .adapter import MCPToolAdapter, MCPToolSpec
 from .connection import Connection
-from .results import block_text, tool_response
 
 _MAX_PAGES = 100
 _SECRET = re.compile(r"(authorization|cookie|key|token|secret|passw(or)?d|_pat)$", re.IGNORECASE)
@@ -37,26 +41,31 @@ class ServerClient:
         weakref.finalize(self, connection.abandon).atexit = False
 
     def list_tools(self) -> list[MCPToolSpec]:
+        """Return the server's tools."""
         return block_on(self._specs())
 
     def call_tool(self, name: str, arguments: dict[str, Any] | None = None) -> ToolResponse:
-        """Raises `ConnectionError` or `TimeoutError` if it is unknown whether the tool ran."""
+        """Call a tool. After a `ConnectionError` or `TimeoutError`, it may have run."""
         return block_on(self._call(name, arguments or {}))
 
     def list_resources(self) -> list[dict[str, Any]]:
-        """Entries have a `uri`, or a `uriTemplate` to fill in."""
+        """Return the server's resources. Each has a `uri`, or a `uriTemplate` to fill in."""
         return block_on(self._resources())
 
     def read_resource(self, uri: str) -> str:
+        """Return the text of a resource. Binary content becomes a short marker."""
         return block_on(self._read(uri))
 
     def list_prompts(self) -> list[dict[str, Any]]:
-        return block_on(self._offered("prompts", "list_prompts"))
+        """Return the server's prompt templates."""
+        return block_on(self._list_if_supported("prompts", "list_prompts"))
 
     def get_prompt(self, name: str, arguments: dict[str, Any] | None = None) -> str:
+        """Fill in a prompt template, and return its messages as text."""
         return block_on(self._prompt(name, arguments))
 
     def close(self) -> None:
+        """Close the connection, and stop the server if this client started it."""
         block_on(self._connection.close())
 
     def __enter__(self) -> Self:
@@ -65,7 +74,7 @@ class ServerClient:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    async def _ask(self, method: str, *args: Any, **options: Any) -> dict[str, Any]:
+    async def _request(self, method: str, *args: Any, **options: Any) -> dict[str, Any]:
         result = await self._connection.send(
             lambda sdk: getattr(sdk, method)(*args, **options), self.timeout
         )
@@ -76,20 +85,20 @@ class ServerClient:
         entries: dict[str, Any] = {}
         cursors: list[str | None] = [None]
         while len(cursors) <= _MAX_PAGES:
-            page = await self._ask(method, cursor=cursors[-1])
+            page = await self._request(method, cursor=cursors[-1])
             entries |= {entry[key]: entry for entry in page[field]}
             if page.get("nextCursor") in cursors:  # "" is a cursor like any other
                 break
             cursors.append(page["nextCursor"])
         return list(entries.values())
 
-    async def _offered(self, capability: str, method: str) -> list[dict[str, Any]]:
+    async def _list_if_supported(self, capability: str, method: str) -> list[dict[str, Any]]:
         async def declared(sdk: Any) -> bool:
             return getattr(sdk.server_capabilities, capability) is not None
 
         try:
             return await self._list(method)
-        except ToolError:  # a server need not have every kind of thing, unless it promised tools
+        except ToolError:  # an error only if the server declared that it has tools
             if capability == "tools" and await self._connection.send(declared, self.timeout):
                 raise
             return []
@@ -99,23 +108,23 @@ class ServerClient:
             MCPToolSpec(
                 t["name"], t.get("description", ""), t["inputSchema"], t.get("annotations", {})
             )
-            for t in await self._offered("tools", "list_tools")
+            for t in await self._list_if_supported("tools", "list_tools")
         ]
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> ToolResponse:
-        return tool_response(await self._ask("call_tool", name, arguments))
+        return _tool_response(await self._request("call_tool", name, arguments))
 
     async def _resources(self) -> list[dict[str, Any]]:
-        fixed = await self._offered("resources", "list_resources")
-        return fixed + await self._offered("resources", "list_resource_templates")
+        fixed = await self._list_if_supported("resources", "list_resources")
+        return fixed + await self._list_if_supported("resources", "list_resource_templates")
 
     async def _read(self, uri: str) -> str:
-        return "\n".join(map(block_text, (await self._ask("read_resource", uri))["contents"]))
+        return "\n".join(map(_block_text, (await self._request("read_resource", uri))["contents"]))
 
-    async def _prompt(self, name: str, arguments: dict[str, Any] | None = None) -> str:
+    async def _prompt(self, prompt: str, arguments: dict[str, Any] | None = None) -> str:
         texts = {key: str(value) for key, value in (arguments or {}).items()}
-        messages = (await self._ask("get_prompt", name, texts))["messages"]
-        return "\n\n".join(f"{m['role']}: {block_text(m['content'])}" for m in messages)
+        messages = (await self._request("get_prompt", prompt, texts))["messages"]
+        return "\n\n".join(f"{m['role']}: {_block_text(m['content'])}" for m in messages)
 
     def _make_tools(self) -> list[MCPToolAdapter]:
         return block_on(self._tools())
@@ -131,21 +140,13 @@ class ServerClient:
             spec = MCPToolSpec(name, f"{about} of the {self.name} server.", schema, _READS)
             tools.append(_ServerTool(self, spec, lambda values: call(**values)))
 
-        async def prompt(prompt: str, arguments: dict[str, Any] | None = None) -> str:
-            return await self._prompt(prompt, arguments)
-
         if await self._resources():
             add("list_resources", "List the resources (documents and data)", self._resources)
             add("read_resource", "Read, by its URI, a resource", self._read, uri="string")
-        if await self._offered("prompts", "list_prompts"):
+        if await self._list_if_supported("prompts", "list_prompts"):
             add("list_prompts", "List the prompt templates", partial(self._list, "list_prompts"))
-            add(
-                "get_prompt",
-                "Fill in a prompt template",
-                prompt,
-                prompt="string",
-                arguments="object",
-            )
+            fields = {"prompt": "string", "arguments": "object"}
+            add("get_prompt", "Fill in a prompt template", self._prompt, **fields)
         return tools
 
 
@@ -167,7 +168,7 @@ class _ServerTool(MCPToolAdapter):
 
 
 class StdioMCPClient(ServerClient):
-    """A server run as a child process. It gets `env`, and of ours only PATH, HOME and the like."""
+    """A client that runs its server as a child process, with `env`, PATH, HOME and little else."""
 
     def __init__(
         self,
@@ -191,13 +192,13 @@ class StdioMCPClient(ServerClient):
             command=os.fspath(command),
             args=[str(word) for word in args or ()],
             cwd=os.path.abspath(cwd) if cwd else None,
-            env=_noting_secrets((env or {}).items()),
+            env=_register_secrets((env or {}).items()),
         )
         super().__init__(name, connection, timeout, untrusted, remote=False)
 
 
 class HTTPMCPClient(ServerClient):
-    """A server reached by streamable HTTP, or by the older SSE transport."""
+    """A client of a server that speaks streamable HTTP, or the older SSE transport."""
 
     def __init__(
         self,
@@ -215,13 +216,13 @@ class HTTPMCPClient(ServerClient):
             raise ConfigError("An MCP server's `url` must start with http:// or https://.")
         if transport not in ("http", "sse"):
             raise ConfigError(f"With a `url`, `transport` is http or sse, not {transport!r}.")
-        _noting_secrets([*parse_qsl(parts.query), ("password", parts.password or "")])
-        name, sent = name or parts.hostname, _noting_secrets((headers or {}).items())
+        _register_secrets([*parse_qsl(parts.query), ("password", parts.password or "")])
+        name, sent = name or parts.hostname, _register_secrets((headers or {}).items())
         connection = Connection(name, transport, start_timeout, url=url, headers=sent)
         super().__init__(name, connection, timeout, untrusted, not is_loopback(url))
 
 
-def _noting_secrets(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
+def _register_secrets(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
     texts = {
         str(key): str(value).lower() if isinstance(value, bool) else str(value)
         for key, value in pairs
@@ -231,3 +232,50 @@ def _noting_secrets(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
         if _SECRET.search(key):
             keep_secret(re.sub(r"(?i)^(bearer|basic|token) +", "", text.strip()))
     return texts
+
+
+def _tool_response(result: dict[str, Any]) -> ToolResponse:
+    texts = [_block_text(block) for block in result.get("content", ())]
+    text, structured = "\n".join(texts), result.get("structuredContent")
+    data: dict[str, Any] = {}
+    if structured is not None and not _repeats_text(structured, texts):
+        data = structured if isinstance(structured, dict) else {"output": structured}
+        text = text or as_text(structured)
+    if result.get("isError"):
+        message = text or "The tool failed and gave no reason."
+        return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message, data=data)
+    response = ToolResponse.success(text or "The tool returned nothing.", data)
+    return replace(response, images=tuple(filter(None, map(_image, result.get("content", ())))))
+
+
+def _image(block: dict[str, Any]) -> Image | None:
+    try:
+        is_image = block["type"] == "image"
+        return Image.from_bytes(base64.b64decode(block["data"])) if is_image else None
+    except (ValueError, KeyError):  # vendors do not accept this format, so only its marker stays
+        return None
+
+
+def _block_text(block: dict[str, Any]) -> str:
+    """A content block or a resource's contents as text. Binary data becomes a short marker."""
+    block = block.get("resource", block)
+    if "text" in block:
+        return str(block["text"])
+    if block.get("type") == "resource_link":
+        return f"[resource {block.get('name', '')}: {block['uri']}]"
+    size = len((block.get("data") or block.get("blob") or "").rstrip("=")) * 3 // 4
+    return f"[{block.get('mimeType', 'binary data')}, {size} bytes]"
+
+
+def _repeats_text(structured: Any, texts: list[str]) -> bool:
+    """Servers send most values twice, and Python ones wrap a plain value as {"result": value}."""
+    parsed = [_parsed(text) for text in texts]
+    forms = [*texts, *parsed, texts, parsed] if texts else []
+    return any(structured in (form, {"result": form}) for form in forms)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

@@ -8,6 +8,7 @@ import importlib
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from ..contracts.text import redact
@@ -21,14 +22,14 @@ _links: set["_Link"] = set()
 
 
 class _Link:
-    """One life of a connection. A single task opens and closes it, as the SDK requires."""
+    """One connection attempt. A single task opens and closes it, as the SDK requires."""
 
     def __init__(self, transport: Callable[[bytearray], Any], seconds: float) -> None:
         import anyio
 
         self.client: Any = None
         self.settled, self.ending = asyncio.Event(), asyncio.Event()
-        self._cause, self._notes = "", bytearray()
+        self._cause, self._diagnostics = "", bytearray()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + seconds)
         # An empty context, or the task would keep alive the run that happened to start it.
         self.owner = asyncio.create_task(self._own(transport), context=contextvars.Context())
@@ -39,18 +40,19 @@ class _Link:
         grace = _CLOSE_SECONDS if self.client else 0
         self._scope.deadline = min(self._scope.deadline, self.owner.get_loop().time() + grace)
 
-    async def why(self) -> str:
+    async def close(self) -> str:
+        """Close the link, and return why it ended."""
         self.end()
         await asyncio.wait([self.owner])
-        notes = self._notes.decode(errors="replace").strip()
-        return redact(f"{self._cause or 'The connection closed.'}\n{notes}".strip())
+        diagnostics = self._diagnostics.decode(errors="replace").strip()
+        return redact(f"{self._cause or 'The connection closed.'}\n{diagnostics}".strip())
 
     async def _own(self, transport: Callable[[bytearray], Any]) -> None:
         from mcp import Client
 
         try:
             with self._scope:
-                watched = self._watch(transport(self._notes))
+                watched = self._watch(transport(self._diagnostics))
                 async with Client(watched, cache=None, validate_tool_results=False) as client:
                     self.client, self._scope.deadline = client, math.inf
                     self.settled.set()
@@ -68,7 +70,7 @@ class _Link:
 
     @contextlib.asynccontextmanager
     async def _watch(self, transport: Any) -> AsyncIterator[Any]:
-        """Notices a server that dies while idle, so that the next call is not sent to nobody."""
+        """Notice a server that exits while idle, so that the next call reconnects first."""
         import anyio
 
         sender, receiver = anyio.create_memory_object_stream[Any]()
@@ -107,7 +109,7 @@ class Connection:
     async def close(self) -> None:
         self._closed = True
         if self._link in _links:
-            await self._link.why()
+            await self._link.close()
 
     async def _open(self) -> _Link:
         if self._link is None:
@@ -119,12 +121,10 @@ class Connection:
         link = self._link
         if link is None or link not in _links or link.ending.is_set():
             make = getattr(transports, self._kind)
-            link = self._link = _Link(
-                lambda notes: make(notes, **self._target), self._start_timeout
-            )
+            link = self._link = _Link(partial(make, **self._target), self._start_timeout)
         await link.settled.wait()
         if link.ending.is_set():  # "refused" tells the runtime that nothing was sent
-            cause = await link.why()
+            cause = await link.close()
             raise ConnectionRefusedError(
                 f"Cannot connect to the MCP server {self._name!r}. {cause}"
             )
@@ -141,7 +141,7 @@ class Connection:
                 return call.result()
             if not link.owner.done():
                 raise TimeoutError(f"{server} did not answer within {seconds:g} seconds.")
-        except sdk.SessionNotFoundError:  # it turned the request away, so nothing has run
+        except sdk.SessionNotFoundError:  # the server rejected the request, so nothing has run
             link.ending.set()
             if again:
                 return await self._send(request, seconds, again=False)
@@ -155,14 +155,14 @@ class Connection:
         finally:
             call.cancel()
         raise ConnectionError(
-            f"{server} was lost during a call that may have run. {await link.why()}"
+            f"{server} was lost during a call that may have run. {await link.close()}"
         )
 
 
 @atexit.register
 def _close_all() -> None:
     async def close() -> None:
-        await asyncio.gather(*(link.why() for link in list(_links)))
+        await asyncio.gather(*(link.close() for link in list(_links)))
 
     if _links:
         block_on(close())

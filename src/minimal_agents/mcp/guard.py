@@ -19,7 +19,7 @@ def main(agent: int, command: list[str]) -> None:
     while waiting.is_alive() and os.getppid() == agent:
         waiting.join(0.5)
     try:
-        waiting.join(1)  # its input has closed, which asks it to leave
+        waiting.join(1)  # its input has closed, which asks it to exit
         os.killpg(0, signal.SIGTERM)
         waiting.join(1)
         print(f"[exit code {server.returncode}]", file=sys.stderr, flush=True)

@@ -36,13 +36,14 @@ class _Entry(msgspec.Struct):
 
 @dataclass
 class Connections:
-    """A server lasts until `close()`, or until nothing refers to this object or to its tools."""
+    """The servers that `connect_servers` started. They stop on `close()` or garbage collection."""
 
     tools: list[MCPToolAdapter] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)  # by server name
     clients: dict[str, ServerClient] = field(default_factory=dict)
 
     def close(self) -> None:
+        """Close every client, and stop the servers that they started."""
         for client in self.clients.values():  # all at once
             client._connection.abandon()
         for client in self.clients.values():
@@ -62,34 +63,34 @@ def connect_servers(
     taken: Iterable[str] = (),
 ) -> Connections:
     """Start a list of servers, or an `mcpServers` block. No tool gets a name that is `taken`."""
-    made = Connections()
+    started = Connections()
     for name, entry in _by_name(servers or ()).items():
         try:
             settings = msgspec.convert(entry, _Entry, strict=False)
             if not settings.disabled:
-                made.clients[name] = _client(name, settings, folder)
+                started.clients[name] = _client(name, settings, folder)
         except (ConfigError, msgspec.ValidationError, ValueError) as error:
-            made.errors[name] = f"The settings of the MCP server {name!r} are wrong: {error}"
+            started.errors[name] = f"The settings of the MCP server {name!r} are wrong: {error}"
 
     async def start(name: str, client: ServerClient) -> list[MCPToolAdapter]:
         try:
             return await client._tools()
         except Exception as error:
-            made.errors[name] = redact(str(error))
-            await made.clients.pop(name)._connection.close()
+            started.errors[name] = redact(str(error))
+            await started.clients.pop(name)._connection.close()
             return []
 
     async def start_all() -> None:
-        for tools in await asyncio.gather(*(start(*pair) for pair in made.clients.items())):
-            made.tools += tools
+        for tools in await asyncio.gather(*(start(*pair) for pair in started.clients.items())):
+            started.tools += tools
 
     try:
         block_on(start_all())
     except KeyboardInterrupt:
-        made.close()
+        started.close()
         raise
-    assign_names(made.tools, taken)
-    return made
+    assign_names(started.tools, taken)
+    return started
 
 
 def _by_name(servers: Any) -> dict[str, Any]:

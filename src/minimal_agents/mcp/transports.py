@@ -1,4 +1,4 @@
-"""The SDK's transports, each writing what would explain a failure into `notes`.
+"""The SDK's transports, each writing what would explain a failure into `diagnostics`.
 
 Importing this module imports the SDK, which is slow.
 """
@@ -27,7 +27,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 @asynccontextmanager
 async def stdio(
-    notes: bytearray, command: str, args: list[str], cwd: str | None, env: dict[str, str]
+    diagnostics: bytearray, command: str, args: list[str], cwd: str | None, env: dict[str, str]
 ) -> AsyncIterator[Any]:
     if cwd and not os.path.isdir(cwd):
         raise FileNotFoundError(f"There is no folder {cwd}. Correct `cwd`.")
@@ -39,14 +39,14 @@ async def stdio(
         line = [sys.executable, "-I", "-S", str(_HERE / "guard.py"), str(os.getpid()), *line]
     server = StdioServerParameters(command=line[0], args=line[1:], cwd=cwd, env=env)
     reading, writing = os.pipe()
-    drain = threading.Thread(target=_keep_tail, args=(reading, notes), daemon=True)
+    drain = threading.Thread(target=_keep_tail, args=(reading, diagnostics), daemon=True)
     drain.start()
     try:
         with open(writing, "w") as errlog:
             async with stdio_client(server, errlog) as streams:
                 yield streams
     finally:
-        drain.join(0.05)  # the server has gone, so its last words are already in the pipe
+        drain.join(0.05)  # the server has exited, so its last output is already in the pipe
 
 
 def _through_launcher(program: Path, args: list[str]) -> list[str]:
@@ -65,13 +65,13 @@ def _keep_tail(pipe: int, tail: bytearray) -> None:
 
 
 @asynccontextmanager
-async def http(notes: bytearray, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+async def http(diagnostics: bytearray, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
     async def examine(response: httpx2.Response) -> None:
         request, status = response.request, response.status_code
         if request.method != "POST":
             return
         advice = "Check `headers`." if status in (401, 403) else "Check `url` and `transport`."
-        notes[:] = f"HTTP {status}. {advice}".encode() if 400 <= status < 500 else b""
+        diagnostics[:] = f"HTTP {status}. {advice}".encode() if 400 <= status < 500 else b""
         if status == 400 and "mcp-session-id" in request.headers:
             if b"session" in (await response.aread()).lower():
                 response.status_code = 404  # how the protocol says that a session has expired
@@ -86,5 +86,5 @@ async def http(notes: bytearray, url: str, headers: dict[str, str]) -> AsyncIter
         yield streams
 
 
-def sse(notes: bytearray, url: str, headers: dict[str, str]) -> Any:
+def sse(diagnostics: bytearray, url: str, headers: dict[str, str]) -> Any:
     return sse_client(url, headers, timeout=30, sse_read_timeout=24 * 3600)

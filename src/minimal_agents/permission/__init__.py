@@ -1,1 +1,1 @@
-"""The two gates: what the model sees, and what may run."""
+"""Permissions: which tools the model sees, and which calls may run."""

@@ -1,4 +1,4 @@
-"""Pure judgements about tools. Deny beats ask, and ask beats allow."""
+"""Decides whether a tool call is allowed, needs approval or is denied. Deny wins, then ask."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Policy:
     deny: Sequence[Rule] = ()
 
     def bars(self, tool: Gated) -> Verdict | None:
-        """The first gate: why a tool can never run, and so is left off the menu."""
+        """Return a denial if the tool can never run, so that the model is not shown it."""
         if self.mode == "read-only" and tool.risk != "read":
             return Verdict("deny", "read-only mode allows only tools that read")
         for rule in self.deny:
@@ -42,17 +42,17 @@ class Policy:
         return None
 
     def judge(self, tool: Gated, arguments: Arguments, untrusted: Sequence[str] = ()) -> Verdict:
-        """The second gate. `untrusted` names the outside content that the session has read."""
+        """Decide on one call. `untrusted` names the outside content that the session has read."""
         if barred := self.bars(tool):
             return barred
-        if rule := _catching(self.deny, tool, arguments):
+        if rule := _matching_any_part(self.deny, tool, arguments):
             return Verdict("deny", f"the rule deny {rule}")
         if untrusted and (tool.outbound or tool.risk == "network"):
             sources = ", ".join(untrusted)
             return Verdict("ask", f"it can send data out, after content came from {sources}")
         if tool.confirm:
             return Verdict("ask", "this tool always asks")
-        if rule := _catching(self.ask, tool, arguments):
+        if rule := _matching_any_part(self.ask, tool, arguments):
             return Verdict("ask", f"the rule ask {rule}")
         if tool.risk == "read":
             return Verdict("allow", "reads only")
@@ -60,7 +60,7 @@ class Policy:
             return Verdict("allow", "no declared risk")
         if self.mode == "auto":
             return Verdict("allow", "auto mode")
-        if rule := _clearing(self.allow, tool, arguments):
+        if rule := _matching_every_part(self.allow, tool, arguments):
             return Verdict("allow", f"the rule allow {rule}")
         return Verdict("ask", f"ask mode asks before tools that {_VERBS[tool.risk]}")
 
@@ -70,17 +70,17 @@ def command_of(tool: Gated, arguments: Arguments) -> str | None:
     return command if tool.risk == "execute" and isinstance(command, str) else None
 
 
-def _catching(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
-    """A rule that fits the call, or any part of its command."""
+def _matching_any_part(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
+    """Return the first rule that matches the call, or any part of its command."""
     rules = [rule for rule in rules if rule.covers(tool)]
     calls = [arguments]
     if rules and (command := command_of(tool, arguments)):
-        calls += [{**arguments, "command": part} for part in shell.suspects(command)]
+        calls += [{**arguments, "command": part} for part in shell.possible_commands(command)]
     return next((rule.text for rule in rules if any(map(rule.fits, calls))), "")
 
 
-def _clearing(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
-    """Rules that between them fit the call, and every part of its command."""
+def _matching_every_part(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
+    """Return the rules that together match the call and every part of its command, if any do."""
     rules = [rule for rule in rules if rule.covers(tool)]
     calls = [arguments]
     if (command := command_of(tool, arguments)) is not None:

@@ -17,11 +17,11 @@ _TOKEN = re.compile(
 _EXPANDS = re.compile(r"[$`\\]")
 _ASSIGNMENT = re.compile(r"\w+=")
 # Words that run what follows them.
-_RUNNERS = re.compile(
+_WRAPPERS = re.compile(
     r"sudo|doas|env|command|builtin|exec|eval|nohup|nice|time|timeout|xargs|find|watch|setsid"
     r"|stdbuf|busybox|(ba|da|z|k)?sh|if|then|elif|else|while|until|do|!"
 )
-_MAX_WORDS_AFTER_A_RUNNER = 50
+_MAX_WORDS_AFTER_A_WRAPPER = 50
 
 
 class Command(NamedTuple):
@@ -48,17 +48,17 @@ def parse(command: str) -> Command:
     return Command([" ".join(words) for words in parts if words], understood)
 
 
-def suspects(command: str) -> set[str]:
-    """Whatever in a command may be a command, for the rules that deny or ask. Errs towards more."""
+def possible_commands(command: str) -> set[str]:
+    """Return every piece that might run as a command. Deny and ask rules check them all."""
     parts, understood = parse(command)
     found = set(parts)
     for part in parts:
-        wraps = _RUNNERS.fullmatch(part.partition(" ")[0].rpartition("/")[2])
+        wraps = _WRAPPERS.fullmatch(part.partition(" ")[0].rpartition("/")[2])
         for piece in [part] if understood and not wraps else re.split(r"[;&|\n`(){}]", part):
             words = re.sub("[\"']", "", piece).split()
             while words and _ASSIGNMENT.match(words[0]):
                 words.pop(0)
-            runs = words and _RUNNERS.fullmatch(words[0].rpartition("/")[2])
-            for start in range(min(len(words), _MAX_WORDS_AFTER_A_RUNNER if runs else 1)):
+            runs = words and _WRAPPERS.fullmatch(words[0].rpartition("/")[2])
+            for start in range(min(len(words), _MAX_WORDS_AFTER_A_WRAPPER if runs else 1)):
                 found.add(" ".join([words[start].rpartition("/")[2], *words[start + 1 :]]))
     return found

@@ -1,11 +1,11 @@
 """A session's log as a file beside your tests."""
 
-import codecs
 import os
 from pathlib import Path
 
 from ..contracts.errors import ConfigError, LogMismatch
 from ..core import AgentBase, Session
+from ..decoding import decode
 from ..stores.codec import decode_log, encode
 from ..stores.sqlite.store import SQLiteStore
 from ..threads import block_on
@@ -21,12 +21,12 @@ def assert_replays(agent: AgentBase, recording: str | os.PathLike[str]) -> None:
     __tracebackhide__ = True
     name, store = str(recording), SQLiteStore()
     try:
-        data = Path(recording).read_bytes()
-        # PowerShell's `>` writes UTF-16.
-        text = data.decode("utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        decoded = decode(Path(recording).read_bytes())  # PowerShell's `>` writes UTF-16
+    except OSError as error:
         raise ConfigError(f"Cannot read the recording {name}: {error}.") from error
-    events = decode_log(name, [line for line in text.split("\n") if line.strip()], 0, 1)
+    if decoded is None:
+        raise ConfigError(f"Cannot read the recording {name}: it is not text.")
+    events = decode_log(name, [line for line in decoded.text.split("\n") if line.strip()], 0, 1)
     store.acquire(name)
     store.append(name, events)
     try:

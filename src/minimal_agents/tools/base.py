@@ -31,7 +31,14 @@ _TYPE_NAMES = {
     "list": "array",
     "dict": "object",
 }
-_OPENERS = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
+_OPEN_KEYWORDS = {
+    "additionalProperties",
+    "patternProperties",
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+}
 _DICT_NAMES = {"parameters", "params", "arguments", "args", "payload", "data", "p"}
 _CONTEXT = re.compile(r"\bToolContext\b")
 
@@ -46,6 +53,7 @@ class ToolParameter(Struct):
     default: Any = None
 
     def to_schema(self) -> Schema:
+        """Return this parameter as a JSON Schema."""
         kind = _TYPE_NAMES.get(self.type.lower(), self.type.lower())
         schema: Schema = {} if kind == "any" else {"type": kind}
         if kind == "array":
@@ -68,7 +76,7 @@ class Tool:
     outbound: bool = False  # it can send data out; a tool whose risk is "network" always can
     idempotent: bool = False  # safe to run again after a crash
     polling: bool = False  # the same result again and again is expected, not a stuck model
-    lasting: bool = False  # it stays on a menu that is cut, and its results outlast a summary
+    lasting: bool = False  # always shown to the model, and its results survive compaction
     timeout: float | None = 120.0  # seconds
     max_output: int = 12_000  # characters of a result that the model sees
     examples: Sequence[ToolExample] = ()
@@ -85,7 +93,7 @@ class Tool:
 
     @property
     def description(self) -> str:
-        """Read again every turn, so a subclass may compute it."""
+        """The text that tells the model what the tool does. It is read again every turn."""
         return self._description() if callable(self._description) else self._description
 
     @description.setter
@@ -93,6 +101,7 @@ class Tool:
         self._description = description
 
     def get_parameters(self) -> list[ToolParameter]:
+        """Return the tool's parameters. Override this, or `get_schema` for nested ones."""
         return []
 
     def get_schema(self) -> Schema:
@@ -109,7 +118,7 @@ class Tool:
         raise NotImplementedError(f"{type(self).__name__} must define run(self, parameters).")
 
     def to_spec(self) -> ToolSpec:
-        """This turn's menu entry: the same object for as long as nothing has changed."""
+        """Return the definition that the model sees. It is the same object until it changes."""
         source = (self.name, self._describe(), self.get_schema(), tuple(self.examples))
         if self._spec is None or source != self._spec_source:
             name, description, schema, given = self._spec_source = source
@@ -119,16 +128,17 @@ class Tool:
         return self._spec
 
     def to_openai_schema(self) -> dict[str, Any]:
+        """Return the definition in the format of OpenAI's `tools` list."""
         entry: dict[str, Any] = to_plain(self.to_spec().to_dict())  # a copy that is safe to edit
         return entry
 
     def read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments as the tool will understand them, as plain JSON, not yet checked."""
-        read: dict[str, Any] = self._compiled().read(self._rename(to_plain(arguments)))
+        """Return the arguments as plain JSON, with common slips corrected but not validated."""
+        read: dict[str, Any] = self._get_checker().read(self._rename(to_plain(arguments)))
         return read
 
     def meaning_of(self, arguments: dict[str, Any]) -> Any:
-        """Valid arguments as plain JSON, converted and with their defaults. Rules match this."""
+        """Validate the arguments, and return them as JSON with defaults. Rules match this form."""
         return to_plain(self._with_defaults(self._prepare(arguments)))
 
     def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
@@ -139,7 +149,7 @@ class Tool:
         return ""
 
     async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
-        """Check, convert and run. A failure comes back as an error response."""
+        """Validate the arguments and run the tool. A failure becomes an error response."""
         try:
             return to_response(await self.run_in_context(self._prepare(arguments), context))
         except (Exception, SystemExit) as error:
@@ -148,7 +158,7 @@ class Tool:
     async def reconcile_call(
         self, arguments: dict[str, Any], context: ToolContext
     ) -> ToolResponse | None:
-        """The result of an interrupted call whose effect happened, or None if it did not."""
+        """Return the result of an interrupted call if its effect happened, or else None."""
         if self.reconcile is None:
             raise ConfigError(f"The tool {self.name} has no reconcile function.")
         values = self._with_defaults(self._prepare(arguments))
@@ -166,6 +176,7 @@ class Tool:
         return None if found is None or found is False else to_response(found)
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
+        """Run with validated arguments. Override this instead of `run` to get the context."""
         return await call_either(self.run, self._with_defaults(values))
 
     def _rename(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -173,7 +184,7 @@ class Tool:
 
     def _convert(self, plain: dict[str, Any]) -> dict[str, Any]:
         # JSON Schema counts 2.0 as an integer, and `range` does not.
-        fields = self._compiled().schema.get("properties", {})
+        fields = self._get_checker().schema.get("properties", {})
         whole = {k for k, v in fields.items() if isinstance(v, dict) and v.get("type") == "integer"}
         return {k: int(v) if k in whole else v for k, v in plain.items()}
 
@@ -182,7 +193,7 @@ class Tool:
 
     def _prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            checker = self._compiled()
+            checker = self._get_checker()
         except ConfigError as error:
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, f"{self.name}: {error}") from None
         plain = self.read_arguments(arguments) if isinstance(arguments, dict) else arguments
@@ -199,11 +210,11 @@ class Tool:
             suggestion=f"Call again with arguments shaped like {brief(example, 400)}",
         )
 
-    def _compiled(self) -> Checker:
+    def _get_checker(self) -> Checker:
         schema = self.get_schema()
         if self._checker is None or self._checker[0] != schema:
-            # A misspelt name must not be dropped in silence. The menu omits the rule to stay short.
-            closed = self._lists_every_name(schema) and not schema.keys() & _OPENERS
+            # A misspelt name must not be dropped in silence. Only the checker has this rule.
+            closed = self._lists_every_name(schema) and not schema.keys() & _OPEN_KEYWORDS
             rules = schema | {"additionalProperties": False} if closed else schema
             self._checker = schema, Checker(rules)
         return self._checker[1]
@@ -240,6 +251,21 @@ def wants_whole_dict(parameter: Parameter) -> bool:
     if isinstance(hint, str):
         return hint.partition("[")[0] in ("dict", "Dict", "Mapping")
     return (get_origin(hint) or hint) in (dict, Mapping)
+
+
+def parameters_of(schema: Schema, defaults: bool = True) -> list[ToolParameter]:
+    """List the top-level properties of a JSON Schema as parameters."""
+    return [
+        ToolParameter(
+            name,
+            field.get("type", "any"),
+            field.get("description", ""),
+            name in schema.get("required", ()),
+            field.get("default") if defaults else None,
+        )
+        for name, field in schema["properties"].items()
+        if isinstance(field, dict)
+    ]
 
 
 def _with_examples(schema: Schema, examples: Sequence[ToolExample]) -> Schema:

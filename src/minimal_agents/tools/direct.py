@@ -1,4 +1,4 @@
-"""Calling a tool outside any run: no log, no gate and no time limit."""
+"""Calling a tool outside any run: no log, no policy and no time limit."""
 
 import asyncio
 import uuid

@@ -1,4 +1,4 @@
-"""Tools made from plain functions."""
+"""Tools made from plain functions, whose annotations and docstring give the schema."""
 
 import copy
 import difflib
@@ -27,7 +27,7 @@ from typing import (
 from ..contracts.errors import ConfigError
 from ..contracts.tools import Risk, ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ..threads import call_either
-from .base import Tool, ToolParameter, as_example, wants_context, wants_whole_dict
+from .base import Tool, ToolParameter, as_example, parameters_of, wants_context, wants_whole_dict
 from .direct import run_directly
 from .langchain import LangChainTool, is_langchain_tool
 from .output import OutputType, convert
@@ -75,7 +75,7 @@ class FunctionTool(Tool, Generic[P, R]):
             name = name or func_or_name
         elif func_or_name is not None:
             func = func_or_name
-        if isinstance(func, FunctionTool):  # renamed or redescribed, and just as guarded
+        if isinstance(func, FunctionTool):  # a renamed tool keeps its risk and other settings
             kept: Any = {key: getattr(func, key) for key in _Settings.__annotations__}
             settings, name = kept | settings, name or func.name
             description, func = description or func._description, func.func
@@ -86,7 +86,7 @@ class FunctionTool(Tool, Generic[P, R]):
         functools.update_wrapper(self, func, updated=())
         self.func: Callable[P, R] = func
         name = name or _name_of(func)
-        self._signature = Signature(func, name)
+        self._signature = _Signature(func, name)
         super().__init__(name, description or self._signature.description)
         self._configure(dict(settings))
         self._output = None if self.output_type is None else OutputType(self.output_type)
@@ -101,11 +101,11 @@ class FunctionTool(Tool, Generic[P, R]):
         self: "FunctionTool[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
     ) -> "FunctionTool[Q, R]": ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None or not takes_self(self.func):
+        if instance is None or not _takes_self(self.func):
             return self
         bound = copy.copy(self)
         for key in ("func", "reconcile", "_description", "__wrapped__"):
-            if takes_self(method := getattr(self, key)):
+            if _takes_self(method := getattr(self, key)):
                 setattr(bound, key, method.__get__(instance, owner))
         return bound
 
@@ -113,19 +113,10 @@ class FunctionTool(Tool, Generic[P, R]):
         return self._signature.schema
 
     def get_parameters(self) -> list[ToolParameter]:
-        schema = self.get_schema()
-        return [
-            ToolParameter(
-                name,
-                field.get("type", "any"),
-                field.get("description", ""),
-                name in schema["required"],
-                field.get("default"),
-            )
-            for name, field in schema["properties"].items()
-        ]
+        return parameters_of(self.get_schema())
 
     def run(self, parameters: dict[str, Any]) -> ToolResponse:
+        """Validate the arguments, call the function and wait for its response."""
         return run_directly(self, parameters)
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
@@ -166,7 +157,7 @@ class FunctionTool(Tool, Generic[P, R]):
             raise ConfigError(f"The tool {self.name} has no setting {key!r}. Try: {valid}.")
         vars(self).update(settings)
         self.examples = tuple(map(as_example, self.examples))
-        check_settings(self)
+        _check_settings(self)
         for example in self.examples:
             if unknown := example.arguments.keys() - self._signature.parameters.keys():
                 if "additionalProperties" in self.get_schema():
@@ -177,22 +168,15 @@ class FunctionTool(Tool, Generic[P, R]):
                 )
 
 
+class _Options(_Settings, total=False):
+    name: str | None
+    description: str | Callable[..., str] | None
+
+
 @overload
-def tool(
-    function: Callable[P, R],
-    /,
-    *,
-    name: str | None = None,
-    description: str | Callable[..., str] | None = None,
-    **settings: Unpack[_Settings],
-) -> FunctionTool[P, R]: ...
+def tool(function: Callable[P, R], /, **settings: Unpack[_Options]) -> FunctionTool[P, R]: ...
 @overload
-def tool(
-    *,
-    name: str | None = None,
-    description: str | Callable[..., str] | None = None,
-    **settings: Unpack[_Settings],
-) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(**settings: Unpack[_Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Any = None, /, **settings: Any) -> Any:
     """Make a tool of a function, which stays callable. Use it bare, or with settings."""
     if isinstance(function, str):
@@ -209,13 +193,13 @@ def as_tool(source: Tool | Callable[..., Any]) -> Tool:
     if isinstance(source, type) and issubclass(source, Tool):
         raise ConfigError(f"{source.__name__} is a class. Pass an instance: {source.__name__}().")
     made = source if isinstance(source, Tool) else FunctionTool(None, func=source)
-    if isinstance(made, FunctionTool) and takes_self(made.func):
+    if isinstance(made, FunctionTool) and _takes_self(made.func):
         raise ConfigError(f"{made.name} is a method. Take it from an instance, not from the class.")
-    check_settings(made)
+    _check_settings(made)
     return made
 
 
-def check_settings(made: Tool) -> None:
+def _check_settings(made: Tool) -> None:
     if not getattr(made, "name", ""):
         raise ConfigError(
             f"{type(made).__name__} has no name. Call super().__init__(name, description)."
@@ -246,18 +230,18 @@ def _name_of(function: Any) -> str:
     return name
 
 
-def takes_self(function: Any) -> bool:
+def _takes_self(function: Any) -> bool:
     """Whether this is a method that has no instance yet."""
     if not inspect.isfunction(function):
         return False
     return next(iter(inspect.signature(function).parameters), "") in ("self", "cls")
 
 
-class Signature:
+class _Signature:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._name, self._source = name, _innermost(function)
         try:
-            every = list(inspect.signature(function).parameters.values())[takes_self(function) :]
+            every = list(inspect.signature(function).parameters.values())[_takes_self(function) :]
         except ValueError:
             raise ConfigError(f"{name} has no signature. Wrap it in your own function.") from None
         self._bound = bound = function.keywords if isinstance(function, functools.partial) else {}
@@ -265,9 +249,9 @@ class Signature:
         self._positional = [p.name for p in named if p.kind is p.POSITIONAL_ONLY]
         self.contexts = [p.name for p in named if wants_context(p)]
         self.parameters = {p.name: p for p in named if p.name not in (*self.contexts, *bound)}
-        self.description, notes = _read_docstring(inspect.getdoc(self._source) or "")
+        self.description, descriptions = _read_docstring(inspect.getdoc(self._source) or "")
         self._casts: dict[str, Callable[[Any], Any]] = {}
-        self.schema = self._build_schema(notes)
+        self.schema = self._build_schema(descriptions)
         if any(p.kind is p.VAR_KEYWORD for p in every):
             self.schema["additionalProperties"] = True
 
@@ -292,14 +276,14 @@ class Signature:
         keywords = self.with_defaults(values) | dict.fromkeys(self.contexts, context)
         return [keywords.pop(name) for name in self._positional], keywords
 
-    def _build_schema(self, notes: dict[str, str]) -> Schema:
+    def _build_schema(self, descriptions: dict[str, str]) -> Schema:
         fields: dict[str, Schema] = {}
         adapters, required = {}, []
         for name, parameter in self.parameters.items():
             hint = self._hint(parameter)
             if get_origin(hint) is Annotated:
-                texts = (note for note in get_args(hint)[1:] if isinstance(note, str))
-                notes[name] = next(texts, notes.get(name, ""))
+                texts = (extra for extra in get_args(hint)[1:] if isinstance(extra, str))
+                descriptions[name] = next(texts, descriptions.get(name, ""))
             if isinstance(hint, type) and hint in _SIMPLE:
                 fields[name], self._casts[name] = {"type": _SIMPLE[hint]}, hint
             else:
@@ -325,8 +309,8 @@ class Signature:
                 _drop_null(field)
             elif default != "" and isinstance(default, str | int | float | list | tuple):
                 field["default"] = to_plain(default)
-            if notes.get(name):
-                field["description"] = notes[name]
+            if descriptions.get(name):
+                field["description"] = descriptions[name]
         return schema | {"required": required}
 
     def _hint(self, parameter: Parameter) -> Any:
@@ -390,7 +374,7 @@ def _default(parameter: Parameter) -> Any:
 
 
 def _drop_null(field: Schema) -> None:
-    """Null means "not given" for any optional parameter, so the menu need not offer it."""
+    """Null means "not given" for any optional parameter, so the schema can omit it."""
     if others := [form for form in field.pop("anyOf", ()) if form != {"type": "null"}]:
         field.update((others[0] if len(others) == 1 else {"anyOf": others}) | field)
 
@@ -404,5 +388,5 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
         parsed = parse(text)
     except (ParseError, IndexError):
         return text, {}
-    notes = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
-    return (parsed.description or "").strip(), notes
+    descriptions = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
+    return (parsed.description or "").strip(), descriptions

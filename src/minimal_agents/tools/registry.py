@@ -40,6 +40,7 @@ class ToolRegistry:
         return True  # `registry or ToolRegistry()` must keep an empty one that is filled later
 
     def register_tool(self, tool: Tool | Callable[..., Any]) -> Tool:
+        """Add a tool or a plain function, and return it as a `Tool`."""
         made = as_tool(tool)
         self._tools[made.name] = made
         return made
@@ -52,10 +53,11 @@ class ToolRegistry:
         *,
         name: str | None = None,
     ) -> Tool:
-        """Register `(function)` or `(name, description, function)`."""
+        """Add a function, given as `(function)` or `(name, description, function)`."""
         return self.register_tool(FunctionTool(func_or_name, description, func, name=name))
 
     def unregister(self, name: str) -> None:
+        """Remove a tool. An unknown name is ignored."""
         self._tools.pop(name, None)
 
     def disable(self, name: str) -> None:
@@ -65,15 +67,19 @@ class ToolRegistry:
         self._off.add(name)
 
     def enable(self, name: str) -> None:
+        """Switch a disabled tool on again."""
         self._off.discard(name)
 
     def get_tool(self, name: str) -> Tool | None:
+        """Return the tool with this name, even if it is disabled, or None."""
         return self._tools.get(name)
 
     def list_tools(self) -> list[str]:
+        """Return the sorted names of all tools, including disabled ones."""
         return sorted(self._tools)
 
     def to_openai_tools(self) -> list[dict[str, Any]]:
+        """Return the enabled tools in the format of OpenAI's `tools` list."""
         return [tool.to_openai_schema() for tool in self]
 
     def execute_tool(

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ..contracts.images import Image
-from ..contracts.text import as_text
+from ..contracts.text import as_text, repair_surrogates
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 
 _MAX_DEPTH = 64
@@ -35,7 +35,7 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, Enum):
         return _plain(value.value, parents)
     if isinstance(value, str):
-        return _encodable(value)
+        return repair_surrogates(str.__str__(value))  # a subclass becomes a plain string
     if isinstance(value, int):
         return int(value) if value.bit_length() < _MAX_INT_BITS else str(Decimal(value))
     if isinstance(value, float):
@@ -84,15 +84,6 @@ def _simpler(value: Any) -> Any:
     return str(value)
 
 
-def _encodable(text: str) -> str:
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:  # a lone surrogate would fail every later request
-            return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return str.__str__(text)
-
-
 def to_response(value: Any) -> ToolResponse:
     """A dict is the data, and its "text" the text. Any other value is `data["output"]`."""
     if isinstance(value, ToolResponse):
@@ -125,14 +116,14 @@ def to_failure(error: BaseException) -> ToolResponse:
         response = ToolResponse.error(code, message, retryable=retryable)
     info = dict(response.error_info or {})
     if _is_cut_off(error):
-        info["cut_off"] = True  # it lost touch with the other side, which may have acted
+        info["cut_off"] = True  # the connection was lost, so the effect may have happened
     for frame, line in traceback.walk_tb(error.__traceback__):
         info["where"] = f"{frame.f_code.co_filename}:{line}"
     return to_response(structs.replace(response, error_info=info))
 
 
 def _is_cut_off(error: BaseException) -> bool:
-    """Goes by name, since HTTP and database clients have exception classes of their own."""
+    """Match by class name, since HTTP and database clients have exception classes of their own."""
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     signs = ("Timeout", "ConnectionError", "Disconnect", "ReadError", "RemoteProtocolError")
     return any(sign in names for sign in signs) and "Refused" not in names

@@ -1,4 +1,4 @@
-"""JSON Schema: a compact form for the menu, lenient reading, and faults worded for a model."""
+"""JSON Schema: a compact form for requests, lenient reading, and errors worded for a model."""
 
 import contextlib
 import json
@@ -72,7 +72,7 @@ class Checker:
             raise ConfigError(f"The JSON Schema cannot be used: {cause}") from None
 
     def read(self, value: Any) -> Any:
-        """Undo what models do to a plain value: JSON inside a string, and null for "not given"."""
+        """Correct two common slips: JSON inside a string, and null for "not given"."""
         return self._read(value, self._forms(self.schema))
 
     def faults(self, value: Any) -> list[str]:

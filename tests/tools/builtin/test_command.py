@@ -229,7 +229,7 @@ def test_an_impossible_command_is_refused(root, command):
 
 def test_output_may_mix_utf8_and_the_code_page():
     raw = "提交\n".encode() + "找不到文件\r\n".encode("cp936") + b"\xff"
-    assert decode_output(raw, "cp936") == "提交\n找不到文件\n\ufffd"
+    assert decode_output(raw, "cp936") == "提交\n找不到文件\n\ufffd\n[Encoding: cp936]"
 
 
 @pytest.mark.parametrize(("folder", "mode"), [("sub", 311), ("sub", 644), (".", 311)])

@@ -36,6 +36,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text, encoding):
     data = read(text, encoding)
     assert data["columns"] == ["地区", "zip", "sum"]
     assert data["rows"] == [["华东", "012", 1234.5], ["华北", "300", -2]]
+    assert ("[Encoding: " in str(data.get("file_notes"))) == (encoding != "utf-8-sig")
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,47 @@ async def test_a_gbk_page_becomes_readable_text_after_one_lookup(site):
     )
     headers = {"Content-Type": "text/html", "Content-Encoding": "gzip"}
     site.reply = {"body": gzip.compress(page.encode("gbk")), "headers": headers}
-    assert (await site.fetch()).text == "风筝\nA & B 镕 (https://kites.test/a)\n1 | 2\nif x:\n  y"
+    assert (await site.fetch()).text == (
+        "风筝\n\nA & **B** [镕](https://kites.test/a)\n\n|  |  |\n| --- | --- |\n| 1 | 2 |\n\n"
+        "```\nif x:\n  y\n```\n[Encoding: gb18030]"
+    )
     assert site.lookups == ["kites.test"]
+
+
+@pytest.mark.parametrize(
+    ("page", "wanted"),
+    [
+        ("<table><tr><th>Q1<th>Q2<tr><td><td>7</table>", "| Q1 | Q2 |\n| --- | --- |\n|  | 7 |"),
+        ("<ol start=3><li>mix<li>bake</ol>", "3. mix\n4. bake"),
+        ("<nav>menu</nav><p>a_b * <a href=#top>c</a><img src='data:,x'>", "a_b * c"),
+        ("<div>" * 190 + "deep", "deep"),
+        ("<div>" * 5000, "The page has 5,002 levels of nesting, over the limit of 200."),
+        ("<table><tr>" + "<td colspan=1000>" * 101, "elements, over the limit of 100,000."),
+        ("<ol>" + "<li>x" * 5001, "list items and header rows, over the limit of 5,000."),
+    ],
+    ids=["empty cell", "list numbers", "markup", "deep", "too deep", "too wide", "too long"],
+)
+async def test_html_keeps_its_structure_within_limits(site, page, wanted):
+    site.reply = {"text": page, "content_type": "text/html"}
+    response = await site.fetch()
+    assert response.text == wanted if response.ok else response.text.endswith(wanted)
+
+
+@pytest.mark.parametrize(
+    ("header", "meta", "encoding", "notice"),
+    [
+        ("; charset=iso-8859-2", "", "iso-8859-2", "\n[Encoding: iso-8859-2]"),
+        ("; charset=ISO-8859-1", "iso-8859-2", "iso-8859-2", "\n[Encoding: iso-8859-2]"),
+        ("; charset=nonsense", "iso-8859-2", "iso-8859-2", "\n[Encoding: iso-8859-2]"),
+        ("; charset=iso-8859-2", "", "utf-8", ""),
+    ],
+)
+async def test_a_declared_charset_outranks_a_guess_but_not_utf8(
+    site, header, meta, encoding, notice
+):
+    body = f"<meta charset='{meta}'><p>Łódź".encode(encoding)
+    site.reply = {"body": body, "headers": {"Content-Type": f"text/html{header}"}}
+    assert (await site.fetch()).text == f"Łódź{notice}"
 
 
 async def test_only_a_local_name_may_be_private_without_its_address(site):

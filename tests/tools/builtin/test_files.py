@@ -27,23 +27,60 @@ def write(root, contents):
 
 
 @pytest.mark.parametrize(
-    ("line", "encoding"),
+    ("line", "encoding", "named"),
     [
-        *[("订单 total", e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030")],
-        ("a,是", "gbk"),
-        ("Müller", "cp1252"),
-        ("informação", "cp1252"),
-        ("“café” – 5 €", "cp1252"),
+        *[("订单 total", e, "") for e in ("utf-8", "utf-8-sig")],
+        *[("订单 total", e, e) for e in ("utf-16", "utf-16-be")],
+        ("本月的订单 total", "gbk", "gb18030"),
+        ("a,是", "gbk", "gb18030"),
+        ("skill_keywords: 计算 and many more plain words", "gbk", "gb18030"),
+        *[(line, "cp1252", "cp1252") for line in ("Müller", "informação", "Größe")],
     ],
 )
-def test_text_reads_alike_however_it_was_saved(root, call, line, encoding):
+def test_text_reads_alike_however_it_was_saved(root, call, line, encoding, named):
     write(root, {"a.txt": f"first\r\n{line}\r\n".encode(encoding)})
-    assert call("read_file", path="a.txt").text == f"first\n{line}"
-    assert call("search", pattern=line + "$").text == f"a.txt:2: {line}"
+    notice = named and f"\n[Encoding: {named}]"
+    assert call("read_file", path="a.txt").text == f"first\n{line}{notice}"
+    notice = named and f"\n[Encoding of a.txt: {named}]"
+    assert call("search", pattern=line + "$").text == f"a.txt:2: {line}{notice}"
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [("订单 total", "gb18030"), ("“café” – 5 €", "cp1252"), ("Łódź", "cp1250")],
+)
+def test_a_given_encoding_overrides_the_guess(root, call, line, encoding):
+    write(root, {"a.txt": line.encode(encoding)})
+    text = call("read_file", path="a.txt", encoding=encoding).text
+    assert text == f"{line}\n[Encoding: {encoding}]"
+    assert call("search", pattern=line, encoding=encoding).text.startswith(f"a.txt:1: {line}\n")
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "hex", "a\0"])
+def test_an_unknown_encoding_is_refused(root, call, encoding):
+    write(root, {"a.txt": "text"})
+    assert "not an encoding" in call("read_file", path="a.txt", encoding=encoding).text
+    assert "not an encoding" in call("search", pattern="text", encoding=encoding).text
+
+
+def test_a_private_key_stays_hidden_in_any_encoding(root, call):
+    write(root, {"a.txt": "-----BEGIN PRIVATE KEY-----\n" + "A" * 64})
+    assert "hidden" in call("read_file", path="a.txt", encoding="utf-16").text
+
+
+def test_the_end_of_a_long_file_counts_for_its_encoding(root, call):
+    write(root, {"a.txt": "plain\n" * 100_000 + "Größe"})
+    assert call("read_file", path="a.txt", start_line=-1).text.startswith("Größe\n")
+
+
+@pytest.mark.parametrize("text", ["BMI,age", "\x1b[31mred\x1b[0m"])
+def test_plain_text_is_not_taken_for_binary(root, call, text):
+    write(root, {"a.txt": text})
+    assert call("read_file", path="a.txt").text == text
 
 
 def test_a_stray_zero_byte_or_no_break_space_does_not_hide_text(root, call):
-    write(root, {"a.txt": "Ferry notes\nopens\xa0at nine\0\n"})
+    write(root, {"a.txt": "Ferry notes, for the pier. " * 5 + "\nopens\xa0at nine\0\n"})
     assert call("search", pattern="opens at").text == "a.txt:2: opens at nine"
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from minimal_agents.contracts.tools import ToolError
 from minimal_agents.tools import ToolRegistry
 from minimal_agents.tools.builtin import file_tools
-from minimal_agents.tools.builtin.files.edits import diff, edited
+from minimal_agents.tools.builtin.files.disk import diff, edited
 from minimal_agents.tools.builtin.files.workspace import Workspace
 from minimal_agents.tools.direct import DirectContext
 
@@ -26,7 +26,7 @@ def edit(tools):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("订单", e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030")]
+    [("本月的订单", e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gb18030")]
     + [("Müller", "cp1252")],
 )
 def test_an_edit_keeps_encoding_line_ends_and_mode(tmp_path, edit, text, encoding):
@@ -44,6 +44,44 @@ def test_an_edit_touches_no_other_byte(head, tail, encoding):
     raw = f"{head}old{tail}".encode(encoding)
     assert edited(raw, encoding, "old", "x") == f"{head}x{tail}".encode(encoding)
     assert edited(raw, encoding, None, f"{head}old{tail}".removeprefix("\ufeff")) == raw
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-be", "utf-32-be", "utf-32-le", "gb18030"])
+def test_an_edit_keeps_the_byte_order_mark(tmp_path, edit, encoding):
+    (tmp_path / "a").write_bytes("\ufeff本月的订单 one".encode(encoding))
+    assert edit("one", "two").ok
+    assert (tmp_path / "a").read_bytes() == "\ufeff本月的订单 two".encode(encoding)
+
+
+@pytest.mark.parametrize("saved", ["cp1250", "koi8-r", "euc_jp", "gb18030", "cp932", "utf-8"])
+@pytest.mark.parametrize("given", ["", "utf-8", "cp1252", "gbk", "big5", "cp932", "utf-8-sig"])
+def test_a_wrong_encoding_never_changes_other_bytes(tmp_path, tools, saved, given):
+    raw = "Łódź Привет 纊 日本 €\r\n1 one\n".encode(saved, "ignore") + b"\x81\x90 \xed\x40"
+    (tmp_path / "a").write_bytes(raw)
+    arguments = {"path": "a", "old": "one", "new": "two", "encoding": given}
+    response = tools.execute_tool("edit_file", arguments)
+    assert response.ok or given not in ("utf-8", "cp1252")
+    assert (tmp_path / "a").read_bytes() == (raw.replace(b"one", b"two") if response.ok else raw)
+
+
+def test_a_given_encoding_is_used_for_writing_and_for_the_preview(tmp_path, tools):
+    arguments = {"path": "a", "content": "Łódź\n", "encoding": "cp1250"}
+    assert tools.execute_tool("write_file", arguments).text == "Created a.\n[Encoding: cp1250]"
+    arguments = {"path": "a", "old": "Łódź", "new": "Żory", "encoding": "cp1250"}
+    assert "-Łódź\n+Żory" in tools.get_tool("edit_file").preview_call(arguments, DirectContext())
+    assert tools.execute_tool("edit_file", arguments).ok
+    assert (tmp_path / "a").read_bytes() == "Żory\n".encode("cp1250")
+
+
+def test_an_ascii_file_is_edited_as_utf8(tmp_path, edit):
+    (tmp_path / "a").write_text("one")
+    assert edit("one", "订单").text == "Changed a."
+    assert (tmp_path / "a").read_bytes() == "订单".encode()
+
+
+def test_a_call_without_an_encoding_means_what_stored_logs_say(tools):
+    arguments = {"path": "a", "content": "x"}
+    assert tools.get_tool("write_file").meaning_of(arguments) == arguments
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from ...contracts import events as ev
 from ...contracts.errors import ConfigError
 from ...contracts.result import Result
 from ...core import AgentBase, Session
+from ...decoding import decode
 from ...folder.assembly import with_model
 from ...threads import block_on
-from ...tools.builtin.encoding import decode
 from ..loading import open_agent
 from ..output import (
     NO,

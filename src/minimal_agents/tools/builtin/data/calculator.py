@@ -184,6 +184,8 @@ def calculate(expression: str) -> int | float:
 
 
 class CalculatorTool(Tool):
+    """The `calculator` tool: evaluates arithmetic exactly, and never runs code."""
+
     risk = "read"
     examples = (
         ToolExample(

@@ -1,4 +1,4 @@
-"""A CSV or TSV file, as people save it, as a SQLite table."""
+"""Imports a CSV or TSV file as a SQLite table: finds its header, numbers and dates."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..encoding import decode
+from ....decoding import decode
 
 _MAX_BYTES = 32 * 2**20
 _MAX_COLUMNS = 500
@@ -24,10 +24,10 @@ _TOTAL = re.compile(
 )
 
 Row = tuple[int, list[str]]  # with its line
-Notes = dict[tuple[str, str], str]  # by table and column; "" stands for the whole table
+Remarks = dict[tuple[str, str], str]  # by table and column; "" stands for the whole table
 
 _UNIT = r"(?:US|R|HK|[AC])?\$|[€£¥₹₩%元]|USD|EUR|GBP|CNY|RMB|JPY|CHF"
-_DRESSED = re.compile(rf"([-+]?) ?({_UNIT})? ?([-+]?)([\d.,' ]+?(?:[eE][-+]?\d+)?) ?({_UNIT})?(-?)")
+_AMOUNT = re.compile(rf"([-+]?) ?({_UNIT})? ?([-+]?)([\d.,' ]+?(?:[eE][-+]?\d+)?) ?({_UNIT})?(-?)")
 _DIGITS = {
     mark: re.compile(
         rf"(?=\D?\d)(\d*|[1-9]\d{{0,2}}([{group} ']\d{{2,3}})*[{group} ']\d{{3}})"
@@ -40,34 +40,35 @@ _DATE = re.compile(r"(\d{4}|\d\d?)[-/.年](\d\d?)[-/.月](\d{4}|\d\d?)日?([ T]\
 _MISSING = {"-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "无"}
 
 
-def import_csv(path: Path, connection: sqlite3.Connection) -> Notes:
+def import_csv(path: Path, connection: sqlite3.Connection) -> Remarks:
     """Add the table, and return all that was left out or is in doubt. Raises `ValueError`."""
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is over {_MAX_BYTES >> 20} MiB. Import it into a SQLite file first")
     if not (decoded := decode(path.read_bytes())):
         raise ValueError("it is not text. Save it as CSV")
-    rows, delimiter = _rows(_FENCE.sub("", decoded[0].replace("\xa0", " ")))
+    rows, delimiter = _rows(_FENCE.sub("", decoded.text.replace("\xa0", " ")))
     header, rows, remarks = _body(rows, delimiter)
-    if "\ufffd" in decoded[0]:
+    remarks.append(decoded.notice.strip())
+    if "\ufffd" in decoded.text:
         remarks.append("Damaged characters appear as \ufffd.")
     used = {n for row in (header, *(r for _, r in rows)) for n, cell in enumerate(row) if cell}
     if len(used) > _MAX_COLUMNS:
         raise ValueError(f"it has over {_MAX_COLUMNS} columns. Remove some")
     taken = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
     table = _unique(re.sub(r"\W+", "_", path.stem).strip("_") or "data", taken)
-    mark = decimal_mark(cell for _, row in rows[:_SAMPLE] for cell in row)
-    notes, names, declared, columns = {(table, ""): " ".join(remarks)}, [""], [], []
+    mark = _decimal_mark(cell for _, row in rows[:_SAMPLE] for cell in row)
+    found, names, declared, columns = {(table, ""): " ".join(remarks)}, [""], [], []
     for n in sorted(used):
         name = _unique(" ".join(header[n].split()) or f"column_{n + 1}", names)
         lines: dict[str, int] = {}
         for line, row in rows:
             lines.setdefault(row[n], line)
         lines.pop("", None)
-        values, notes[table, name] = read_column(lines, mark, delimiter)
+        values, found[table, name] = _read_column(lines, mark, delimiter)
         if re.search(r"(?i)(\b|_)date\b|日期", name) and all(
             len(c) == 5 and c.isdigit() for c in lines
         ):
-            notes[table, name] += " may count days: date('1899-12-30', n || ' days') converts them."
+            found[table, name] += " may count days: date('1899-12-30', n || ' days') converts them."
         kinds = set(map(type, values.values()))
         kind = "REAL" if float in kinds else "INTEGER" if int in kinds else "TEXT"
         names.append(name)
@@ -77,7 +78,7 @@ def import_csv(path: Path, connection: sqlite3.Connection) -> Notes:
     insert = f'INSERT INTO "{table}" VALUES ({", ".join("?" * len(columns))})'
     connection.executemany(insert, zip(*columns, strict=True))
     connection.commit()
-    return {key: note.strip() for key, note in notes.items() if note}
+    return {key: remark.strip() for key, remark in found.items() if remark}
 
 
 def _rows(text: str) -> tuple[list[Row], str]:
@@ -90,7 +91,7 @@ def _rows(text: str) -> tuple[list[Row], str]:
     delimiter = declared[1] if declared else max("\t;|,", key=agreement)
     text = text[declared.end() if declared else 0 :].rstrip("\x1a")
     start = text[:10_000].split() or [""]
-    if not declared and delimiter == "," and "," not in start[0] and all(map(is_value, start[1:])):
+    if not declared and delimiter == "," and "," not in start[0] and all(map(_is_value, start[1:])):
         delimiter = "\t" if len(start) > 1 else ","  # one column, with commas in its numbers
     reader = csv.reader(
         io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -119,18 +120,14 @@ def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[s
         and not (row[0].endswith(":") and _filled(row) < width)
     )
     first, second, third = ([row for _, row in rows[at : at + 3]] + [[], []])[:3]
-    fuller = _filled(first) < _filled(second) and not any(map(is_value, second))
-    at += fuller and any(map(is_value, third))  # a title of several cells
+    fuller = _filled(first) < _filled(second) and not any(map(_is_value, second))
+    at += fuller and any(map(_is_value, third))  # a title of several cells
     header, remarks = rows[at][1], []
     dropped, short, doubtful = rows[:at], [], []
     body: list[Row] = []
-    if any(is_value(cell) and not re.fullmatch(r"(19|20)\d\d", cell) for cell in header) and (
-        all(
-            is_value(a) == is_value(b)
-            for _, r in rows[at : at + 5]
-            for a, b in zip(header, r, strict=False)
-        )
-    ):
+    has_values = any(_is_value(cell) and not re.fullmatch(r"(19|20)\d\d", cell) for cell in header)
+    pairs = (pair for _, row in rows[at : at + 5] for pair in zip(header, row, strict=False))
+    if has_values and all(_is_value(a) == _is_value(b) for a, b in pairs):
         remarks.append(f"Line {rows[at][0]} holds values, so it was read as a row, not a header.")
         header, at = [""] * len(header), at - 1
     end = len(rows)
@@ -142,11 +139,8 @@ def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[s
         label, *rest = filter(None, row)
         total = width > 1 and _TOTAL.fullmatch(label)
         units = not body and width > 1 and all(map(_UNIT_CELL.fullmatch, [label, *rest]))
-        if (
-            units
-            or row == header
-            or (total and all(is_value(cell) or cell == "-" for cell in rest))
-        ):
+        is_total = total and all(_is_value(cell) or cell == "-" for cell in rest)
+        if units or row == header or is_total:
             dropped.append((line, row))
             continue
         if any(row[len(header) :]):
@@ -181,7 +175,7 @@ def number(cell: str, mark: str) -> tuple[int | float, str] | None:
     """The value and its unit, where `mark` is the decimal mark."""
     text = unicodedata.normalize("NFKC", cell).replace("−", "-").replace("’", "'")
     text = f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
-    found = len(text) < 40 and not _CODE.fullmatch(text) and _DRESSED.fullmatch(text)
+    found = len(text) < 40 and not _CODE.fullmatch(text) and _AMOUNT.fullmatch(text)
     if not found or not _DIGITS[mark].fullmatch(found[4]):
         return None
     digits = re.sub(rf"[^-+\deE{mark}]", "", found[4]).replace(",", ".")
@@ -189,11 +183,11 @@ def number(cell: str, mark: str) -> tuple[int | float, str] | None:
     return -value if "-" in found[1] + found[3] + found[6] else value, found[2] or found[5] or ""
 
 
-def is_value(cell: str) -> bool:
+def _is_value(cell: str) -> bool:
     return bool(number(cell, ".") or number(cell, ",") or _DATE.fullmatch(cell))
 
 
-def decimal_mark(cells: Iterable[str]) -> str:
+def _decimal_mark(cells: Iterable[str]) -> str:
     """The mark that these cells prove, or "" where they prove neither or both."""
     marks = set()
     for cell in cells:
@@ -205,16 +199,13 @@ def decimal_mark(cells: Iterable[str]) -> str:
     return marks.pop() if len(marks) == 1 else ""
 
 
-def read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict[str, Any], str]:
+def _read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict[str, Any], str]:
     """New values for the distinct cells, each given with its line, and what a reader must know."""
     cells = [cell for cell in lines if cell.lower() not in _MISSING]
     gaps = dict.fromkeys(sorted(lines.keys() - set(cells)))
 
-    def left(cell: str, why: str) -> tuple[dict[str, Any], str]:
-        return (
-            {},
-            f"is TEXT, unfit to add or sort: {cell[:40]!r} (line {lines[cell]}) {why}",
-        )
+    def unparsed(cell: str, why: str) -> tuple[dict[str, Any], str]:
+        return {}, f"is TEXT, unfit to add or sort: {cell[:40]!r} (line {lines[cell]}) {why}"
 
     if cells and all(map(_DATE.fullmatch, cells)):
         readings = [
@@ -222,8 +213,8 @@ def read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict[
         ]
         if readings and readings[0] == readings[-1]:
             return readings[0] | gaps, ""
-        return left(cells[0], "and the other dates have no certain order of day and month.")
-    if sum(map(is_value, cells[:200])) * 2 < len(cells[:200]) or not cells:
+        return unparsed(cells[0], "and the other dates have no certain order of day and month.")
+    if sum(map(_is_value, cells[:200])) * 2 < len(cells[:200]) or not cells:
         spellings: dict[str, str] = {}
         for cell in cells:
             key = unicodedata.normalize("NFKC", cell).casefold().rstrip(".")
@@ -232,22 +223,24 @@ def read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict[
         return {}, ""
     if any(map(_CODE.fullmatch, cells)):
         return {}, "is TEXT, to keep its leading zeros or long codes."
-    mark, note = decimal_mark(c for c in cells if "." in c or "," in c) or mark, ""
+    mark, remark = _decimal_mark(c for c in cells if "." in c or "," in c) or mark, ""
     if not mark and (odd := next((c for c in cells if "." in c or "," in c), "")):
-        if is_value(odd) and ("," in odd or delimiter == ";"):
-            return left(odd, "may have a decimal or a thousands mark. Ask which, then use REPLACE.")
-        note = f"has {odd!r}, whose point was read as a decimal point. "
+        if _is_value(odd) and ("," in odd or delimiter == ";"):
+            return unparsed(
+                odd, "may have a decimal or a thousands mark. Ask which, then use REPLACE."
+            )
+        remark = f"has {odd!r}, whose point was read as a decimal point. "
     numbers = {}
     for cell in cells:
         if not (found := number(cell, mark or ".")):
-            return left(cell, "is not a number like the others. Filter it out, then use CAST.")
+            return unparsed(cell, "is not a number like the others. Filter it out, then use CAST.")
         numbers[cell] = found
     units = {unit: cell for cell, (_, unit) in numbers.items()}
     if len(units.keys() - {""}) > 1 or units.keys() == {"", "%"}:
-        return left(list(units.values())[-1], "has another unit than the others.")
-    note += f"is in {max(units)}. " if max(units) else ""
-    note += f"has NULL for {', '.join(gaps)}." if gaps else ""
-    return {cell: value for cell, (value, _) in numbers.items()} | gaps, note.strip()
+        return unparsed(list(units.values())[-1], "has another unit than the others.")
+    remark += f"is in {max(units)}. " if max(units) else ""
+    remark += f"has NULL for {', '.join(gaps)}." if gaps else ""
+    return {cell: value for cell, (value, _) in numbers.items()} | gaps, remark.strip()
 
 
 def _date(cell: str, month_first: int) -> str | None:

@@ -20,7 +20,7 @@ from ....contracts.tools import ToolError, ToolErrorCode, ToolExample
 from ...base import Tool
 from ...function import tool
 from ...results import to_plain
-from .csv_import import Notes, import_csv
+from .csv_import import Remarks, import_csv
 
 _MAX_ROWS = 100
 _MAX_CHARACTERS = 1_000_000
@@ -61,7 +61,7 @@ Tables = dict[str, list[str]]
 
 
 def database_tool(path: str | Path, *more_paths: str | Path) -> Tool:
-    """`query_database` on SQLite, CSV and TSV files. Its description lists their tables."""
+    """Make `query_database`, which runs read-only SQL on SQLite, CSV and TSV files."""
     return _Database([Path(p).expanduser().resolve() for p in (path, *more_paths)]).tool
 
 
@@ -76,7 +76,7 @@ class _Database:
         self._described: tuple[object, str] = (None, "")
         self._imported = _version([])
         self._memory, self._lock = "", threading.Lock()
-        self._notes: Notes = {}
+        self._remarks: Remarks = {}
         self._release: Callable[[], object] = lambda: None
         self.tool = self.query_database
         self._import()
@@ -93,15 +93,15 @@ class _Database:
         """Load the CSV files, if they changed, into a database that lasts while it is open."""
         if (version := _version(self._sheets)) == self._imported:
             return
-        uri, notes = f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", {}
+        uri, remarks = f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", {}
         keeper = sqlite3.connect(uri, uri=True, check_same_thread=False)
         for path in self._sheets:
             try:
-                notes.update(import_csv(path, keeper))
+                remarks.update(import_csv(path, keeper))
             except (ValueError, OSError, sqlite3.Error) as error:
                 keeper.close()
                 raise ConfigError(f"{path} cannot be read as a table: {error}.") from None
-        self._memory, self._notes, self._imported = uri, notes, version
+        self._memory, self._remarks, self._imported = uri, remarks, version
         self._release()
         self._release = weakref.finalize(self, keeper.close)
 
@@ -112,7 +112,7 @@ class _Database:
             # The count may be wrong now, and a new one at each write would spoil prompt caches.
             self.tool.examples = (_EXAMPLE,)
             with closing(self._connect(wait)) as connection:
-                listing = listing_of(tables_in(connection))
+                listing = _listing_of(_tables_in(connection))
             self._described = version, f"{_PURPOSE} Tables: {listing}"
         return self._described[1]
 
@@ -121,7 +121,7 @@ class _Database:
         deadline = time.monotonic() + _EXAMPLE_SECONDS
         try:
             with closing(self._connect(_EXAMPLE_SECONDS)) as connection:
-                table = next(iter(tables_in(connection)))
+                table = next(iter(_tables_in(connection)))
                 connection.set_progress_handler(lambda: time.monotonic() > deadline, 1_000)
                 sql = f"SELECT COUNT(*) FROM {table}"
                 found = _fetch(connection.execute(sql))
@@ -163,13 +163,13 @@ class _Database:
                     raise ToolError(ToolErrorCode.TIMEOUT, message) from None
                 connection.set_progress_handler(None, 0)
                 connection.set_authorizer(None)
-                raise explain(error, sql, connection) from None
-        notes = [
-            f"{table}.{column} {note}" if column else f"{table}: {note}"
-            for (table, column), note in self._notes.items()
+                raise _explain(error, sql, connection) from None
+        remarks = [
+            f"{table}.{column} {remark}" if column else f"{table}: {remark}"
+            for (table, column), remark in self._remarks.items()
             if (table.lower(), column) in read
         ]
-        return {"file_notes": notes, **found} if notes else found
+        return {"file_notes": remarks, **found} if remarks else found
 
     def _connect(self, wait: float) -> sqlite3.Connection:
         first, *others = [*map(_uri, self._files), *filter(None, [self._memory])]
@@ -219,31 +219,33 @@ def _fetch(cursor: sqlite3.Cursor) -> dict[str, Any]:
     return {"columns": columns, **more, "rows": rows, "row_count": len(rows)}
 
 
-def explain(error: sqlite3.Error, sql: str, connection: sqlite3.Connection) -> ToolError:
+def _explain(error: sqlite3.Error, sql: str, connection: sqlite3.Connection) -> ToolError:
     message, advice = str(error), "Correct the SQL and call again."
     if "is locked" in message:
         advice = "Another program is writing to it. Try again."
         return ToolError(ToolErrorCode.TIMEOUT, message, suggestion=advice, retryable=True)
     if message.startswith(("no such column", "ambiguous column")):
-        tables = tables_in(connection)
+        tables = _tables_in(connection)
         column = message.rpartition(": ")[2].rpartition(".")[2].strip('"').lower()
         named = {k: v for k, v in tables.items() if k.strip('"').lower() in sql.lower()}
         owners = {k: v for k, v in tables.items() if column in (c.strip('"').lower() for c in v)}
         shown = named | owners or tables
         if len(str(shown)) > _SCHEMA_BUDGET:
             shown = {k: difflib.get_close_matches(column, v, 20, 0) for k, v in shown.items()}
-        advice = f"Use these columns: {listing_of(shown)}"
+        advice = f"Use these columns: {_listing_of(shown)}"
         advice += ". Put text values in single quotes." if '"' in sql else ""
     elif message.startswith("no such table"):
-        names = {name.lower(): name for name in tables_in(connection)}
+        names = {name.lower(): name for name in _tables_in(connection)}
         near = difflib.get_close_matches(message.rpartition(": ")[2].lower(), names, 20, 0)
         advice = f"Use these tables: {', '.join(names[name] for name in near)}"
-    if message.startswith("no such") and (mended := _mended(sql, message, tables_in(connection))):
-        advice += f"\nPerhaps you meant: {mended}"
+    if message.startswith("no such") and (
+        fixed := _corrected(sql, message, _tables_in(connection))
+    ):
+        advice += f"\nPerhaps you meant: {fixed}"
     return ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice)
 
 
-def _mended(sql: str, message: str, tables: Tables) -> str:
+def _corrected(sql: str, message: str, tables: Tables) -> str:
     """The query with the unknown name's near match. A small model can copy, but seldom corrects."""
     wrong = message.rpartition(": ")[2].rpartition(".")[2]
     columns = (c for name, own in tables.items() if name.lower() in sql.lower() for c in own)
@@ -254,7 +256,7 @@ def _mended(sql: str, message: str, tables: Tables) -> str:
     return re.sub(rf"('[^']*')|\b{re.escape(wrong)}\b", lambda m: m[1] or known[near[0]], sql)
 
 
-def tables_in(connection: sqlite3.Connection) -> Tables:
+def _tables_in(connection: sqlite3.Connection) -> Tables:
     """Tables and views with their columns, each name as it must be written in a query."""
     tables: Tables = {}
     for _, schema, _ in connection.execute("PRAGMA database_list").fetchall():
@@ -283,15 +285,15 @@ def _quoted(name: str) -> str:
     return quoted
 
 
-def listing_of(tables: Tables) -> str:
+def _listing_of(tables: Tables) -> str:
     """Every table with its columns. Over budget, names come first and then what columns fit."""
     entries = {name: f"{name}({', '.join(columns)})" for name, columns in tables.items()}
     if len(whole := "; ".join(entries.values())) <= _SCHEMA_BUDGET:
         return whole or "none"
-    room, shown = _SCHEMA_BUDGET - len("; ".join(tables)), []
+    budget, shown = _SCHEMA_BUDGET - len("; ".join(tables)), []
     for name, entry in entries.items():
-        fits = len(entry) - len(name) <= room
-        room -= (len(entry) - len(name)) * fits
+        fits = len(entry) - len(name) <= budget
+        budget -= (len(entry) - len(name)) * fits
         shown.append(entry if fits else name)
     text = "; ".join(shown)
     if len(text) > _SCHEMA_BUDGET:

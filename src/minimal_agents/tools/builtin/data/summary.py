@@ -29,7 +29,7 @@ _CLAUSE = re.compile(r"\n|[。；]|(?<=[.!?;\]}]),? ")
 
 
 def summary_tool() -> Tool:
-    """`generate_summary`, which works only inside a run."""
+    """Make `generate_summary`. It asks the agent's own model, so it works only inside a run."""
 
     @tool(risk="read", zone="data", timeout=600)
     async def generate_summary(data: str | list[Any] | dict[str, Any], context: ToolContext) -> str:

@@ -1,20 +1,28 @@
-"""Reading and replacing one file."""
+"""The contents of one file: reading, decoding, editing, comparing and replacing them."""
 
+import codecs
 import contextlib
+import difflib
 import os
 import re
 import stat
+from codecs import BOM_UTF16_BE, BOM_UTF32_BE
 from pathlib import Path
 
 from ....contracts.tools import ToolError, ToolErrorCode
-from ..encoding import decode
+from ....decoding import Decoded, decode
 
 MAX_FILE_BYTES = 32 * 2**20
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[\w+/]{40}|[\w-]+: )")
 _OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_MAX_DIFF_LINES = 20_000
+
 
 def read_bytes(real: str | Path, label: str) -> bytes:
+    """Read a regular file within the size limit. `label` names it in errors."""
     status = os.stat(real)
     if not stat.S_ISREG(status.st_mode):
         kind = "a folder: use list_files" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
@@ -30,13 +38,20 @@ def contents(real: str | Path) -> bytes:
         return file.readall()
 
 
-def as_text(raw: bytes, label: str) -> tuple[str, str]:
-    if (decoded := decode(raw)) is None:
-        raise _unreadable(f"{label} is a binary file of {len(raw)} bytes, not text.")
-    text, encoding = decoded
-    if _PRIVATE_KEY.search(text):
+def as_text(raw: bytes, label: str, encoding: str = "") -> Decoded:
+    """Decode a file, with plain newlines. Refuse binary data and private keys."""
+    try:
+        "".encode(encoding or "utf-8")  # refuses a codec that is not for text, such as hex
+        decoded = decode(raw, encoding and codecs.lookup(encoding).name)
+    except (LookupError, ValueError):
+        message, advice = f"{encoding[:40]!r} is not an encoding.", "Leave out encoding."
+        raise ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice) from None
+    # The bytes are checked too, because a wrong encoding would disguise a key.
+    if holds_key(raw) or (decoded and _PRIVATE_KEY.search(decoded.text)):
         raise hidden_error(label)
-    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+    if decoded is None:
+        raise _unreadable(f"{label} looks binary ({len(raw)} bytes). If it is text, give encoding.")
+    return Decoded(decoded.text.replace("\r\n", "\n").replace("\r", "\n"), decoded.encoding)
 
 
 def holds_key(raw: bytes) -> bool:
@@ -45,6 +60,7 @@ def holds_key(raw: bytes) -> bool:
 
 
 def stamp(status: os.stat_result) -> str:
+    """Return a value that changes whenever the file does."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
@@ -74,3 +90,88 @@ def hidden_error(path: str) -> ToolError:
 
 def _unreadable(message: str) -> ToolError:
     return ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion="Choose a text file.")
+
+
+def edited(raw: bytes, encoding: str, old: str | None, new: str) -> bytes:
+    """Replace the one occurrence of `old`, or all the text if it is None. Keep every other byte."""
+    if encoding in ("utf-16", "utf-32") and raw.startswith((BOM_UTF16_BE, BOM_UTF32_BE)):
+        encoding += "-be"  # Python would write the file back in this machine's byte order
+    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    try:
+        text = raw.decode(encoding, errors)
+        intact = not raw or text.encode(encoding, errors) == raw
+    except UnicodeError:
+        intact = False
+    if not intact:
+        message = f"The file is not valid {encoding}, so a change would damage it."
+        raise _refusal(message, "Give the right encoding, or ask the user to save it as UTF-8.")
+    try:
+        new.encode(encoding)
+    except UnicodeEncodeError as error:
+        message = f"The file was read as {encoding}, which has no {new[error.start]!a}."
+        raise _refusal(message, "Leave that character out, or give the right encoding.") from None
+    start, end = (int(text.startswith("\ufeff")), len(text)) if old is None else _find(text, old)
+    nearest = _LINE_END.search(text, start) or _LINE_END.search(text)
+    if nearest:
+        new = _with_line_ends(text[start:end], new, nearest[0])
+    return (text[:start] + new + text[end:]).encode(encoding, errors)
+
+
+def diff(path: str, before: bytes | None, after: bytes | None, encoding: str = "") -> str:
+    """A unified diff. None stands for no file."""
+    old, new = decode(before or b"", encoding), decode(after or b"", encoding)
+    header = f"--- {'/dev/null' if before is None else path}\n"
+    header += f"+++ {'/dev/null' if after is None else path}\n"
+    if old is None or new is None:
+        return f"{header}[Binary data]\n"
+    a, b = _LINE.findall(old.text), _LINE.findall(new.text)
+    # Comparing is quadratic at worst, so the lines that both start and end with are left out.
+    skip = max(_common_prefix(a, b) - 3, 0)
+    tail = max(_common_prefix(a[skip:][::-1], b[skip:][::-1]) - 3, 0)
+    a, b = a[skip : len(a) - tail], b[skip : len(b) - tail]
+    if min(len(a), len(b)) > _MAX_DIFF_LINES:
+        return f"{header}[{len(a)} lines become {len(b)}: too many to compare]\n"
+    lines = list(difflib.unified_diff(a, b))[2:]
+    for index, line in enumerate(lines):
+        if line.startswith("@@"):
+            lines[index] = re.sub(r"(?<=[-+])\d+", lambda n: str(int(n[0]) + skip), line)
+    return header + "".join(line.rstrip("\r\n") + "\n" for line in lines)
+
+
+def _common_prefix(a: list[str], b: list[str]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
+def _find(text: str, old: str) -> tuple[int, int]:
+    if not old and text.lstrip("\ufeff"):
+        raise _refusal("old is empty.", "Give the text to replace, or use write_file.")
+    if not old:
+        return len(text), len(text)
+    exact = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)".join(map(re.escape, _LINE_END.split(old)))
+    for form in (exact, re.sub(r"\\ |\xa0", "[ \xa0]", exact)):
+        pattern = re.compile(form)
+        if first := pattern.search(text):
+            if second := pattern.search(text, first.start() + 1):
+                a, b = (len(_LINE_END.findall(text, 0, m.start())) + 1 for m in (first, second))
+                message = f"old occurs more than once, first at lines {a} and {b}."
+                raise _refusal(message, "Add the lines around it to old and to new.")
+            return first.span()
+    wanted = old.strip().partition("\n")[0][:200]
+    lines = {line[:200] for line in _LINE_END.split(text, 5_000)[:5_000]}
+    near = "".join(f" A similar line: {x}" for x in difflib.get_close_matches(wanted, lines, 1))
+    raise _refusal("old is not in the file.", f"Copy it exactly from read_file.{near}")
+
+
+def _with_line_ends(original: str, new: str, usual: str) -> str:
+    """`new`, with the ends that its unchanged lines had, and the usual end on the others."""
+    ends: dict[str, list[str]] = {}
+    for line in reversed(_LINE.findall(original)):
+        body = line.rstrip("\r\n")
+        ends.setdefault(body, []).append(line[len(body) :] or usual)
+    *whole, last = _LINE_END.split(new)
+    return "".join(body + (ends.get(body) or [usual]).pop() for body in whole) + last
+
+
+def _refusal(message: str, advice: str) -> ToolError:
+    return ToolError(ToolErrorCode.INVALID_PARAM, f"{message} Nothing changed.", suggestion=advice)

@@ -1,6 +1,7 @@
-"""What each tool call changed in a workspace, kept so that it can be undone.
+"""Records what each tool call changed in a workspace, and undoes those changes on a rewind.
 
 A call has a file KEY.open with the state before it, which becomes KEY.json with what it changed.
+File contents go into our own git object store. Without git, no contents are stored.
 """
 
 import asyncio
@@ -21,13 +22,12 @@ from ....contracts.errors import ConfigError
 from ....contracts.tools import ToolError
 from ....paths import home
 from ....threads import in_thread
-from .disk import MAX_FILE_BYTES, contents, holds_key, replace_file, stamp
-from .edits import diff
+from .disk import MAX_FILE_BYTES, contents, diff, holds_key, replace_file, stamp
 from .workspace import Workspace
 
 _BUDGET = {False: 2**30, True: 64 * 2**20}  # bytes copied at once, by whether git ignores them
 _LEAST_COST = 8192  # of one file, so that the budget limits their number too
-_PULSE = 0.5  # seconds
+_HEARTBEAT = 0.5  # seconds
 
 
 class Entry(NamedTuple):
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
 
     def read(self) -> bytes | None:
         """Raises `KeyError` if there is no copy."""
-        return None if self.kind == "absent" else blobs().get([self.content])[self.content]
+        return None if self.kind == "absent" else _get_blobs([self.content])[self.content]
 
 
 class Change(NamedTuple):
@@ -65,11 +65,11 @@ class Snapshots:
             yield
             return
         record = await in_thread(self._open, key, paths)
-        pulse = asyncio.create_task(_show_life(_file(key, "open")))
+        heartbeat = asyncio.create_task(_heartbeat(_file(key, "open")))
         try:
             yield
         finally:
-            pulse.cancel()
+            heartbeat.cancel()
             with contextlib.suppress(OSError):  # the record stays open, as after a crash
                 await in_thread(self._close, key, record)
 
@@ -94,12 +94,12 @@ class Snapshots:
 
     def _compare(self, record: dict[str, Any], until: float | None = None) -> Iterator[Any]:
         before = record["before"]
-        uncopied = {_origin(then) for then, old in before.values() if old[0] == "uncopied"}
+        uncopied = {_size_and_mtime(then) for then, old in before.values() if old[0] == "uncopied"}
         after = self._scan(record["paths"], uncopied)
         for path in before.keys() | after.keys():
             (then, old), (now, new) = before.get(path, ("", ABSENT)), after.get(path, ("", ABSENT))
             if tuple(old) != new and not (then == now and "uncopied" in (old[0], new.kind)):
-                stayed = old[0] == new.kind == "folder"  # its time tells only of its children
+                stayed = old[0] == new.kind == "folder"  # its time changes with its children
                 late = until and now and not stayed and int(now.split()[2]) / 1e9 > until
                 yield os.path.join(record["root"], path), old, _LATER if late else new
 
@@ -110,7 +110,7 @@ class Snapshots:
                 yield from (part.as_posix() for part in (inner, *inner.parents[:-1]))
 
     def _scan(self, paths: list[str] | None, uncopied: Container[str] = ()) -> _Scan:
-        """A file whose origin is in `uncopied` stays so, as it may be a secret that was moved."""
+        """Copy the files, except those that match `uncopied`: they may be moved secrets."""
         if self._pruned != (pruned := _load("pruned", "mark")):
             self._known, self._pruned = {}, pruned
         root = self._workspace.root
@@ -131,23 +131,23 @@ class Snapshots:
             if closed or self._known.get(path, ("",))[0] == now:
                 found[path] = (now, _CLOSED) if closed else self._known[path]
                 continue
-            limit = -1 if _origin(now) in uncopied else min(budget[ignored], MAX_FILE_BYTES)
-            entry, raw = examine(real, status, limit)
+            limit = -1 if _size_and_mtime(now) in uncopied else min(budget[ignored], MAX_FILE_BYTES)
+            entry, raw = _examine(real, status, limit)
             found[path] = now, entry
             if raw is not None:
                 budget[ignored] -= max(len(raw), _LEAST_COST)
                 batch.append(raw)
                 if (size := size + len(raw)) > MAX_FILE_BYTES:
-                    batch, size, stored = [], 0, blobs().put(batch) and stored
+                    batch, size, stored = [], 0, _put_blobs(batch) and stored
             # A file written within one tick of its clock could change again and keep its stamp.
             if paths is None and (raw is None or status.st_ctime < recent):
                 self._known[path] = found[path]
-        if not (blobs().put(batch) and stored):
+        if not (_put_blobs(batch) and stored):
             self._known = {}
         return found
 
 
-def examine(real: str | Path, status: os.stat_result, limit: int) -> tuple[Entry, bytes | None]:
+def _examine(real: str | Path, status: os.stat_result, limit: int) -> tuple[Entry, bytes | None]:
     """What is at a path, and its bytes if they may be copied."""
     mode = stat.S_IMODE(status.st_mode)
     with contextlib.suppress(OSError):
@@ -180,29 +180,29 @@ def forget(keys: Iterable[str]) -> None:
     entries = [entry for _, *both in changes for entry in both]
     for record in filter(None, (json.loads(p.read_bytes()) for p in _folder().glob("*.open"))):
         entries += [entry for _, entry in record["before"].values()]
-    blobs().keep_only({content for kind, _, content in entries if kind == "file"})
+    _prune_blobs({content for kind, _, content in entries if kind == "file"})
 
 
 def _changes(key: str) -> list[Any]:
-    """After a crash, what changed later than the call's last sign of life is not its work."""
+    """Load a call's changes. After a crash, those later than its last heartbeat are not its own."""
     done: list[Any] = _load(key, "json") or []
     if record := _load(key, "open"):
         hidden = [entry if pattern else Path(entry) for pattern, entry in record["hidden"]]
-        until = _file(key, "open").stat().st_mtime + 2 * _PULSE
+        until = _file(key, "open").stat().st_mtime + 2 * _HEARTBEAT
         with contextlib.suppress(ConfigError):  # the workspace has gone
             done += Snapshots(Workspace(record["root"], hidden))._compare(record, until)
     return done
 
 
-def _origin(stamp: str) -> str:
-    """The size and time of writing, which a move keeps."""
+def _size_and_mtime(stamp: str) -> str:
+    """Return the part of a stamp that stays the same when a file is moved."""
     return stamp.rpartition(" ")[0]
 
 
-async def _show_life(path: Path) -> None:
+async def _heartbeat(path: Path) -> None:
     with contextlib.suppress(OSError):
         while True:
-            await asyncio.sleep(_PULSE)
+            await asyncio.sleep(_HEARTBEAT)
             os.utime(path)
 
 
@@ -224,7 +224,7 @@ def _load(key: str, ending: str) -> Any:
 
 
 class Restoration:
-    """A plan. Making one changes nothing."""
+    """A plan to undo changes. Nothing is touched until `apply`."""
 
     def __init__(self, changes: Iterable[Change]) -> None:
         self.steps: dict[Path, tuple[Entry, Entry]] = {}  # what is there, and what should be
@@ -236,7 +236,7 @@ class Restoration:
         for path, history in sorted(histories.items()):
             self._plan(path, history)
         files = {e for step in self.steps.values() for e in step if e.kind == "file"}
-        self._copies = blobs().get(entry.content for entry in files)
+        self._copies = _get_blobs(entry.content for entry in files)
         for path, (now, goal) in reversed(list(self.steps.items())):
             if any(e.kind == "file" and e.content not in self._copies for e in (now, goal)):
                 self.lost[path] = "there is no copy (copies need git to be installed)"
@@ -246,7 +246,7 @@ class Restoration:
                 del self.steps[path]
 
     def _plan(self, path: Path, history: list[Change]) -> None:
-        goal = now = _look(path)
+        goal = now = _entry_at(path)
         for _, before, after in reversed(history):
             if goal == history[0].before and goal != after:
                 break  # already undone
@@ -268,7 +268,8 @@ class Restoration:
         parts = []
         for path, (now, goal) in self.steps.items():
             if "file" in (now.kind, goal.kind) and now.content != goal.content:
-                parts.append(diff(str(path), *(self._copies.get(e.content) for e in (now, goal))))
+                old, new = self._copies.get(now.content), self._copies.get(goal.content)
+                parts.append(diff(str(path), old, new))
             else:
                 parts.append(f"{path}: {_describe(now)} becomes {_describe(goal)}\n")
         return "".join(parts)
@@ -297,7 +298,7 @@ class Restoration:
 
 
 def _unlock(path: Path, now: Entry, goal: Entry) -> None:
-    if _look(path) != now:
+    if _entry_at(path) != now:
         raise OSError("it changed during the rewind")
     if now.kind == "folder" and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
         path.chmod(now.mode | 0o700)
@@ -315,10 +316,10 @@ def _lock(path: Path, now: Entry, goal: Entry) -> None:
         path.chmod(goal.mode)
 
 
-def _look(path: Path) -> Entry:
+def _entry_at(path: Path) -> Entry:
     if _behind_link(path) or not os.path.lexists(path):
         return ABSENT
-    return examine(path, path.lstat(), MAX_FILE_BYTES)[0]
+    return _examine(path, path.lstat(), MAX_FILE_BYTES)[0]
 
 
 def _behind_link(path: Path) -> bool:
@@ -334,56 +335,53 @@ def name_of(raw: bytes) -> str:
     return hashlib.sha1(b"blob %d\0%b" % (len(raw), raw), usedforsecurity=False).hexdigest()
 
 
-class Blobs:
-    """Where git is missing or fails, nothing is stored, and `get` finds nothing."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def put(self, contents: list[bytes]) -> bool:
-        if contents and not (self._folder / "objects").exists():
-            self._git("init", "--bare", "--template=")
-        stream = b"".join(b"blob\ndata %d\n%b\n" % (len(raw), raw) for raw in contents)
-        return not contents or self._git("fast-import", "--quiet", feed=stream) is not None
-
-    def get(self, names: Iterable[str]) -> dict[str, bytes]:
-        reply = self._git("cat-file", "--batch", feed=_lines(names)) or b""
-        found, position = {}, 0
-        while (end := reply.find(b"\n", position)) > 0:
-            name, *_, size = reply[position:end].decode().split()
-            position = end + 1
-            if size.isdecimal():
-                found[name] = reply[position : position + int(size)]
-                position += int(size) + 1
-        return found
-
-    def keep_only(self, names: Iterable[str]) -> None:
-        known = self._git("cat-file", "--batch-check=%(objectname)", feed=_lines(names))
-        if known is None:
-            return
-        present = _lines(line for line in known.decode().splitlines() if " " not in line)
-        if pack := self._git("pack-objects", "-q", "objects/pack/pack", feed=present):
-            for path in self._folder.glob("objects/*/*"):
-                if pack.decode().strip() not in path.name:
-                    path.chmod(0o600)  # Windows deletes no read-only file
-                    path.unlink()
-
-    def _git(self, *arguments: str, feed: bytes = b"") -> bytes | None:
-        env = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}
-        env |= {"GIT_DIR": ".", "GIT_CONFIG_NOSYSTEM": "1", "GIT_DEFAULT_HASH": "sha1"}
-        # A relative answer would be a program in the current folder, which the model can write.
-        if os.path.isabs(git := shutil.which("git") or ""):
-            with contextlib.suppress(OSError, subprocess.CalledProcessError):
-                self._folder.mkdir(exist_ok=True)
-                command = [git, "-c", "core.compression=1", *arguments]
-                return subprocess.run(
-                    command, input=feed, cwd=self._folder, env=env, capture_output=True, check=True
-                ).stdout
-        return None
+def _put_blobs(contents: list[bytes]) -> bool:
+    if contents and not (_store() / "objects").exists():
+        _git("init", "--bare", "--template=")
+    stream = b"".join(b"blob\ndata %d\n%b\n" % (len(raw), raw) for raw in contents)
+    return not contents or _git("fast-import", "--quiet", feed=stream) is not None
 
 
-def blobs() -> Blobs:
-    return Blobs(_folder() / "git")
+def _get_blobs(names: Iterable[str]) -> dict[str, bytes]:
+    reply = _git("cat-file", "--batch", feed=_lines(names)) or b""
+    found, position = {}, 0
+    while (end := reply.find(b"\n", position)) > 0:
+        name, *_, size = reply[position:end].decode().split()
+        position = end + 1
+        if size.isdecimal():
+            found[name] = reply[position : position + int(size)]
+            position += int(size) + 1
+    return found
+
+
+def _prune_blobs(names: Iterable[str]) -> None:
+    known = _git("cat-file", "--batch-check=%(objectname)", feed=_lines(names))
+    if known is None:
+        return
+    present = _lines(line for line in known.decode().splitlines() if " " not in line)
+    if pack := _git("pack-objects", "-q", "objects/pack/pack", feed=present):
+        for path in _store().glob("objects/*/*"):
+            if pack.decode().strip() not in path.name:
+                path.chmod(0o600)  # Windows deletes no read-only file
+                path.unlink()
+
+
+def _git(*arguments: str, feed: bytes = b"") -> bytes | None:
+    env = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}
+    env |= {"GIT_DIR": ".", "GIT_CONFIG_NOSYSTEM": "1", "GIT_DEFAULT_HASH": "sha1"}
+    # A relative answer would be a program in the current folder, which the model can write.
+    if os.path.isabs(git := shutil.which("git") or ""):
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            _store().mkdir(exist_ok=True)
+            command = [git, "-c", "core.compression=1", *arguments]
+            return subprocess.run(
+                command, input=feed, cwd=_store(), env=env, capture_output=True, check=True
+            ).stdout
+    return None
+
+
+def _store() -> Path:
+    return _folder() / "git"
 
 
 def _lines(names: Iterable[str]) -> bytes:

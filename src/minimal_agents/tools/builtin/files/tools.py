@@ -1,23 +1,23 @@
-"""Reading, listing and searching a workspace."""
+"""The tools that read, list, search, write and edit a workspace's files."""
 
 import contextlib
 import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
+from ....decoding import Decoded
 from ....threads import in_thread
 from ...base import Tool
 from ...function import FunctionTool
-from .disk import MAX_FILE_BYTES, as_text, read_bytes, replace_file
-from .edits import diff, edited
+from .disk import MAX_FILE_BYTES, as_text, diff, edited, read_bytes, replace_file
 from .snapshots import Snapshots, changes_of, name_of
-from .workspace import Patterns, Workspace
+from .workspace import Paths, Patterns, Workspace
 
 _PAGE = 8_000
 _MAX_ENTRIES = 200
@@ -54,7 +54,7 @@ _SEARCH = ToolExample(
 )
 
 _MAX_LOGGED_DIFF = 20_000
-# Neither follows a read, or a small model would take to writing whenever it has read.
+# Neither example starts with a read, or a small model would learn to write after every read.
 _WRITE = ToolExample(
     {"path": "kite.txt", "content": "Buy string.\n"},
     task='Save "Buy string." as kite.txt.',
@@ -69,23 +69,18 @@ _EDIT = ToolExample(
 )
 
 
-def file_tools(
-    workspace: str | Path,
-    *,
-    hidden: Sequence[str | Path] = (),
-    read_only: Sequence[str | Path] = (),
-) -> list[Tool]:
-    """`read_file`, `list_files`, `search`, `write_file` and `edit_file`.
+def file_tools(workspace: str | Path, *, hidden: Paths = (), read_only: Paths = ()) -> list[Tool]:
+    """Make `read_file`, `list_files`, `search`, `write_file` and `edit_file` for a folder.
 
     `hidden` adds paths or .gitignore patterns that no tool sees, and `read_only` adds paths.
     """
     place = Workspace(workspace, hidden, read_only)
     files = _Files(place)
     return [
-        FileTool(place, files.read_file, risk="read", examples=[_READ, _READ_TABLE]),
-        FileTool(place, files.list_files, risk="read", examples=[_LIST]),
-        FileTool(place, files.search, risk="read", examples=[_SEARCH]),
-        *writers(place),
+        _FileTool(place, files.read_file, risk="read", examples=[_READ, _READ_TABLE]),
+        _FileTool(place, files.list_files, risk="read", examples=[_LIST]),
+        _FileTool(place, files.search, risk="read", examples=[_SEARCH]),
+        *_writers(place),
     ]
 
 
@@ -94,16 +89,21 @@ class _Files:
         self._workspace = workspace
 
     def read_file(
-        self, context: ToolContext, path: str, start_line: int = 1, end_line: int = -1
+        self,
+        context: ToolContext,
+        path: str,
+        start_line: int = 1,
+        end_line: int = -1,
+        encoding: str = "",
     ) -> ToolResponse:
         """Read a text file."""
         real = self._workspace.find(path)
         raw = read_bytes(real, path)
-        text, _ = as_text(raw, path)
-        remember(context, real, raw)
-        if not text:
+        decoded = as_text(raw, path, encoding)
+        _remember(context, real, raw)
+        if not decoded.text:
             return ToolResponse.success("[The file is empty]")
-        lines = text.removesuffix("\n").split("\n")
+        lines = decoded.text.removesuffix("\n").split("\n")
         first = start_line or 1
         first = first if first > 0 else max(1, len(lines) + first + 1)
         last = min(end_line, len(lines)) if end_line > 0 else len(lines)
@@ -117,7 +117,7 @@ class _Files:
         if (first, end) != (1, len(lines)):
             onward = f". Next: start_line={end + 1}" if end < len(lines) else ""
             page += f"\n[Lines {first}-{end} of {len(lines)}{onward}]"
-        return ToolResponse.success(page)
+        return ToolResponse.success(page + decoded.notice)
 
     def list_files(self, path: str = "") -> ToolResponse:
         """List files. path: "." for the workspace, or a subfolder or glob."""
@@ -129,14 +129,15 @@ class _Files:
             lines.append("[There are more. Give a folder or glob as path]")
         return ToolResponse.success("\n".join(lines) or "No files.")
 
-    def search(self, pattern: str, path: str = "") -> ToolResponse:
+    def search(self, pattern: str, path: str = "", encoding: str = "") -> ToolResponse:
         """Find lines in files by text or regex."""
+        as_text(b"", path, encoding)  # a wrong name must fail here, or every file would be skipped
         deadline = time.monotonic() + _SEARCH_SECONDS
         matchers = _compile(pattern.replace("\xa0", " "))
-        lines, notes, skipped = list[str](), [], []
+        lines, footer, skipped = list[str](), [], []
         for entry in self._select(path):
             if time.monotonic() > deadline:
-                notes.append(f"[Out of time at {entry}. Give a folder or glob as path]")
+                footer.append(f"[Out of time at {entry}. Give a folder or glob as path]")
                 break
             if entry.endswith("/"):
                 continue
@@ -145,20 +146,22 @@ class _Files:
                 real = str(self._workspace.resolve(entry)) if os.path.islink(real) else real
                 if os.path.getsize(real) > MAX_FILE_BYTES:
                     skipped.append(entry)
-                text, _ = as_text(read_bytes(real, entry), entry)
+                decoded = as_text(read_bytes(real, entry), entry, encoding)
             except ToolError:
                 continue
             except OSError:
                 skipped.append(entry)
                 continue
-            lines += _matches(matchers, text, entry)
+            lines += (found := _matches(matchers, decoded.text, entry))
+            if found and decoded.notice:
+                footer.append(f"[Encoding of {entry}: {decoded.encoding}]")
             if len(lines) > _MAX_MATCHES:
-                notes.append("[There are more. Narrow the pattern or path]")
+                footer.append("[There are more. Narrow the pattern or path]")
                 break
         if skipped:
             names = ", ".join(skipped[:5])
-            notes.append(f"[{len(skipped)} too large or unreadable, so not searched: {names}]")
-        return ToolResponse.success("\n".join((lines[:_MAX_MATCHES] or ["No matches."]) + notes))
+            footer.append(f"[{len(skipped)} too large or unreadable, so not searched: {names}]")
+        return ToolResponse.success("\n".join((lines[:_MAX_MATCHES] or ["No matches."]) + footer))
 
     def _select(self, path: str) -> Iterator[str]:
         """The entries that a file, a folder or a glob stands for."""
@@ -215,8 +218,8 @@ def _matches(matchers: list[Any], text: str, entry: str) -> list[str]:
     return [found[number] for number in sorted(found)]
 
 
-class FileTool(FunctionTool[..., Any]):
-    """Rules see its `path` in one spelling, however the model wrote it."""
+class _FileTool(FunctionTool[..., Any]):
+    """A file tool whose `path` is normalized before permission rules match it."""
 
     zone = "files"
 
@@ -226,26 +229,29 @@ class FileTool(FunctionTool[..., Any]):
 
     def meaning_of(self, arguments: dict[str, Any]) -> Any:
         meaning = super().meaning_of(arguments)
+        if meaning.get("encoding") == "":  # stored logs identify a call by a hash that lacks it
+            del meaning["encoding"]
         with contextlib.suppress(ToolError):  # the call itself will refuse
             meaning["path"] = self._workspace.relative(self._workspace.resolve(meaning["path"]))
         return meaning
 
 
-def remember(context: ToolContext, real: Path, raw: bytes | None) -> None:
+def _remember(context: ToolContext, real: Path, raw: bytes | None) -> None:
     """Note the version of a file that the model, or a person asked to approve, has seen."""
     context.note(f"file:{real}", _version(raw))
 
 
-class _Writer(FileTool):
+class _Writer(_FileTool):
     risk = "write"
 
     def __init__(self, workspace: Workspace, func: Callable[..., Any], example: ToolExample):
-        super().__init__(workspace, func, examples=[example], reconcile=self._happened)
+        super().__init__(workspace, func, examples=[example], reconcile=self._reconcile)
 
     def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
-        real, before, after = self._plan(self._prepare(arguments), context)
-        remember(context, real, before)
-        return diff(self._workspace.relative(real), before, after)
+        real, before = self._read(values := self._prepare(arguments), context)
+        after, decoded = _apply(before, values)
+        _remember(context, real, before)
+        return diff(self._workspace.relative(real), before, after, decoded.encoding)
 
     async def change(self, context: ToolContext, **values: str) -> ToolResponse:
         key = context.idempotency_key if context.session else ""  # only a session can rewind
@@ -253,14 +259,14 @@ class _Writer(FileTool):
             return await in_thread(self._write, values, context)
 
     def _write(self, values: dict[str, str], context: ToolContext) -> ToolResponse:
-        real, before, after = self._plan(values, context)
+        real, before = self._read(values, context)
+        after, decoded = _apply(before, values)
         if before != after:
             replace_file(real, after)
-        return self._report(context, real, before, after)
+        return self._report(context, real, before, after, decoded)
 
-    def _plan(
-        self, values: dict[str, str], context: ToolContext
-    ) -> tuple[Path, bytes | None, bytes]:
+    def _read(self, values: dict[str, str], context: ToolContext) -> tuple[Path, bytes | None]:
+        """Return the file's location and bytes (None for a new file), if it may be written."""
         path = values["path"]
         real = self._workspace.writable(path)
         if "old" in values:
@@ -269,7 +275,7 @@ class _Writer(FileTool):
             if path.endswith("/") or any(os.path.isfile(folder) for folder in real.parents):
                 message = f"{path} names a folder, or lies under a file."
                 raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-            return real, None, _result(None, values)
+            return real, None
         before = read_bytes(real, path)
         if not os.access(real, os.W_OK):
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, f"{path} is marked read-only.")
@@ -277,54 +283,58 @@ class _Writer(FileTool):
             message = f"{path} has changed since it was last read. Nothing was written."
             advice = "Call read_file on it, then try again."
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
-        return real, before, _result(before, values)
+        return real, before
 
-    def _happened(self, context: ToolContext, **values: str) -> ToolResponse | None:
+    def _reconcile(self, context: ToolContext, **values: str) -> ToolResponse | None:
         real = self._workspace.writable(values["path"])
         changes = [c for c in changes_of(context.idempotency_key) or () if c.path == real]
         if not changes:
             return None
         before, now = changes[0].before.read(), read_bytes(real, values["path"])
-        if now != _result(before, values):
+        after, decoded = _apply(before, values)
+        if now != after:
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, "Something else has changed the file.")
-        return self._report(context, real, before, now)
+        return self._report(context, real, before, after, decoded)
 
     def _report(
-        self, context: ToolContext, real: Path, before: bytes | None, after: bytes
+        self, context: ToolContext, real: Path, before: bytes | None, after: bytes, decoded: Decoded
     ) -> ToolResponse:
         path = self._workspace.relative(real)
-        remember(context, real, after)
+        _remember(context, real, after)
         if before == after:
             return ToolResponse.success(f"{path} already has that text.")
-        whole = diff(path, before, after)
+        whole = diff(path, before, after, decoded.encoding)
         context.note("diff", whole[:_MAX_LOGGED_DIFF] + "[Cut]" * (len(whole) > _MAX_LOGGED_DIFF))
-        return ToolResponse.success(f"{'Created' if before is None else 'Changed'} {path}.")
+        verb = "Created" if before is None else "Changed"
+        return ToolResponse.success(f"{verb} {path}.{decoded.notice}")
 
 
-def writers(workspace: Workspace) -> list[FileTool]:
-    async def write_file(path: str, content: str, context: ToolContext) -> ToolResponse:
+def _writers(workspace: Workspace) -> list[_FileTool]:
+    async def write_file(
+        path: str, content: str, context: ToolContext, encoding: str = ""
+    ) -> ToolResponse:
         """Create a file, or replace all of it."""
-        return await write.change(context, path=path, content=content)
+        return await write.change(context, path=path, content=content, encoding=encoding)
 
-    async def edit_file(path: str, old: str, new: str, context: ToolContext) -> ToolResponse:
+    async def edit_file(
+        path: str, old: str, new: str, context: ToolContext, encoding: str = ""
+    ) -> ToolResponse:
         """Replace the exact text old with new in a file."""
-        return await edit.change(context, path=path, old=old, new=new)
+        return await edit.change(context, path=path, old=old, new=new, encoding=encoding)
 
-    write, edit = (
-        _Writer(workspace, write_file, _WRITE),
-        _Writer(workspace, edit_file, _EDIT),
-    )
+    write, edit = _Writer(workspace, write_file, _WRITE), _Writer(workspace, edit_file, _EDIT)
     return [write, edit]
 
 
-def _result(before: bytes | None, values: dict[str, str]) -> bytes:
-    _, encoding = as_text(before or b"", values["path"])
+def _apply(before: bytes | None, values: dict[str, str]) -> tuple[bytes, Decoded]:
+    """Return the file's bytes after this call, and how its old bytes were decoded."""
+    decoded = as_text(before or b"", values["path"], values.get("encoding", ""))
     new = values["new"] if "old" in values else values["content"]
-    after = edited(before or b"", encoding, values.get("old"), new)
+    after = edited(before or b"", decoded.encoding, values.get("old"), new)
     if len(after) > MAX_FILE_BYTES:
         message = f"The file would be over the limit of {MAX_FILE_BYTES // 2**20} MiB."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-    return after
+    return after, decoded
 
 
 def _version(raw: bytes | None) -> str:

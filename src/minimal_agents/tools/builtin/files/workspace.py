@@ -1,4 +1,4 @@
-"""The one folder that file tools may see, less its secrets."""
+"""The folder that tools may use: what is inside it, hidden, read-only or ignored by git."""
 
 import contextlib
 import difflib
@@ -17,6 +17,8 @@ from ....contracts.tools import ToolError, ToolErrorCode
 from ....paths import home
 from .disk import as_text, contents, hidden_error, holds_key, read_bytes, stamp
 
+Paths = Sequence[str | Path]
+
 SECRETS = (
     ".env .env.* *.env .envrc !.env.example !.env.sample !.env.template "
     "id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem !cacert.pem *.key *.p12 *.pfx *.ppk *.jks "
@@ -30,12 +32,7 @@ _INSTALLED = re.compile(r"(?:^|/)(?:site-packages|node_modules)/")
 class Workspace:
     """Paths given out are relative, with forward slashes, and a folder's ends in one."""
 
-    def __init__(
-        self,
-        root: str | Path,
-        hidden: Sequence[str | Path] = (),
-        read_only: Sequence[str | Path] = (),
-    ) -> None:
+    def __init__(self, root: str | Path, hidden: Paths = (), read_only: Paths = ()) -> None:
         self.root = Path(os.path.realpath(os.path.expanduser(root)))
         if not self.root.is_dir():
             raise ConfigError(f"The workspace {root} is not a folder. Name one that exists.")
@@ -83,9 +80,9 @@ class Workspace:
         real = self.resolve(path)
         # Windows drops a name's last dots and spaces, and reads what follows a colon as a stream.
         names = (part.partition(":")[0].rstrip(". ") for part in self.relative(real).split("/"))
-        folded = Path(str(real).lower())
+        lowered = Path(str(real).lower())
         if any(name.lower() == ".git" for name in names) or any(
-            folded.is_relative_to(str(entry).lower()) for entry in self.read_only
+            lowered.is_relative_to(str(entry).lower()) for entry in self.read_only
         ):
             message, advice = f"{path} is read-only.", "Leave it, or ask the user to change it."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
@@ -153,7 +150,7 @@ class Workspace:
         Shallowest first. Links to folders are not entered.
         """
         start = "" if folder == self.root else f"{self.relative(folder)}/"
-        waiting = deque([(start, inherited(folder, self.root), False)])
+        waiting = deque([(start, _inherited_ignores(folder, self.root), False)])
         while waiting:
             prefix, ignores, within_ignored = waiting.popleft()
             try:
@@ -225,40 +222,40 @@ class Patterns:
         self._ending = re.compile("|".join(endings))
 
     def verdict(self, path: str) -> bool | None:
-        """Whether the last part of a path is matched, or None if no line speaks of it."""
-        # One look at the name spares most entries the rule-by-rule check.
+        """Whether the last part of a path is matched, or None if no pattern applies."""
+        # Most entries fail this quick test of the name, and skip the slow check of each rule.
         if not self._ending.match(path.rstrip("/").rpartition("/")[2]):
             return None
         return self._spec.check_file(path).include
 
 
-class Ignores(NamedTuple):
-    """The .gitignore files that speak for one folder, nearest first, with the way down to it."""
+class _Ignores(NamedTuple):
+    """The .gitignore files that apply to a folder, nearest first, each with the relative path."""
 
     files: tuple[tuple[str, Patterns], ...] = ()
 
     def match(self, name: str) -> bool:
-        verdicts = (patterns.verdict(way + name) for way, patterns in self.files)
+        verdicts = (patterns.verdict(prefix + name) for prefix, patterns in self.files)
         return next((verdict for verdict in verdicts if verdict is not None), False)
 
-    def adding(self, file: Path) -> "Ignores":
+    def adding(self, file: Path) -> "_Ignores":
         try:
             text, _ = as_text(read_bytes(file, file.name), file.name)
         except (OSError, ToolError):
             return self
-        return Ignores((("", Patterns(text.split("\n"))), *self.files))
+        return _Ignores((("", Patterns(text.split("\n"))), *self.files))
 
-    def down(self, name: str) -> "Ignores":
-        return Ignores(tuple((way + name, patterns) for way, patterns in self.files))
+    def down(self, name: str) -> "_Ignores":
+        return _Ignores(tuple((prefix + name, patterns) for prefix, patterns in self.files))
 
 
-def inherited(folder: Path, root: Path) -> Ignores:
+def _inherited_ignores(folder: Path, root: Path) -> _Ignores:
     """What a folder inherits, from the top of the repository that holds the workspace."""
     place = next((p for p in (root, *root.parents) if os.path.lexists(p / ".git")), root)
-    ignores = Ignores()
+    ignores = _Ignores()
     for part in folder.relative_to(place).parts:
         ignores, place = ignores.adding(place / ".gitignore"), place / part
         # A workspace that the repository ignores is no part of it, and would look empty.
         foreign = root.is_relative_to(place) and ignores.match(f"{part}/")
-        ignores = Ignores() if foreign else ignores.down(f"{part}/")
+        ignores = _Ignores() if foreign else ignores.down(f"{part}/")
     return ignores

@@ -1,4 +1,4 @@
-"""Shell commands in the workspace."""
+"""Runs a shell command in the workspace, and leaves no process running afterwards."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
+from ....decoding import Decoded
 from ....threads import in_thread
 from ...base import Tool
 from ...schema import Schema
@@ -52,7 +53,7 @@ def command_tool(
     network: bool = False,
     sandbox: bool = True,
 ) -> Tool:
-    """`run_command`. Where no sandbox can be had it asks each time, unless `sandbox` is false."""
+    """Make `run_command`. If no sandbox is available, each call asks, unless `sandbox` is false."""
     folder = Workspace(workspace, hidden, read_only)
     return _CommandTool(folder, Sandbox(folder, network, visible) if sandbox else None, network)
 
@@ -102,14 +103,14 @@ class _CommandTool(Tool):
         # Escaped, or a control character could make a terminal show another command.
         command = _command(self._prepare(arguments))
         shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in command)
-        context.note(_promise(command), self._confined)
+        context.note(_sandbox_note_key(command), self._confined)
         if self._sandbox and (obstacle := self._sandbox.obstacle):
             return f"$ {shown}\nNo sandbox: {obstacle}. Your files and network are open to it."
         return f"$ {shown}"
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
         command, seconds = _command(values), values.get("timeout") or _DEFAULT_SECONDS
-        if self._sandbox and not self._confined and context.noted(_promise(command)):
+        if self._sandbox and not self._confined and context.noted(_sandbox_note_key(command)):
             message = "It was approved to run in the sandbox, and now there is none. Nothing ran."
             advice = "Call it again, and the user will be asked."
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
@@ -117,7 +118,7 @@ class _CommandTool(Tool):
             with contextlib.ExitStack() as cleanup:
                 prefix = await in_thread(self._confinement, cleanup)
                 environment = self._environment() | ({"TMPDIR": "/tmp"} if prefix else {})
-                code, output = await run_shell(prefix, command, self._root, environment, seconds)
+                code, output = await _run_shell(prefix, command, self._root, environment, seconds)
         if code is None:
             message = f"Stopped after {seconds:g} seconds. Output so far:\n{output}"
             advice = "Run less at once, or give a larger timeout."
@@ -135,8 +136,8 @@ class _CommandTool(Tool):
         return kept | _UNATTENDED | {"PATH": os.pathsep.join(map(str, folders))}
 
 
-def _promise(command: str) -> str:
-    """The note that says whether the person who was asked could count on a sandbox."""
+def _sandbox_note_key(command: str) -> str:
+    """Name the note that records whether the approval of this command promised a sandbox."""
     return f"sandboxed:{name_of(command.encode(errors='replace'))[:16]}"
 
 
@@ -151,17 +152,17 @@ def _command(values: dict[str, Any]) -> str:
 
 
 class _Capture(asyncio.SubprocessProtocol):
-    """Tells the shell's exit from the pipe's end, which a background child can put off."""
+    """Collects output. A background child can hold the pipe open after the shell has exited."""
 
     def __init__(self) -> None:
         self.head, self.tail, self.size = bytearray(), bytearray(), 0
         self.exited, self.drained = asyncio.Event(), asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        room = KEPT_BYTES - len(self.head)
+        free = KEPT_BYTES - len(self.head)
         self.size += len(data)
-        self.head += data[:room]
-        self.tail += data[room:]
+        self.head += data[:free]
+        self.tail += data[free:]
         del self.tail[:-KEPT_BYTES]
 
     def process_exited(self) -> None:
@@ -178,18 +179,18 @@ class _Capture(asyncio.SubprocessProtocol):
 
 
 def decode_output(raw: bytes, code_page: str) -> str:
-    """Line by line, because in one command git writes UTF-8 and its neighbour the code page."""
+    """Decode each line as UTF-8 or in the system's code page, since one command can write both."""
+    lines, notice = [], ""
+    for line in raw.splitlines(keepends=True):
+        try:
+            lines.append(line.decode())
+        except UnicodeError:
+            lines.append(line.decode(code_page, "replace"))
+            notice = Decoded("", code_page.lower()).notice
+    return "".join(lines).replace("\r\n", "\n") + notice
 
-    def decode(line: bytes) -> str:
-        for encoding in ("utf-8", code_page):
-            with contextlib.suppress(UnicodeError):
-                return line.decode(encoding)
-        return line.decode(errors="replace")
 
-    return "".join(map(decode, raw.splitlines(keepends=True))).replace("\r\n", "\n")
-
-
-async def run_shell(
+async def _run_shell(
     prefix: list[str], command: str, folder: Path, environment: dict[str, str], seconds: float
 ) -> tuple[int | None, str]:
     """The exit code, or None if time ran out, and both output streams as one text."""

@@ -62,8 +62,8 @@ class Sandbox:
             done = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
         except (OSError, subprocess.TimeoutExpired) as error:
             return f"bubblewrap cannot start ({error})"
-        complaint = done.stderr.decode(errors="replace").strip()
-        return f"bubblewrap cannot start ({complaint})" if done.returncode else ""
+        stderr = done.stderr.decode(errors="replace").strip()
+        return f"bubblewrap cannot start ({stderr})" if done.returncode else ""
 
     @cached_property
     def _program(self) -> str:
@@ -72,7 +72,8 @@ class Sandbox:
 
     @cached_property
     def _toolchains(self) -> tuple[set[Path], set[Path]]:
-        return self._locate([*_system_paths(), *_installed_programs(self._root)])
+        system = [*_matches(Path("/"), _SYSTEM), *_matches(Path("/etc"), _ETC)]
+        return self._locate([*system, *_installed_programs(self._root)])
 
     def _locate(self, wanted: Iterable[Path]) -> tuple[set[Path], set[Path]]:
         """Real paths, so that a mask has one place to cover, and the links that lead to them."""
@@ -86,10 +87,10 @@ class Sandbox:
         return _outermost(p for p in places if not p.is_relative_to(self._root)), links
 
     def prepare(self, cleanup: contextlib.ExitStack) -> list[str]:
-        """What goes before one command. Close `cleanup` when the command has ended."""
+        """Return the arguments to put before one command. Close `cleanup` when it has ended."""
         root, home, state = self._root, real(Path.home()), paths.home()
         state.mkdir(parents=True, exist_ok=True)
-        stand_ins = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", "masks-", state)))
+        mask_files = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", "masks-", state)))
         secrets, read_only = self._workspace.protected()
         secrets += [p for git in read_only if git.name == ".git" for p in _submodule_configs(git)]
         read_only += self._workspace.read_only  # which may not exist yet
@@ -97,7 +98,9 @@ class Sandbox:
         # A hidden folder around the workspace hides only the neighbours.
         around = {p for p in map(real, named) if p in root.parents}
         hidden = _outermost(p for p in map(real, named) if p not in around and os.path.exists(p))
-        places, links = self._locate([*_project_interpreter(root), *self._visible])
+        python = [p for folder in project_programs(root) for p in _python(folder / "python")]
+        outside = [p for p in python if not real(p).is_relative_to(root)]
+        places, links = self._locate([*outside, *self._visible])
         places = _outermost(p for p in places | self._toolchains[0] if not _under(p, hidden))
         locked = {
             p for p in map(real, read_only) if p.is_relative_to(root) and not _under(p, hidden)
@@ -123,8 +126,8 @@ class Sandbox:
         folders = {p for p in masks if p.is_dir()}
         mounts |= {p: ["--tmpfs"] for p in folders}
         for number, path in enumerate(masks - folders):
-            (stand_ins / str(number)).write_text(_stand_in(path), "utf-8")
-            mounts[path] = ["--ro-bind", stand_ins / str(number)]
+            (mask_files / str(number)).write_text(_mask_text(path), "utf-8")
+            mounts[path] = ["--ro-bind", mask_files / str(number)]
         if len(mounts) > _MAX_MOUNTS:
             message = f"The sandbox can protect {_MAX_MOUNTS} paths, and here are {len(mounts)}."
             advice = "Ask the user to hide whole folders instead of their files."
@@ -155,28 +158,28 @@ def _reserve(path: Path, cleanup: contextlib.ExitStack) -> None:
             folder.mkdir()
             cleanup.callback(_release, folder)
     if path.is_dir():
-        _lock(path, cleanup, alone=False)
+        _lock(path, cleanup, exclusive=False)
 
 
 def _release(folder: Path) -> None:
     with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-        _lock(folder, held, alone=True)  # removing it would unmount it for a command still running
+        _lock(folder, held, exclusive=True)  # a running command may still have it mounted
         folder.rmdir()
 
 
-def _lock(folder: Path, held: contextlib.ExitStack, *, alone: bool) -> None:
+def _lock(folder: Path, held: contextlib.ExitStack, *, exclusive: bool) -> None:
     import fcntl
 
     descriptor = os.open(folder, os.O_RDONLY)
     held.callback(os.close, descriptor)
-    fcntl.flock(descriptor, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
 
 
 def _submodule_configs(git: Path) -> list[Path]:
     return [path for path in git.glob("modules/**/config") if (path.parent / "objects").is_dir()]
 
 
-def _stand_in(path: Path) -> str:
+def _mask_text(path: Path) -> str:
     """Git needs a few settings to read a repository. Remotes and credentials stay behind."""
     if path.name != "config" or ".git" not in path.parts or not path.is_file():
         return _NOTICE
@@ -184,12 +187,8 @@ def _stand_in(path: Path) -> str:
     return _NOTICE + "".join(f"{line}]\n" if line[0] == "[" else f"{line}\n" for line in kept)
 
 
-def _system_paths() -> list[Path]:
-    return [*_matches(Path("/"), _SYSTEM), *_matches(Path("/etc"), _ETC)]
-
-
 def _installed_programs(root: Path) -> list[Path]:
-    """What the running interpreter and the programs on PATH are made of."""
+    """Find the folders that Python and the programs on PATH need, and nothing beside them."""
     found = [*_matches(Path.home(), _UNDER_HOME), *_python(Path(sys.executable))]
     folders = {Path(sys.executable).parent, *_search_path(root)}
     for folder in list(folders):
@@ -223,16 +222,6 @@ def _search_path(root: Path) -> list[Path]:
 
 def project_programs(root: Path) -> list[Path]:
     return _matches(root, ".venv/bin venv/bin .venv/Scripts venv/Scripts node_modules/.bin")
-
-
-def _project_interpreter(root: Path) -> list[Path]:
-    """The interpreter behind the workspace's virtual environment."""
-    return [
-        path
-        for folder in project_programs(root)
-        for path in _python(folder / "python")
-        if not real(path).is_relative_to(root)
-    ]
 
 
 def real(path: str | Path) -> Path:

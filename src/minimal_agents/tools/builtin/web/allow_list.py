@@ -51,7 +51,7 @@ class AllowList:
         return url
 
     def check_address(self, url: URL, found: str) -> None:
-        """Whoever owns a public name chooses its address, so listing it opens nothing private."""
+        """Refuse a private address behind a public name, since the name's owner chooses it."""
         host, address = (url.raw_host or "").rstrip("."), ip_address(found)
         special = address.is_multicast or address.is_reserved or address.is_link_local
         public = address.is_global and not special and not any(address in n for n in _NOT_PUBLIC)

@@ -6,13 +6,12 @@ import re
 import socket
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
-from html.parser import HTMLParser
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample
+from ....decoding import decode
 from ...base import Tool, ToolParameter
-from ..encoding import decode
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -27,11 +26,13 @@ _EXAMPLE = ToolExample(
     answer="It opens at nine.",
 )
 
+_MAX_DEPTH = 200  # the converter is recursive
+_MAX_ELEMENTS = 100_000
+_MAX_NUMBERED = 5_000  # the converter takes quadratic time on numbered lists and header rows
 _DECLARED = re.compile(rb"""(?i)<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=\s*["']?([\w-]+)""")
 # Pages that declare these mean their supersets, or (Latin-1) are a server's untouched default.
 _MEANT = {"gb2312": "gb18030", "gbk": "gb18030", "x-gbk": "gb18030", "iso-8859-1": ""}
-_UNSEEN = {"script", "style", "template", "svg", "nav"}
-_BLOCK = re.compile(r"p|div|br|hr|li|tr|d[dt]|h\d|pre|title|table|section|article|blockquote")
+_UNSEEN = ["script", "style", "template", "svg", "nav", "img", "video"]
 
 
 def fetch_tool(
@@ -41,7 +42,7 @@ def fetch_tool(
     seconds: float = 30.0,
     resolve: Resolve | None = None,
 ) -> Tool:
-    """`fetch_url` for these domains, addresses and networks. `resolve` replaces DNS."""
+    """Make `fetch_url` for the domains, addresses and networks given. `resolve` replaces DNS."""
     return _Fetch(allow, max_bytes, seconds, resolve or _system_resolve)
 
 
@@ -85,9 +86,8 @@ class _Fetch(Tool):
                         url = self._allow.check_url(reply.headers["Location"], url)
         except TimeoutError:
             message = f"{url.host} took over {self._seconds:g} seconds."
-            raise ToolError(
-                ToolErrorCode.TIMEOUT, message, suggestion="Try another page."
-            ) from None
+            advice = "Try another page."
+            raise ToolError(ToolErrorCode.TIMEOUT, message, suggestion=advice) from None
         except (ClientError, OSError, zlib.error) as error:
             raise _failure(f"{url} could not be read: {error}") from None
         raise _failure(f"The page redirects more than {_MAX_REDIRECTS} times.")
@@ -110,10 +110,7 @@ class _Fetch(Tool):
         if len(raw) > self._size:
             raise _failure(f"The page is over the limit of {self._size:,} bytes.")
         kind = reply.content_type
-        text = await asyncio.to_thread(page_text, raw, kind, reply.charset, str(reply.url))
-        if text is None or kind == "application/pdf":
-            raise _failure(f"The page is {kind}, not text.")
-        return text or "The page has no text. It may need JavaScript."
+        return await asyncio.to_thread(_page_text, raw, kind, reply.charset, str(reply.url))
 
 
 def _failure(message: str) -> ToolError:
@@ -149,54 +146,49 @@ def _pinned(addresses: Sequence[str]) -> "ClientSession":
     )
 
 
-def page_text(raw: bytes, kind: str, charset: str | None, url: str) -> str | None:
-    """None for binary data."""
-    if not (guess := decode(raw)):
-        return None
-    text, declared = guess[0], _DECLARED.search(raw[:4096])
-    for label in (charset or "", declared[1].decode() if declared else ""):
+def _page_text(raw: bytes, kind: str, charset: str | None, url: str) -> str:
+    """Decode a page, and convert it to Markdown if it is HTML."""
+    decoded, declared = decode(raw), _DECLARED.search(raw[:4096])
+    if decoded is None or kind == "application/pdf":
+        raise _failure(f"The page is {kind}, not text.")
+    # A declared charset outranks a guess, but not valid Unicode: declarations are often stale.
+    labels = [declared[1].decode() if declared else "", charset or ""]  # the last one wins
+    for label in () if decoded.encoding.startswith("utf") else labels:
         with contextlib.suppress(LookupError, ValueError):
-            if not guess[1].startswith("utf"):  # valid UTF-8 outranks a label
-                text = raw.decode(_MEANT.get(label.lower(), label))
-                break
-    if "html" not in kind and not re.match(r"(?i)\s*<(!doctype )?html", text):
-        return text
-    reader = _Reader(url)
-    reader.feed(text)
-    reader.close()
-    return "\n".join(line.rstrip() for line in "".join(reader.parts).split("\n") if line.strip())
+            stated = decode(raw, _MEANT.get(label.lower(), label) or decoded.encoding)
+            decoded = stated if stated and "\ufffd" not in stated.text else decoded
+    text = decoded.text
+    if "html" in kind or re.match(r"(?i)\s*<(!doctype )?html", text):
+        text = _markdown(text, url)
+    return text + decoded.notice if text else "The page has no text. It may need JavaScript."
 
 
-class _Reader(HTMLParser):
-    def __init__(self, url: str) -> None:
-        super().__init__()
-        self.parts = ["\n"]
-        self._url, self._link = url, ""
-        self._open = dict.fromkeys([*_UNSEEN, "pre"], 0)
+def _markdown(html: str, url: str) -> str:
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
 
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self._edge(tag, 1)
-        if tag in ("td", "th") and self.parts[-1] != "\n":
-            self.handle_data(" | ")
-        elif tag == "a" and (href := dict(attrs).get("href")) and not href.startswith("#"):
-            with contextlib.suppress(ValueError):
-                self._link = urljoin(self._url, href)
-
-    def handle_endtag(self, tag: str) -> None:
-        self._edge(tag, -1)
-        if tag == "a":
-            self.handle_data(f" ({self._link})" if self._link.startswith("http") else "")
-            self._link = ""
-
-    def handle_data(self, data: str) -> None:
-        if not self._open["pre"]:
-            data = re.sub(r"\s+", " ", data)
-            data = data.lstrip() if self.parts[-1][-1] in " \n" else data
-        if data and not any(self._open[tag] for tag in _UNSEEN):
-            self.parts.append(data)
-
-    def _edge(self, tag: str, step: int) -> None:
-        if tag in self._open:
-            self._open[tag] = max(0, self._open[tag] + step)
-        if _BLOCK.fullmatch(tag):
-            self.parts.append("\n")
+    # Python's own parser nests the cells and items whose end tags a page leaves out.
+    page = BeautifulSoup(f"<!doctype html>{html}", "lxml")
+    size, depths = 0, {id(page): 0}
+    for tag in page.find_all(True):
+        depths[id(tag)] = depths[id(tag.parent)] + 1
+        span = str(tag.get("colspan", ""))
+        size += max(1, min(1000, int(span))) if span.isdecimal() else 1
+    numbered = len(page.select("ol > li, thead > tr"))
+    for what, count, limit in (
+        ("levels of nesting", max(depths.values()), _MAX_DEPTH),
+        ("elements", size, _MAX_ELEMENTS),
+        ("numbered list items and header rows", numbered, _MAX_NUMBERED),
+    ):
+        if count > limit:
+            raise _failure(f"The page has {count:,} {what}, over the limit of {limit:,}.")
+    for tag in page.find_all(_UNSEEN):
+        tag.extract()
+    for link in page.find_all("a", href=True):
+        href = str(link.attrs.pop("href"))
+        with contextlib.suppress(ValueError):
+            if not href.startswith("#") and (target := urljoin(url, href)).startswith("http"):
+                link["href"] = target
+    options: dict[str, Any] = {"escape_asterisks": False, "escape_underscores": False}
+    options |= {"heading_style": "atx", "wrap": True, "wrap_width": None}  # a paragraph is one line
+    return str(MarkdownConverter(**options).convert_soup(page)).strip()
