@@ -6,6 +6,8 @@ from .contracts import events as ev
 from .contracts.errors import ConfigError
 from .contracts.model import Delta
 from .core import AgentBase
+from .core.agent_base import add_observer
+from .core.session import runner_of
 from .providers.connect import is_bare_name
 
 try:
@@ -19,7 +21,7 @@ __all__ = ["instrument"]
 def instrument(agent: AgentBase, tracer_provider: trace.TracerProvider | None = None) -> None:
     """Emit a span for each run, model call and tool call, to the given or the global provider."""
     tracer = trace.get_tracer("minimal_agents", tracer_provider=tracer_provider)
-    agent._observers.append(_Spans(tracer, agent).observe)
+    add_observer(agent, _Spans(tracer, agent).observe)
 
 
 class _Spans:
@@ -48,7 +50,7 @@ class _Spans:
             case ev.ModelFailed():
                 self._end(session, event, event.fault)
             case ev.ToolStarted():
-                call = self._agent.session(session)._log.state().run.steps[event.step].opened
+                call = runner_of(self._agent.session(session)).state().run.steps[event.step].opened
                 assert isinstance(call, ev.ToolProposed)
                 about = {"tool.name": call.tool, "tool.call.id": event.step}
                 self._begin(session, event, "execute_tool", call.tool, about)

@@ -22,6 +22,8 @@ def golden(name):
 def comparable(name, events):
     varying = ("seq", "time", "idempotency_key")
     text = re.sub(r"call_[0-9a-f]{16}", "call", msgspec.json.encode(events).decode())
+    if name in SIDE_BY_SIDE:  # of two equal calls, the one that finishes last gets the warning
+        text = re.sub(r',"warning":"[^"]*"', "", text)
     plain = [{k: v for k, v in e.items() if k not in varying} for e in msgspec.json.decode(text)]
     return sorted(plain, key=lambda event: event["step"]) if name in SIDE_BY_SIDE else plain
 

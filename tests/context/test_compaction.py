@@ -6,14 +6,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents import AgentConfig, HelloAgentsLLM, MinimalAgent, ScriptedLLMBackend, tool
+from minimal_agents import (
+    AgentConfig,
+    HelloAgentsLLM,
+    MinimalAgent,
+    ScriptedLLMBackend,
+    Session,
+    tool,
+)
 from minimal_agents.context.compaction import digest
 from minimal_agents.context.tokens import estimate
 from minimal_agents.core import Message
+from minimal_agents.stores.opening import open_store
 from minimal_agents.testing import crash_everywhere
+from tests.compatibility.scenarios import SCENARIOS
 from tests.support.model_server import ModelServer, error
 from tests.support.scripts import call, calls, of_type, scripted
-from tests.support.ways import OwnBlocking
+from tests.support.ways import OwnBlocking, bank
 
 TASK = "逐条检查记录, then give the serial of record 3."
 
@@ -219,3 +228,18 @@ def test_a_page_of_chinese_is_sized_to_a_small_window_and_not_cut_again():
     agent.run("Read the book.")
     shown = backend.calls[-1]["messages"][-1]["content"]
     assert f"Next page: offset={shown.count('字')}]" in shown
+
+
+@pytest.mark.parametrize("name", ["compaction", "blocking compaction"])
+async def test_a_run_that_is_reopened_at_every_call_makes_the_same_requests(name):
+    async def requests(reopen):
+        agent, store, sent = SCENARIOS[name](bank([])), open_store(None), []
+        complete = agent.llm.backend.complete
+        agent.llm.backend.complete = lambda m, tools=None: sent.append(m) or complete(m)
+        agent.config.ask = ["record"] if reopen else []
+        result = await Session(agent, "s", store).send("go")
+        while result.pending:
+            result = await Session(agent, "s", store).approve()
+        return sent
+
+    assert await requests(reopen=True) == await requests(reopen=False)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from minimal_agents import AgentConfig, ConfigError, MinimalAgent, ScriptedLLMBackend, tool
 from minimal_agents.permission import shell
+from minimal_agents.permission.policy import Policy
 from minimal_agents.tools import ToolError
 from tests.support.scripts import call, calls, results, scripted, tool_names
 
@@ -19,7 +20,9 @@ def write_file(path: str, content: str = ""): ...
 
 
 def action(made, arguments, **config):
-    return AgentConfig(**config)._policy("ask").judge(made, arguments).action
+    given = AgentConfig(**config)
+    policy = Policy.read(given.mode or "ask", given.allow, given.ask, given.deny)
+    return policy.judge(made, arguments).action
 
 
 @pytest.mark.parametrize(

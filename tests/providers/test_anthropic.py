@@ -137,8 +137,8 @@ async def test_thinking_returns_intact_even_when_empty_or_unsigned_and_after_a_r
     unsigned, unknown = {"type": "thinking", "thinking": "raw"}, {"type": "novel", "x": 1}
     first = as_anthropic(reasoning="", extra=[REDACTED, unsigned, unknown], tool_calls=[CALL])
     with ModelServer([first, OK, OK]) as server:
-        request = await advance(AnthropicMessages("m", server.url), replace(HI, memo={}))
-        await advance(AnthropicMessages("m", server.url), replace(request, memo={}))
+        request = await advance(AnthropicMessages("m", server.url), replace(HI, cache={}))
+        await advance(AnthropicMessages("m", server.url), replace(request, cache={}))
         await advance(AnthropicMessages("other", server.url), request)
     use = {"type": "tool_use", "id": "c1", "name": "read", "input": {"p": "文件"}}
     empty = {"type": "thinking", "thinking": "", "signature": "SIG "}
@@ -169,7 +169,7 @@ async def test_signed_thinking_is_stripped_from_where_the_conversation_changed(c
     replies = [as_anthropic(reasoning=thought, tool_calls=[CALL]) for thought in "abc"]
     with ModelServer([*replies, OK]) as server:
         model = AnthropicMessages("m", server.url)
-        request = await advance(model, await advance(model, replace(HI, memo={})))
+        request = await advance(model, await advance(model, replace(HI, cache={})))
         await advance(model, await advance(model, change(request)))
     assert thoughts(server.requests[2]) == kept
     assert thoughts(server.requests[3]) == [*kept, "c"]
@@ -179,7 +179,7 @@ async def test_a_refused_signature_is_left_out_from_then_on_and_later_thinking_i
     a, b = (as_anthropic(reasoning=thought, tool_calls=[CALL]) for thought in "ab")
     refusal = error(400, "messages.1.content.0: Invalid `signature` in `thinking` block")
     with ModelServer([a, refusal, b, OK, refusal, refusal]) as server:
-        model, request = AnthropicMessages("m", server.url), replace(HI, memo={})
+        model, request = AnthropicMessages("m", server.url), replace(HI, cache={})
         for _ in range(3):
             request = await advance(model, request)
         with pytest.raises(ModelError, match="signature"):
@@ -192,7 +192,7 @@ async def test_each_message_is_encoded_and_summed_once(monkeypatch, module):
     encoded, encode = [], module.encode
     monkeypatch.setattr(module, "encode", lambda value: encoded.append(value) or encode(value))
     with ModelServer(lambda body: as_anthropic(reasoning="hmm", tool_calls=[CALL])) as server:
-        model, request = AnthropicMessages("m", server.url), replace(HI, memo={})
+        model, request = AnthropicMessages("m", server.url), replace(HI, cache={})
         for _ in range(10):
             request = await advance(model, request)
     assert repr(encoded).count("SIG hmm") == len(thoughts(server.requests[-1])) == 9

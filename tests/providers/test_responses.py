@@ -104,7 +104,7 @@ async def test_a_schema_needs_no_tool_and_is_dropped_if_refused():
 async def test_items_return_intact_and_only_to_their_origin():
     full = {**FULL, "extra": [{"type": "novel", "id": "n1"}]}
     with ModelServer([as_responses(**full), OK, OK]) as server:
-        request = await advance(Responses("m", server.url), replace(HI, memo={}))
+        request = await advance(Responses("m", server.url), replace(HI, cache={}))
         await advance(Responses("m", server.url), request)
         await advance(Responses("other", server.url), request)
     _, same, other = server.requests
@@ -118,7 +118,7 @@ async def test_refused_reasoning_is_left_out_from_then_on():
     a, b = (as_responses(reasoning=thought, tool_calls=[CALL]) for thought in "ab")
     refusal = error(400, "The encrypted content for item rs_1 could not be verified.")
     with ModelServer([a, refusal, b, OK]) as server:
-        model, request = Responses("m", server.url), replace(HI, memo={})
+        model, request = Responses("m", server.url), replace(HI, cache={})
         for _ in range(3):
             request = await advance(model, request)
     assert list(map(thoughts, server.requests)) == [[], ["ENC a"], [], ["ENC b"]]

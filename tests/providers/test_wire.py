@@ -309,7 +309,7 @@ async def test_each_request_extends_the_last():
     with ModelServer(lambda body: "ok") as server:
         model = ChatCompletions("m", server.url)
         for length in (2, 5, 6, 9):
-            await model.respond(Request(messages[:length], [READ], memo=memo), ignore)
+            await model.respond(Request(messages[:length], [READ], cache=memo), ignore)
     for earlier, later in zip(server.requests, server.requests[1:], strict=False):
         assert later | {"messages": later["messages"][: len(earlier["messages"])]} == earlier
 

@@ -5,7 +5,7 @@ import pytest
 
 from minimal_agents import HelloAgentsLLM, MinimalAgent, RunFailed, tool
 from minimal_agents.contracts.messages import LLMResponse, ToolCall
-from minimal_agents.runtime.decide import CallTools, Fail, Finish, Repair, decide
+from minimal_agents.runtime.loop import CallTools, Fail, Finish, Repair, decide
 from minimal_agents.tools.builtin import CalculatorTool
 from tests.support.model_server import ModelServer, Raw, cut, events
 from tests.support.scripts import call, calls, of_type, results, scripted

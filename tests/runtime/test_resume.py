@@ -22,7 +22,7 @@ def cut(tmp_path):
         result = await session.send("go")
         if result.pending:
             await session.approve()
-        with session._log.store._transaction() as db:
+        with session._runner.store._transaction() as db:
             seq = ends_at(db, kind)
             db.execute("DELETE FROM events WHERE seq > ?", (seq,))
             db.execute("UPDATE sessions SET seq = ?", (seq,))

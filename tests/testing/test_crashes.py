@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimal_agents import AgentBase, AgentConfig, MinimalAgent, ScriptedLLMBackend
-from minimal_agents.runtime.attempt import Attempt
+from minimal_agents.runtime.tool_call import ToolCallStep
 from minimal_agents.testing import crash_everywhere
 from tests.support.scripts import call, calls
 from tests.support.ways import WAYS, OwnBlocking, bank
@@ -56,5 +56,5 @@ def test_an_effect_outside_a_tool_is_caught():
 
 
 def test_a_runtime_that_forgot_interrupted_calls_would_be_caught(monkeypatch):
-    monkeypatch.setattr(Attempt, "in_doubt", False)
+    monkeypatch.setattr(ToolCallStep, "interrupted", False)
     assert crash_everywhere(lambda: WAYS["minimal"](bank([])), "go").repeated_effects

@@ -18,6 +18,8 @@ _VERDICT = {
 
 
 class ChecklistAgent(AgentBase):
+    """Works through a checklist. The model reviews each item, and a failed one is retried once."""
+
     async def solve(self, run: Run, task: str) -> Any:
         items = await break_down(run, task, "items", self.config.plan_max_steps)
 

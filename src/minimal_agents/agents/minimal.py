@@ -1,4 +1,4 @@
-"""Ask the model, run the tools that it calls, and repeat until it answers."""
+"""The plain tool loop."""
 
 from typing import Any
 
@@ -7,5 +7,7 @@ from ..runtime.run import Run
 
 
 class MinimalAgent(AgentBase):
+    """Asks the model and runs the tools that it calls, until it answers. Start with this agent."""
+
     async def solve(self, run: Run, task: str) -> Any:
         return await run.loop(task, output_type=run.output_type)

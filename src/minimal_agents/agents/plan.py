@@ -12,8 +12,12 @@ _SUMMARISE = "Answer the original task from the results of its steps."
 
 
 class PlanAndExecuteAgent(AgentBase):
+    """Has the model write a plan, runs each step in a fresh tool loop, then summarises.
+
+    A skill applies only to the first step, unless `skill_for_all_steps`.
+    """
+
     def __init__(self, *args: Any, skill_for_all_steps: bool = False, **kwargs: Any) -> None:
-        """A skill applies to the first step, unless `skill_for_all_steps`."""
         super().__init__(*args, **kwargs)
         self.skill_for_all_steps = skill_for_all_steps
 

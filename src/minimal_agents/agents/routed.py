@@ -10,22 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..contracts.errors import ConfigError, ModelError
-from ..contracts.messages import Message, ToolCall
 from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
 from ..core.agent_base import AgentBase
-from ..runtime.asking import Prompt
-from ..runtime.menu import menu_for
-from ..runtime.own_loop import complete
-from ..runtime.pipeline import call_tool
 from ..runtime.run import Run
 from ..skills.keywords import best_match
+from ..skills.loader import with_keywords
 from ..skills.skill import Skill
-from ..skills.toolset import activation, instructions
+from ..skills.toolset import instructions
 from ..tools.base import Tool
-from ..tools.results import to_plain
 
-_THINKING_TOKENS = 80
 _THINK = (
     "{task}\n\nDo not answer yet. In one short sentence, in the language of the request above, "
     "say what the user wants."
@@ -44,6 +38,12 @@ class _Route:
 
 
 class RoutedAgent(AgentBase):
+    """Thinks, picks a tool or a skill by keyword and runs it, then goes on like `MinimalAgent`.
+
+    It suits small models, which often fail to choose a tool. A route in `tool_routes` is a list of
+    keywords, or a mapping of `keywords`, `arguments` and `patterns`.
+    """
+
     _routes_keywords = True
 
     def __init__(
@@ -56,20 +56,18 @@ class RoutedAgent(AgentBase):
         thinking: bool = True,
         **usual: Any,
     ) -> None:
-        """A route is a list of keywords, or a mapping of `keywords`, `arguments` and `patterns`."""
         super().__init__(name, llm, **usual)
         self.thinking = thinking
         self._routes = {tool: _read_route(tool, route) for tool, route in tool_routes.items()}
-        self.skills = self.skills._with_keywords(
-            {name: _texts(words, f"keywords of {name}") for name, words in skill_keywords.items()}
-        )
+        keywords = {name: _texts(v, f"keywords of {name}") for name, v in skill_keywords.items()}
+        self.skills = with_keywords(self.skills, keywords)
         for skill in skill_keywords:
             if not self.skills.get_skill(skill):
                 warnings.warn(f"skill_keywords names {skill}, which is not loaded.", stacklevel=2)
 
     async def solve(self, run: Run, task: str) -> Any:
-        thinking = await self._think(run, task) if self.thinking else ""
-        match None if run._scope.guidance else self._route(task):  # a chosen skill comes first
+        thinking = await run.think(_THINK.format(task=task)) if self.thinking else ""
+        match None if run.skill else self._route(task):  # a chosen skill comes first
             case Skill() as skill:
                 message = await self._use_skill(run, skill, task)
             case Tool() as tool:
@@ -81,15 +79,6 @@ class RoutedAgent(AgentBase):
             instructions=thinking and _THOUGHT.format(thinking=thinking),
             output_type=run.output_type,
         )
-
-    async def _think(self, run: Run, task: str) -> str:
-        """It joins the system message, so it sees no earlier turn, which may quote a tool."""
-        scope, question = run.child("thinking")._scope, Message("user", _THINK.format(task=task))
-        options = {**scope.kit.options, "max_tokens": _THINKING_TOKENS}
-        reply = await complete(scope, Prompt([question], self._system_text(), options=options))
-        thinking = (reply.content.strip() or reply.reasoning.strip())[: 8 * _THINKING_TOKENS]
-        run._scope.note("thinking", thinking)
-        return thinking
 
     def _route(self, task: str) -> Tool | Skill | None:
         choices: list[tuple[Tool | Skill, Sequence[str]]] = [
@@ -105,11 +94,8 @@ class RoutedAgent(AgentBase):
         return {tool.name: tool for tool in (*brought, *self.tool_registry)}
 
     async def _use_skill(self, run: Run, skill: Skill, task: str) -> str:
-        scope, needed, known = run._scope, self.skills.resolve(skill.name), self._tools()
-        for active in needed:
-            scope.note(activation(self.name, active), True)
-        if "skill" not in scope.state.run.notes:  # on resume, the model may have loaded another
-            scope.note("skill", skill.name)
+        run.use_skill(skill.name)
+        needed, known = self.skills.resolve(skill.name), self._tools()
         placed = any("{input}" in active.body for active in needed)
         if not skill.tools:  # its input is the request itself
             text = instructions(self.skills, skill.name, task, task)
@@ -120,20 +106,19 @@ class RoutedAgent(AgentBase):
         return _joined(text, "" if placed else data, task)
 
     async def _call(self, run: Run, tools: Sequence[Tool], task: str) -> str:
-        """The results as a quoted block. A failure is there too, so it is not retried blind."""
-        scope, lines = run._scope, []
+        """Run tools, and quote their results. Failures are quoted too, so the model knows."""
+        lines = []
         for tool in tools:
             if (arguments := await self._arguments(run, tool, task)) is not None:
-                key, call = scope.next_key(), ToolCall("", tool.name, to_plain(arguments))
-                response = await call_tool(scope, key, call, menu_for(scope, key, [tool]))
-                shown = ", ".join(f"{name}={as_text(v)}" for name, v in call.arguments.items())
+                response = await run.call(tool, arguments, for_model=True)
+                shown = ", ".join(f"{name}={as_text(v)}" for name, v in arguments.items())
                 lines.append(f"{tool.name}({shown}): {_plainly(response)}")
         results = "\n".join(lines)
         fence = max(["``", *re.findall("`+", results)], key=len) + "`"
         return results and _RESULTS.format(fence=fence, results=results)
 
     async def _arguments(self, run: Run, tool: Tool, task: str) -> dict[str, Any] | None:
-        """From the route, then its patterns, then the model. None if they cannot be had."""
+        """Take arguments from the route, its patterns, then the model. None if that fails."""
         route, schema = self._routes.get(tool.name, _Route()), tool.get_schema()
         known = dict(route.arguments)
         for pattern in route.patterns:
@@ -157,7 +142,7 @@ class RoutedAgent(AgentBase):
 
 
 def _narrow(text: str) -> str:
-    """A number or code typed in full width, as a tool expects it. Prose stays as written."""
+    """Convert a number or a code that was typed in full width. Other text stays as it is."""
     plain = unicodedata.normalize("NFKC", text)
     return plain if plain.isascii() else text
 

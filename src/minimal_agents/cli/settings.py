@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
-from ..contracts.store import Store, check_session_id
+from ..contracts.store import Store
 from ..paths import home, resolved
+from ..runtime.runner import check_session_id
 from ..stores.opening import open_store
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""What the model sees this turn, projected from state."""
+"""Makes each request from the state. Nothing else in the runtime makes one."""

@@ -51,7 +51,7 @@ class RunEnded(Event, frozen=True, tag="run_ended"):
     status: Status
     text: str = ""
     turn: list[Message] | None = None  # what joins the history, if not the input and the text
-    keep: int | None = None  # how much of the earlier history stands, if not all
+    keep: int | None = None  # how many earlier turns of the history stay, if not all
 
 
 class ScopeOpened(Event, frozen=True, tag="scope_opened"):
@@ -72,7 +72,7 @@ class ModelAsked(Event, frozen=True, tag="model_asked"):
     model: str
     added: list[Message] = []
     system: str | None = None  # None: unchanged
-    keep: int | None = None  # set when the agent keeps its own messages: how many still stand
+    keep: int | None = None  # set when the request replaces the messages: how many of them stay
     menu: int = 0
     options: dict[str, Any] = {}
     schema: dict[str, Any] | None = None
@@ -100,7 +100,7 @@ class Compacted(Event, frozen=True, tag="compacted"):
     summary: str = ""
     kept: list[int] = []  # those that stay although summarised
     spared: list[int] = []  # those that are not shortened
-    own: bool = False  # of the messages that the agent's code keeps
+    own: bool = False  # it applies to the transcript of requests that replace the messages
 
 
 class Decided(Event, frozen=True, tag="decided"):
@@ -159,7 +159,7 @@ class Noted(Event, frozen=True, tag="noted"):
 
 
 class LimitReached(Event, frozen=True, tag="limit_reached"):
-    """Stands in the place of the step that the budget refused."""
+    """Takes the place of the step that a budget refused."""
 
     reason: str
     owner: str  # the scope of the agent whose limit it is
@@ -204,7 +204,7 @@ AnyEvent = (
 
 
 def without_rewound(events: Iterable[Event]) -> list[Event]:
-    """A whole log, less what was rewound."""
+    """Return a whole log without the events that were rewound."""
     kept: list[Event] = []
     for event in events:
         if isinstance(event, Rewound):
@@ -218,7 +218,7 @@ def parent_of(step: str) -> str:
 
 
 def lineage(step: str) -> list[str]:
-    """A step, then each scope around it, out to its run."""
+    """Return a step's key, then the key of each scope around it, out to its run."""
     steps = []
     while step:
         steps.append(step)

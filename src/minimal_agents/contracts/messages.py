@@ -111,6 +111,11 @@ class Message(Struct, frozen=True, omit_defaults=True):
         return message
 
     @classmethod
+    def of(cls, message: "Message | Mapping[str, Any]") -> "Message":
+        """Take a message as it is, or read it from a dict."""
+        return message if isinstance(message, Message) else cls.from_dict(message)
+
+    @classmethod
     def from_dict(cls, message: Mapping[str, Any]) -> Self:
         if not isinstance(message, Mapping) or "role" not in message:
             raise ConfigError(

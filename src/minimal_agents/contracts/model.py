@@ -18,7 +18,7 @@ class Request(Struct, frozen=True):
     schema: dict[str, Any] | None = None  # the answer's JSON Schema; the prompt also states it
     # Shared by the requests of one transcript, whose messages are the same objects each time,
     # so that a provider can keep what it has encoded and encode only the new tail.
-    memo: dict[Any, Any] = {}
+    cache: dict[Any, Any] = {}
 
 
 class _Delta(Struct, frozen=True):

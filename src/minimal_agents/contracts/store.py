@@ -5,14 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from .errors import ConfigError
 from .events import Event
 from .memory import Records
-
-
-def check_session_id(id: object) -> None:
-    if not (isinstance(id, str) and 0 < len(id) <= 200 and id.isprintable()):
-        raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r:.80}.")
 
 
 class SessionInfo(Struct, frozen=True):

@@ -6,13 +6,14 @@ from typing import get_args
 
 from ..contracts.errors import ConfigError
 from ..permission.policy import Mode, Policy
-from ..permission.rules import read_rule
 
 _PRICED = {"input", "output", "cached", "cache_write"}
 
 
 @dataclass(kw_only=True)
 class AgentConfig:
+    """An agent's limits, prices and permissions. A field may be changed between runs."""
+
     max_tool_iterations: int = 20  # model turns in one loop
     max_react_steps: int = 20  # the same for ReAct
     plan_max_steps: int = 8  # steps of a plan, or items of a checklist
@@ -32,7 +33,7 @@ class AgentConfig:
     def __post_init__(self) -> None:
         if self.mode not in (None, *get_args(Mode)):
             raise ConfigError(f"mode is {self.mode!r}; use one of {', '.join(get_args(Mode))}.")
-        self._policy("ask")
+        Policy.read("ask", self.allow, self.ask, self.deny)  # raises if a rule is malformed
         for model, price in self.prices.items():
             named = isinstance(price, Mapping) and {"input", "output"} <= price.keys() <= _PRICED
             if not named or not all(isinstance(p, int | float) and p >= 0 for p in price.values()):
@@ -46,12 +47,3 @@ class AgentConfig:
                 continue
             if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
                 raise ConfigError(f"{name} must be a number from 0 up, not {value!r}.")
-
-    def _policy(self, default: Mode) -> Policy:
-        lists = (
-            [given] if isinstance(given, str) else given
-            for given in (self.allow, self.ask, self.deny)
-        )
-        return Policy(
-            self.mode or default, *([read_rule(text) for text in texts] for texts in lists)
-        )

@@ -1,21 +1,20 @@
-"""The model, as users hold it."""
+"""`HelloAgentsLLM`, the object through which users choose and call a model."""
 
-import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..blocking import steps
+from ..blocking.adapter import warn_if_stray
+from ..context.builder import Prompt
 from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..providers.backend import BackendModel, ScriptedLLMBackend
 from ..providers.connect import connect, is_bare_name
 from ..providers.fallback import FallbackModel
-from ..runtime.asking import Prompt
-from ..runtime.own_loop import complete, wait_for
 from ..runtime.scope import enclosing_scope
 from ..threads import block_on
-from .working import warn_if_stray
 
 __all__ = ["HelloAgentsLLM", "LLMResponse", "ScriptedLLMBackend", "ToolCall"]
 
@@ -57,14 +56,8 @@ class HelloAgentsLLM:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Inside a run, a subclass's own `complete` is a step too, with itself as the backend."""
         super().__init_subclass__(**kwargs)
-        body = cls.complete
-
-        @functools.wraps(body)
-        def complete(self: HelloAgentsLLM, *args: Any, **options: Any) -> LLMResponse:
-            return (_COMPLETE if enclosing_scope() else body)(self, *args, **options)
-
         if "complete" in vars(cls):
-            cls.complete = complete  # type: ignore[method-assign]
+            steps.log_own_complete(cls, _COMPLETE)
 
     def complete(
         self,
@@ -73,20 +66,20 @@ class HelloAgentsLLM:
         tool_choice: Any = "auto",
         **options: Any,
     ) -> LLMResponse:
-        """One blocking model call. Inside a run it is a step, so logged and budgeted."""
-        said = [m if isinstance(m, Message) else Message.from_dict(m) for m in messages]
+        """Call the model and wait for its reply. Inside a run, the call is a logged step."""
+        said = list(map(Message.of, messages))
         menu = tuple(ToolSpec.from_dict(tool) for tool in tools or ())
         options = self._with_defaults(options)
         if tool_choice not in ("auto", None):
             options["tool_choice"] = tool_choice
         if scope := enclosing_scope():
-            prompt = Prompt(said, "", menu, options, own=True, model=self._for_agent())
-            return wait_for(scope, complete(scope, prompt))
+            prompt = Prompt(self._for_agent(), said, "", menu, options, replaces=True)
+            return steps.complete(scope, prompt)
         warn_if_stray(self)
         return block_on(self._model().respond(Request(said, menu, options), lambda delta: None))
 
     def _for_agent(self) -> Model:
-        """A `complete` that was overridden or patched must be what the agent calls."""
+        """Return the model that an agent calls. It uses `complete` if that was overridden."""
         if getattr(self.complete, "__func__", None) is not _COMPLETE:
             return BackendModel(self, self.model)
         return self._model()
@@ -95,18 +88,9 @@ class HelloAgentsLLM:
         # The attributes are public, so they may have been changed since the last call.
         source = (self.backend, self.model, self.base_url, self.api_key)
         if self._connected is None or self._connected[0] != source:
-            models = [self._first_choice(), *(llm._for_agent() for llm in self._stand_ins())]
+            models = [self._first_choice(), *(llm._for_agent() for llm in fallback_models(self))]
             self._connected = source, FallbackModel(models) if models[1:] else models[0]
         return self._connected[1]
-
-    def _stand_ins(self) -> list["HelloAgentsLLM"]:
-        """A name without a provider is another model on this one's server."""
-        here: dict[str, Any] = {"base_url": self.base_url, "api_key": self.api_key}
-        here |= {"calling": self._calling, "profile": self._profile}
-        return [
-            HelloAgentsLLM(llm, **here) if self.base_url and is_bare_name(llm) else as_llm(llm)
-            for llm in self._fallbacks
-        ]
 
     def _first_choice(self) -> Model:
         if self.backend is not None:
@@ -127,8 +111,23 @@ class HelloAgentsLLM:
 _COMPLETE = HelloAgentsLLM.complete
 
 
+def model_of(llm: HelloAgentsLLM) -> Model:
+    """Return the provider's model behind an llm, with its fallbacks."""
+    return llm._model()
+
+
+def fallback_models(llm: HelloAgentsLLM) -> list[HelloAgentsLLM]:
+    """Return an llm's fallbacks. A name without a provider is another model on the same server."""
+    here: dict[str, Any] = {"base_url": llm.base_url, "api_key": llm.api_key}
+    here |= {"calling": llm._calling, "profile": llm._profile}
+    return [
+        HelloAgentsLLM(other, **here) if llm.base_url and is_bare_name(other) else as_llm(other)
+        for other in llm._fallbacks
+    ]
+
+
 def as_llm(llm: Any) -> HelloAgentsLLM:
-    """From a model spec or a backend."""
+    """Accept a model spec or a backend where a `HelloAgentsLLM` is expected."""
     if isinstance(llm, HelloAgentsLLM):
         return llm
     made = HelloAgentsLLM(llm)

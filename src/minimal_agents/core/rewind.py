@@ -6,7 +6,7 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
 from ..contracts.store import Store
 from ..log import views
-from ..runtime.session_log import SessionLog
+from ..runtime.runner import Runner
 from ..tools.builtin.files import snapshots
 from ..tools.builtin.files.snapshots import Restoration
 from ..tools.schema import brief
@@ -20,15 +20,17 @@ class RewindReport(Struct, frozen=True):
     cannot_undo: list[str]
 
 
-def rewind(log: SessionLog, to: int | None, dry_run: bool) -> RewindReport:
-    last = log.state().seq
-    events = ev.without_rewound(log.store.read(log.session))
-    to = _target(events, to, log.session)
+def rewind(runner: Runner, to: int | None, dry_run: bool) -> RewindReport:
+    last = runner.state().seq
+    events = ev.without_rewound(runner.store.read(runner.session))
+    to = _target(events, to, runner.session)
     if dry_run:
         return _undo(events, to, dry_run)
-    with log.rewinding(to):
-        if log.state().seq != last:
-            raise ConfigError(f"Session {log.session!r} has just moved on. Look, and rewind again.")
+    with runner.rewinding(to):
+        if runner.state().seq != last:
+            raise ConfigError(
+                f"Session {runner.session!r} has just moved on. Look, and rewind again."
+            )
         return _undo(events, to, dry_run)
 
 
@@ -52,7 +54,7 @@ def _target(events: list[ev.Event], to: int | None, session: str) -> int:
     if to != 0 and all(event.seq != to for event in events):
         raise ConfigError(
             f"Session {session!r} has no event {to}, or it was already rewound. "
-            f"Choose one that stands, from 0 to {events[-1].seq}."
+            f"Choose another, from 0 to {events[-1].seq}."
         )
     last_run = views.runs(event for event in events if event.seq <= to)[-1:]
     running = [s.started for _, s in views.tool_calls(last_run) if s.started and not s.outcome]

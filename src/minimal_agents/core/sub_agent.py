@@ -1,23 +1,34 @@
 """An agent as another agent's tool."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.tools import ToolContext, ToolErrorCode, ToolResponse
-from ..runtime.menu import Delegation
-from ..runtime.tool_context import CallContext
+from ..runtime.run import run_sub_agent
+from ..runtime.scope import AgentSpec
+from ..runtime.tool_call import CallContext, Delegation
 from ..tools.base import ToolParameter
-from . import working
 
-if TYPE_CHECKING:
-    from .agent_base import AgentBase
+
+class Agent(Protocol):
+    """What a sub-agent's tool needs of the agent."""
+
+    name: str
+    system_prompt: str | None
+
+    def run(self, input_text: str) -> Any: ...
+
+    def _spec(self, options: Mapping[str, Any], nested: bool = False) -> AgentSpec: ...
 
 
 class SubAgent(Delegation):
+    """Hands a task to an agent, which starts with an empty context."""
+
     risk = "read"  # handing over does nothing by itself; each call inside is judged
 
-    def __init__(self, agent: "AgentBase", name: str | None, description: str | None) -> None:
+    def __init__(self, agent: Agent, name: str | None, description: str | None) -> None:
         role = (agent.system_prompt or "").strip().partition("\n")[0][:200]
         super().__init__(
             name or re.sub(r"\W+", "_", agent.name),
@@ -33,15 +44,14 @@ class SubAgent(Delegation):
         if not isinstance(context, CallContext):  # called directly, outside any run
             return await super().execute_call(arguments, context)
         task, scope = self.meaning_of(arguments)["task"], context.scope
-        job = working.assign(agent, task, {}, working.overrides_run(agent))
         try:
-            outcome = await working.work_under(agent, scope, job, [])
+            outcome = await run_sub_agent(scope, agent._spec({}, nested=True), task, [])
         except Exception as error:
             # An outage or a wrong setting fails the whole run, which can then resume in here.
             outage = isinstance(error, ModelError) and error.fault != "unusable"
             if outage or isinstance(error, ConfigError):
                 raise
-            message = f"{agent.name} failed: {error} {scope.state.run.effects(scope.key)}"
+            message = f"{agent.name} failed: {error} {scope.state.run.describe_effects(scope.key)}"
             return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message.strip())
         note = "[Stopped at a limit, so this is partial.] " if outcome.status == "limit" else ""
         return ToolResponse.success(note + outcome.text)

@@ -15,10 +15,12 @@ from ..agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAge
 from ..contracts.errors import ConfigError
 from ..contracts.text import keep_secret
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
+from ..core.agent_base import recall_from
 from ..memory import Memory
 from ..memory.tools import tools_for
 from ..paths import home
 from ..skills import SkillLoader
+from ..skills.loader import with_keywords
 from ..stores.opening import StoreSpec
 from ..tools import Tool, ToolRegistry, builtin
 from ..tools.function import as_tool
@@ -275,12 +277,12 @@ def build_agent(
         llm_for(settings),
         system_prompt=settings.system_prompt,
         tools=[*tools, *(_sub_agent(sub, settings, tools) for sub in settings.sub_agents)],
-        skills=skills._with_keywords(settings.skill_keywords),
+        skills=with_keywords(skills, settings.skill_keywords),
         config=AgentConfig(max_tool_iterations=turns, max_react_steps=turns, **limits),
         store=store,
         **options,
     )
-    agent._remembers = memory  # the settings have already chosen among its tools
+    recall_from(agent, memory)  # the settings have already chosen among its tools
     return agent
 
 

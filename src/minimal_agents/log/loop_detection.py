@@ -1,4 +1,4 @@
-"""Notices a model that goes round in circles."""
+"""Detects a model that repeats the same tool calls and makes no progress."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,26 +1,29 @@
-"""State is the log, folded one event at a time."""
+"""A session's state, which is made by folding its log one event at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..contracts import events as ev
+from ..contracts.errors import StoreError
 from ..contracts.events import lineage, parent_of
-from ..contracts.messages import Message, Usage
+from ..contracts.messages import Message, ToolCall, Usage
+from ..contracts.result import Result
 from ..contracts.tools import ToolSpec
 from .loop_detection import Repeats
 from .transcript import INTERRUPTED, Transcript
+from .variables import SKILL, THINKING, Variables
 
-Outcome = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
+StepEnd = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
 
 
 @dataclass(slots=True)
 class Step:
-    """How far one step has come."""
+    """The events of one step so far."""
 
     opened: ev.Event
-    notes: Mapping[str, Any]  # as they stood when it opened
+    variables: Variables  # as they were when it opened
     system: str = ""
     menu: int = 0
     decision: str = ""
@@ -28,45 +31,54 @@ class Step:
     question: ev.HumanAsked | None = None
     answer: ev.HumanAnswered | None = None  # cleared by the start that uses it
     started: ev.ToolStarted | None = None
-    outcome: Outcome | None = None
+    ended: StepEnd | None = None
 
 
 @dataclass(slots=True)
-class Tally:
-    """What a scope has spent. Turns and repeats are its own; the rest includes its children's."""
+class ScopeUsage:
+    """What a scope has spent. Tool calls and tokens include those of the scopes inside it."""
 
     opened_at: float = 0.0
     turns: int = 0
     tool_calls: int = 0
-    usage: Usage = field(default_factory=Usage)
+    tokens: Usage = field(default_factory=Usage)
     repeats: Repeats = field(default_factory=Repeats)
+    requested: Sequence[ToolCall] = ()  # the calls in the model's latest reply
 
 
 class RunState:
-    """The latest run. Earlier ones leave only their conversation behind."""
+    """The latest run. Of earlier runs, only the conversation stays in the state."""
 
     def __init__(self, started: ev.RunStarted) -> None:
         self.started = started
         self.ended: ev.RunEnded | None = None
         self.steps: dict[str, Step] = {}
-        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        self.usage: dict[str, ScopeUsage] = defaultdict(ScopeUsage)
         self.transcripts: dict[tuple[str, bool], Transcript] = defaultdict(Transcript)
         self.histories: dict[str, list[Message]] = {}  # by the scope of each agent
-        self.notes: dict[str, Any] = {}  # those made in this run
+        self.noted: dict[str, Any] = {}  # what its `noted` events say, so none is logged twice
+        self.skill = self.thinking = ""  # the skill that it last activated, and its thought
         self.summaries: Counter[str] = Counter()  # by the step that needed them
-        self.spoke = False  # whether its input has joined the conversation
-        self.idle = started.time  # the moment it began, moved on by every pause
+        self.input_appended = not started.seq  # whether its input is in the conversation
+        self.overflowed = False  # whether a server has found one of its requests too long
+        self.idle = started.time  # the moment it began, plus the length of every pause
 
     @property
     def finished(self) -> bool:
+        """Whether the run gave an answer. Any other run can be resumed."""
         return self.ended is not None and self.ended.status in ("done", "limit")
 
     @property
     def pending(self) -> list[ev.HumanAsked]:
+        """The questions that wait for a person."""
         return [s.question for s in self.steps.values() if s.question and s.answer is None]
 
-    def effects(self, scope: str) -> str:
-        """The calls inside a scope that may have changed something, in words for a model."""
+    def has_scope(self, name: str) -> bool:
+        opened = (step.opened for step in self.steps.values())
+        return any(isinstance(event, ev.ScopeOpened) and event.name == name for event in opened)
+
+    def describe_effects(self, scope: str) -> str:
+        """Tell a model which calls inside a scope may have changed something."""
         calls = [
             f"{call.tool}({call.arguments!s:.200})"
             for key, step in self.steps.items()
@@ -81,39 +93,74 @@ class RunState:
                 self.steps[asked.step].question = None
 
     def clock(self, now: float) -> float:
-        """Seconds of work so far. Time spent waiting or crashed does not count."""
+        """Return the seconds of work so far. Time spent waiting or crashed does not count."""
         return now - self.idle
 
 
 class State:
-    def __init__(self, events: Iterable[ev.Event] = ()) -> None:
+    """Everything that the runtime knows about a session. Only `apply` changes it."""
+
+    def __init__(self) -> None:
         self.seq = 0
         self.time = 0.0
         self.run = RunState(ev.RunStarted("", "", step="0"))
-        self.run.spoke = True
-        self.turns: list[Message] = []  # inputs and answers alone
+        self.turns: list[Message] = []  # each run's input and answer, which is `agent.history`
         self.conversation = Transcript()
-        self._own_conversation = Transcript()  # of an agent that builds its requests itself
+        self._replaced_conversation = Transcript()
         self.menus: list[tuple[ToolSpec, ...]] = [()]
-        self.notes: Mapping[str, Any] = {}  # replaced, never changed, so that steps can keep them
-        self.doubts: set[str] = set()  # unsafe calls that may or may not have taken effect
+        self.variables = Variables()
+        self.notes: dict[str, Any] = {}  # what tools have noted
+        self.unknown_effects: set[str] = set()  # unsafe calls that may or may not have happened
         self.keys: dict[str, ev.RunStarted] = {}  # by their senders' idempotency keys
-        for event in events:
-            self.apply(event)
 
-    def transcript(self, scope: str, own: bool = False) -> Transcript:
-        """A run's transcript is the conversation. `own`: the one that the agent's code keeps."""
+    @property
+    def is_open(self) -> bool:
+        """Whether the latest run has not ended. It is being advanced, or was interrupted."""
+        return bool(self.seq) and self.run.ended is None
+
+    def transcript(self, scope: str, replaced: bool = False) -> Transcript:
+        """Return a scope's transcript. That of a run's outermost scope is the conversation.
+
+        Requests that replace the messages, and do not append to them, have a transcript apart.
+        """
         if "." in scope:
-            return self.run.transcripts[scope, own]
-        return self._own_conversation if own else self.conversation
+            return self.run.transcripts[scope, replaced]
+        return self._replaced_conversation if replaced else self.conversation
 
     def transcript_of(self, asked: ev.ModelAsked) -> Transcript:
-        return self.transcript(parent_of(asked.step), own=asked.keep is not None)
+        return self.transcript(parent_of(asked.step), asked.keep is not None)
 
     def history(self, scope: str) -> list[Message]:
-        """The earlier turns of the agent that works in a scope."""
+        """Return the earlier turns of the agent that works in a scope."""
         histories = self.run.histories
         return next(histories[key] for key in lineage(scope) if key in histories)
+
+    def result(self, session: str) -> Result | None:
+        """Return how the latest run ended, or None if it has not, as after a crash."""
+        run = self.run
+        if run.ended is None:
+            return None
+        return Result(
+            run.ended.status,
+            run.ended.text,
+            session,
+            run.usage[run.started.step].tokens,
+            run.pending,
+            thinking=run.thinking,
+            skill=run.skill or run.started.options.get("skill"),
+        )
+
+    def fold(self, events: Sequence[ev.Event], session: str) -> "State":
+        """Apply events that were read from a store."""
+        for event in ev.without_rewound(events):
+            try:
+                self.apply(event)
+            except (AssertionError, LookupError) as error:
+                raise StoreError(
+                    f"The log of session {session!r} is damaged: event {event.seq} does not follow "
+                    "from those before it. Restore the store from a backup, or start a new session."
+                ) from error
+        return self
 
     def apply(self, event: ev.Event) -> None:
         match event:
@@ -123,43 +170,55 @@ class State:
                 self._tool(event)
             case ev.RunStarted() | ev.RunResumed() | ev.RunEnded():
                 self._run(event)
-            case ev.Forked() | ev.Rewound():
-                self.run.idle += event.time - self.time
-                newest = max((step.opened.seq for step in self.run.steps.values()), default=0)
-                for step in self.run.steps.values():
-                    if step.answer and (step.verdict or step.answer.seq > newest):
-                        step.answer = None  # not yet acted on, and given for another branch
-            case ev.ScopeOpened():
-                self._step(event)
-                self.run.tallies[event.step].opened_at = self.run.clock(event.time)
-                if event.history is not None:
-                    self.run.histories[event.step] = event.history
-                if event.inherits:
-                    self.transcript(event.step).messages += self.history(event.step)
             case ev.HumanAsked():
                 step = self._step(event)
                 step.question, step.answer = event, None
             case ev.HumanAnswered():
                 self._step(event).answer = event
+            case ev.Forked() | ev.Rewound():
+                self.run.idle += event.time - self.time
+                newest = max((step.opened.seq for step in self.run.steps.values()), default=0)
+                for step in self.run.steps.values():
+                    if step.answer and (step.verdict or step.answer.seq > newest):
+                        step.answer = None  # it is not used yet, and was given on another branch
+            case ev.ScopeOpened():
+                self._step(event)
+                self.run.usage[event.step].opened_at = self.run.clock(event.time)
+                if event.history is not None:
+                    self.run.histories[event.step] = event.history
+                if event.inherits:
+                    self.transcript(event.step).messages += self.history(event.step)
             case ev.Recorded() | ev.LimitReached():
-                self._step(event).outcome = event
+                self._step(event).ended = event
             case ev.Compacted():
                 transcript = self.transcript(parent_of(event.step), event.own)
-                earlier = transcript.fold.summarised if transcript.fold else 0
+                earlier = transcript.compaction.summarised if transcript.compaction else 0
                 self.run.summaries[event.step] += event.summarised != earlier
-                transcript.fold = event
+                transcript.compact(event)
             case ev.MenuDefined():
                 self.menus.append(event.tools)
             case ev.Noted():
-                self.notes = {**self.notes, event.key: event.value}
-                self.run.notes[event.key] = event.value
+                self._noted(event)
         self.seq, self.time = event.seq, event.time
 
     def _step(self, event: ev.Event) -> Step:
         steps = self.run.steps
         if event.step not in steps:
-            steps[event.step] = Step(event, self.notes)
+            steps[event.step] = Step(event, self.variables)
         return steps[event.step]
+
+    def _noted(self, event: ev.Noted) -> None:
+        run, step = self.run, self.run.steps.get(event.step)
+        run.noted[event.key] = event.value
+        at_model_call = step is not None and isinstance(step.opened, ev.ModelAsked)
+        if variables := self.variables.after(event, at_model_call, run.overflowed):
+            self.variables = variables
+        elif event.key == SKILL and self.variables.has_skill(event.value):
+            run.skill = event.value
+        elif event.key == THINKING and run.has_scope(THINKING):
+            run.thinking = event.value
+        else:
+            self.notes[event.key] = event.value
 
     def _run(self, event: ev.RunStarted | ev.RunResumed | ev.RunEnded) -> None:
         run, conversation = self.run, self.conversation
@@ -178,7 +237,7 @@ class State:
                 run.idle += event.time - self.time
             case ev.RunEnded(status="done" | "limit"):
                 run.ended = event
-                self._speak()
+                self._append_input()
                 answer = Message("assistant", event.text)
                 last = conversation.messages[-1]
                 if (last.role, last.content.strip()) != ("assistant", event.text.strip()):
@@ -189,46 +248,52 @@ class State:
             case ev.RunEnded(status="cancelled"):
                 run.ended = event
                 run.withdraw_questions(event.step)
+            case ev.RunEnded(status="failed"):
+                run.ended = event
+                for one in (conversation, self._replaced_conversation, *run.transcripts.values()):
+                    one.overflowed = None  # the server's window may be raised before a resume
             case ev.RunEnded():
                 run.ended = event
 
     def _close_unfinished(self) -> None:
-        """A turn with no answer joins the history if it had effects, so that no one redoes them."""
-        run, unspoken = self.run, not self.run.spoke
-        self._speak()
-        if not run.finished and (effects := run.effects(run.started.step)):
+        """Add a turn that has no answer to the history if it had effects, so none is repeated."""
+        run, unknown_to_the_model = self.run, not self.run.input_appended
+        self._append_input()
+        if not run.finished and (effects := run.describe_effects(run.started.step)):
             notice = Message("assistant", f"[This turn was cut short. {effects}]")
             self.turns = [*self.turns, Message("user", run.started.input), notice]
-            if unspoken:
+            if unknown_to_the_model:
                 self.conversation.messages.append(notice)
 
-    def _speak(self) -> None:
+    def _append_input(self) -> None:
         """Add the input to the conversation, for a run that did all its work in other scopes."""
-        if not self.run.spoke:
+        if not self.run.input_appended:
             self.conversation.messages.append(Message("user", self.run.started.input))
-            self.run.spoke = True
+            self.run.input_appended = True
 
     def _model(self, event: ev.ModelAsked | ev.ModelAnswered | ev.ModelFailed | ev.Decided) -> None:
-        step, scope = self._step(event), parent_of(event.step)
+        run, step, scope = self.run, self._step(event), parent_of(event.step)
         assert isinstance(step.opened, ev.ModelAsked)
-        transcript = self.transcript_of(step.opened)
+        transcript = self.transcript(scope, step.opened.keep is not None)
         match event:
             case ev.ModelAsked():
-                transcript.ask(event, self.run.started)
-                step.system, step.menu, step.outcome = transcript.system, event.menu, None
-                step.notes = self.notes
-                if event is step.opened:  # not a second try
-                    tally = self.run.tallies[scope]
-                    tally.turns += 1
-                    tally.repeats.next_turn()
-                self.run.spoke |= transcript is self.conversation
-            case ev.ModelAnswered():
-                step.outcome = event
-                transcript.answer(event.response)
+                transcript.add_request(event, run.started)
+                step.system, step.menu, step.ended = transcript.system, event.menu, None
+                step.variables = self.variables
+                if event is step.opened:  # not a retry
+                    run.usage[scope].turns += 1
+                    run.usage[scope].repeats.next_turn()
+                run.input_appended |= transcript is self.conversation
+            case ev.ModelAnswered(response=response):
+                step.ended = event
+                transcript.add_reply(response, step.menu)
+                run.usage[scope].requested = response.tool_calls
                 for key in lineage(scope):
-                    self.run.tallies[key].usage += event.response.usage
+                    run.usage[key].tokens += response.usage
             case ev.ModelFailed():
-                step.outcome = event
+                step.ended = event
+                if event.fault == "overflow":
+                    run.overflowed, transcript.overflowed = True, transcript.as_sent(step.menu)
             case ev.Decided():
                 step.decision = event.decision
 
@@ -241,23 +306,23 @@ class State:
         match event:
             case ev.ToolProposed():
                 for key in lineage(scope):
-                    self.run.tallies[key].tool_calls += 1
+                    self.run.usage[key].tool_calls += 1
             case ev.ToolJudged():
                 step.verdict = event
             case ev.ToolStarted():
-                step.started, step.question, step.answer = event, None, None
+                step.started, step.question, step.answer = event, None, None  # uses the approval
                 if event.effect:
-                    self.doubts.add(event.effect)
+                    self.unknown_effects.add(event.effect)
                 if call.slot is not None:
-                    self.transcript(scope).fill(call.slot, INTERRUPTED)
+                    self.transcript(scope).set_result(call.slot, INTERRUPTED)
             case ev.ToolFinished():
-                step.outcome, step.question, step.answer = event, None, None
+                step.ended, step.question, step.answer = event, None, None
                 if step.started and not event.unknown:
-                    self.doubts.discard(step.started.effect)
+                    self.unknown_effects.discard(step.started.effect)
                 if f"{event.step}.1" in self.run.steps:
                     self.run.withdraw_questions(event.step)
                 if call.slot is not None:
-                    self.transcript(scope).fill(call.slot, event.response)
+                    self.transcript(scope).set_result(call.slot, event.response)
                 if call.by == "model" and not event.polling:
                     wrote = bool(step.started and not step.started.reads_only and event.response.ok)
-                    self.run.tallies[scope].repeats.count(call, event.response, wrote)
+                    self.run.usage[scope].repeats.count(call, event.response, wrote)

@@ -15,7 +15,7 @@ from ..contracts.errors import ConfigError
 from ..contracts.memory import MemoryScope, Record, Source
 from ..contracts.text import clean
 from ..log import views
-from ..runtime.attempt import UNTRUSTED
+from ..log.variables import UNTRUSTED
 from ..search import query_terms
 from ..stores.opening import StoreSpec, open_store
 from .evidence import is_supported

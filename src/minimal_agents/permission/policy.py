@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from ..contracts.events import Action
 from ..contracts.tools import Gated
 from . import shell
-from .rules import Rule
+from .rules import Rule, read_rule
 
 Mode = Literal["read-only", "ask", "auto"]
 Arguments = Mapping[str, Any]
@@ -31,6 +31,12 @@ class Policy:
     allow: Sequence[Rule] = ()
     ask: Sequence[Rule] = ()
     deny: Sequence[Rule] = ()
+
+    @classmethod
+    def read(cls, mode: Mode, *lists: str | Sequence[str]) -> "Policy":
+        """Make a policy from the texts of its allow, ask and deny rules."""
+        texts = ([given] if isinstance(given, str) else given for given in lists)
+        return cls(mode, *([read_rule(text) for text in some] for some in texts))
 
     def bars(self, tool: Gated) -> Verdict | None:
         """Return a denial if the tool can never run, so that the model is not shown it."""

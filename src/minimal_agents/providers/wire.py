@@ -109,9 +109,9 @@ class Wire(ABC):
         profile, images = self.profile, self._shows_images(request)
         fillers = profile.reasoning_filler, profile.signature_filler
         style = images, profile.returns_reasoning, fillers, profile.null_content
-        if (key := (self.origin, self.path, style)) not in request.memo:
-            request.memo[key] = EncodedHistory(self.items, self.origin, images)
-        blocks: list[bytes] = request.memo[key].blocks(request.messages)
+        if (key := (self.origin, self.path, style)) not in request.cache:
+            request.cache[key] = EncodedHistory(self.items, self.origin, images)
+        blocks: list[bytes] = request.cache[key].blocks(request.messages)
         return blocks
 
     async def window(self) -> int | None:
@@ -184,7 +184,7 @@ class Wire(ABC):
         has_images = self._shows_images(request) and any(m.images for m in request.messages)
         if has_images and _ABOUT_IMAGES.search(detail):
             # For this transcript only, since the fault may lie in one of its images.
-            request.memo[self.origin, "images"] = False
+            request.cache[self.origin, "images"] = False
             return True
         if request.tools and used.schemas != "grammar" and _ABOUT_SCHEMAS.search(detail):
             self.profile = replace(self.profile, schemas="grammar")
@@ -192,11 +192,11 @@ class Wire(ABC):
         return False
 
     def _shows_images(self, request: Request) -> bool:
-        return bool(request.memo.get((self.origin, "images"), self.profile.images))
+        return bool(request.cache.get((self.origin, "images"), self.profile.images))
 
     def _give_up(self, failure: Failure, request: Request, before: Profile) -> None:
         self.profile = before  # the adaptations did not help, so undo them
-        request.memo.pop((self.origin, "images"), None)
+        request.cache.pop((self.origin, "images"), None)
         if failure.fault == "overflow" and (window := window_named(failure.detail)):
             self.profile = replace(before, window=min(window, before.window or window))
         if failure.fault not in ("bad_request", "server"):
@@ -248,7 +248,7 @@ class Wire(ABC):
         if not request.tools:
             return _EncodedTools((), (), {}, b"")
         level = self.profile.schemas
-        tools: _EncodedTools | None = request.memo.get((self.origin, self.path, level))
+        tools: _EncodedTools | None = request.cache.get((self.origin, self.path, level))
         if tools is None or tools.tools != request.tools:
             offered = [replace(tool, name=legal_name(tool.name)) for tool in request.tools]
             entries = [
@@ -259,7 +259,7 @@ class Wire(ABC):
             tools = _EncodedTools(
                 request.tools, offered, real_names, b',"tools":' + encode(entries)
             )
-            request.memo[self.origin, self.path, level] = tools
+            request.cache[self.origin, self.path, level] = tools
         return tools
 
 

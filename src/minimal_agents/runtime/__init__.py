@@ -1,1 +1,1 @@
-"""The journal, the loop and the tool pipeline: the only writer of events."""
+"""Advances a run. Read `runner.py` first, then `run.py`, `loop.py` and the two kinds of call."""

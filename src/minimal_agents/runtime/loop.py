@@ -1,54 +1,66 @@
-"""The agent loop: prepare, infer, decide, act, observe, guard.
+"""The agent loop: prepare, guard, infer, decide, act, observe.
 
-Nothing here knows whether it is running for the first time. On resume each finished step returns
-its recorded result at once, and the first unfinished one goes live.
+The loop does not know whether it is running for the first time. On resume each finished step
+returns its logged result at once, and the first unfinished one really runs.
 """
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import json
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from ..context.builder import Prompt
+from ..context.tool_selection import VisibleTools
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
-from ..contracts.messages import Message, ToolCall
+from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.tools import ToolResponse
+from ..log.journal import Suspended
 from ..tools.base import Tool
 from ..tools.output import OutputType
-from .asking import Prompt
-from .decide import CallTools, Decision, Fail, Finish, Repair, answer_format, conclude, decide
-from .inference import guard, infer
-from .menu import Menu, as_sent, menu_for
-from .parallel import together
-from .pipeline import call_tool
+from .budget import Limit
+from .model_call import guard, infer
 from .scope import Scope
+from .tool_call import ToolCallStep, act, observe, runs_in_parallel
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class Brief:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoopOptions:
     """What stays the same from one turn of a loop to the next."""
 
     instructions: str = ""  # joins the agent's system prompt
-    tools: Sequence[Tool] | None = ()  # offered before the agent's own; None offers no tool at all
+    tools: Sequence[Tool] | None = None  # offered before the agent's own; None offers no tool
     until: str = ""  # the tool whose result is the answer
     output: OutputType | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
+    model_options: Mapping[str, Any] = field(default_factory=dict)
     max_repairs: int = 2  # of unusable replies in a row
 
 
-async def loop(scope: Scope, task: str, brief: Brief) -> Any:
-    request = task if brief.tools is None else scope.kit.request(task)
-    news, repairs = [Message("user", request)], brief.max_repairs
+async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
+    """Ask the model and run the tools that it calls, until it answers."""
+
+    async def use_tool(step: ToolCallStep) -> ToolResponse:
+        result = await act(step)  # pass the gates, and run the tool
+        return await observe(step, result)  # the result joins the conversation
+
+    text = task if options.tools is None else scope.with_memories(task)
+    new_messages, repairs = [Message("user", text)], options.max_repairs
     while True:
         key = scope.next_key()
-        menu, prompt = prepare(scope, key, task, news, brief)
-        guard(scope, key, prompt)
-        reply = await infer(scope, key, prompt)
-        decision = decide(reply, repairs, brief.output, "max_tokens" in prompt.options)
-        log_decision(scope, key, decision)
+        prompt, tools = prepare(scope, key, task, new_messages, options)
+        guard(scope, key, prompt)  # stop if a budget is spent
+        reply = await infer(scope, key, prompt)  # the reply joins the conversation
+        decision = decide(reply, repairs, options.output, "max_tokens" in prompt.options)
+        _log_decision(scope, key, decision)
 
         if isinstance(decision, CallTools):
-            results = await act(scope, decision.calls, as_sent(scope, key, menu), brief.until)
-            decision = observe(decision, results, repairs, brief)
+            for steps in _in_groups(scope, key, decision.calls, tools, options.until):
+                results = await together(map(use_tool, steps))
+                if options.until and steps[-1].call.name == options.until and results[-1].ok:
+                    decision = _conclude(results[-1].text, repairs, options.output)
 
         match decision:
             case Finish(value):
@@ -56,62 +68,128 @@ async def loop(scope: Scope, task: str, brief: Brief) -> Any:
             case Fail(reason):
                 raise ModelError(reason, "unusable")
             case Repair(message):
-                news, repairs = [Message("user", message)], repairs - 1
+                new_messages, repairs = [Message("user", message)], repairs - 1
             case CallTools():
-                news, repairs = [], brief.max_repairs  # the log puts the results in the transcript
+                new_messages, repairs = [], options.max_repairs
+
+
+# Prepare
 
 
 def prepare(
-    scope: Scope, key: str, task: str, news: list[Message], brief: Brief
-) -> tuple[Menu, Prompt]:
-    """Choose what the model sees this turn."""
-    kit, output = scope.kit, brief.output
-    menu = Menu() if brief.tools is None else menu_for(scope, key, brief.tools, task)
-    parts = (
-        kit.system,
-        kit.rules,
-        scope.guidance,
-        brief.instructions,
-        answer_format(output) if output else "",
-    )
-    return menu, Prompt(
-        news,
+    scope: Scope, key: str, task: str, new_messages: list[Message], options: LoopOptions
+) -> tuple[Prompt, VisibleTools]:
+    """Choose the system prompt and the tools that the model sees this turn."""
+    spec, output, first = scope.spec, options.output, options.tools
+    tools = VisibleTools() if first is None else scope.visible_tools(key, first, task)
+    parts = [spec.system, scope.input.rules, scope.guidance, options.instructions]
+    if output:
+        schema = json.dumps(output.schema, ensure_ascii=False)
+        parts.append(f"Give your final answer as JSON alone, matching this schema: {schema}")
+    prompt = Prompt(
+        spec.model,
+        new_messages,
         system="\n\n".join(filter(None, parts)),
-        tools=menu.specs,
+        tools=tools.specs,
+        options={**spec.model_options, **options.model_options},
+        schema=output.schema if output and not tools.specs else None,
         task=task,
-        pages=brief.tools is not None,
-        options={**kit.options, **brief.options},
-        schema=output.schema if output and not menu.specs else None,
+        may_add_tools=first is not None,
     )
+    return prompt, tools
 
 
-async def act(scope: Scope, calls: list[ToolCall], menu: Menu, until: str) -> list[ToolResponse]:
-    """Run a reply's calls in order. Neighbours that cannot disturb each other run together."""
-    groups: list[list[int]] = []
+# Decide
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class CallTools:
+    calls: list[ToolCall]
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Fail:
+    reason: str
+
+
+Decision = Finish | CallTools | Repair | Fail
+_LOGGED_AS = {Finish: "finish", CallTools: "call tools", Repair: "repair", Fail: "fail"}
+
+
+def decide(reply: LLMResponse, repairs: int, output: OutputType | None, capped: bool) -> Decision:
+    """Say what a reply means. It is a pure function, so a logged reply always means the same.
+
+    `repairs` is how many may still be asked for, and `capped` is whether the user set a length.
+    """
+    if reply.tool_calls:  # whatever the server gave as its reason for stopping
+        return CallTools(reply.tool_calls)
+    if reply.fault:
+        return _repair(reply.fault, repairs)
+    if not reply.content.strip():
+        return _repair("The reply was empty. Give the answer, or call a tool.", repairs)
+    if reply.stop == "length" and not capped:
+        return _repair("The reply was cut off at the length limit. Answer more briefly.", repairs)
+    return _conclude(reply.content, repairs, output)
+
+
+def _conclude(text: str, repairs: int, output: OutputType | None) -> Decision:
+    try:
+        return Finish(output.parse(text) if output else text)
+    except ValueError as error:
+        return _repair(str(error), repairs)
+
+
+def _repair(problem: str, repairs: int) -> Decision:
+    return Repair(problem) if repairs else Fail(f"The model gave no usable answer. {problem}")
+
+
+def _log_decision(scope: Scope, key: str, decision: Decision) -> None:
+    if not scope.state.run.steps[key].decision:
+        scope.journal.annotate(ev.Decided(_LOGGED_AS[type(decision)], step=key))
+
+
+# The order of a reply's calls
+
+
+def _in_groups(
+    scope: Scope, key: str, calls: list[ToolCall], tools: VisibleTools, until: str
+) -> list[list[ToolCallStep]]:
+    """Number the calls up to one of `until`, and group neighbours that may run together."""
+    offered = [spec.name for spec in scope.state.menus[scope.state.run.steps[key].menu]]
+    groups: list[list[ToolCallStep]] = []
     for slot, call in enumerate(calls):
-        if slot and menu.is_parallel(call.name) and menu.is_parallel(calls[slot - 1].name):
-            groups[-1].append(slot)
+        step = ToolCallStep(scope, scope.next_key(), call, tools, slot, offered)
+        if groups and runs_in_parallel(step.tool) and runs_in_parallel(groups[-1][-1].tool):
+            groups[-1].append(step)
         else:
-            groups.append([slot])
+            groups.append([step])
         if call.name == until:
             break
-    # Every call is numbered first, so that keys do not depend on how the calls are grouped.
-    keys = [scope.next_key() for group in groups for _ in group]
-    results = []
-    for group in groups:
-        results += await together(call_tool(scope, keys[i], calls[i], menu, i) for i in group)
-    return results
+    return groups
 
 
-def observe(made: CallTools, results: list[ToolResponse], repairs: int, brief: Brief) -> Decision:
-    """The loop goes on, unless the tool that gives the answer has succeeded."""
-    call, result = made.calls[len(results) - 1], results[-1]
-    if brief.until and call.name == brief.until and result.ok:
-        return conclude(result.text, repairs, brief.output)
-    return made
+async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Await jobs side by side. If one fails or must wait, the others finish first."""
+    jobs = list(jobs)
+    if len(jobs) == 1:
+        return [await jobs[0]]
+    outcomes = await asyncio.gather(*jobs, return_exceptions=True)
+    if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+        raise first_of(errors)
+    return [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
 
 
-def log_decision(scope: Scope, key: str, decision: Decision) -> None:
-    if not scope.state.run.steps[key].decision and not scope.journal.strict:
-        name = {Finish: "finish", CallTools: "call tools", Repair: "repair", Fail: "fail"}
-        scope.journal.add(ev.Decided(name[type(decision)], step=key))
+def first_of(errors: Iterable[BaseException]) -> BaseException:
+    """Choose the error to raise. A question comes first: the rest recur once it is answered."""
+    leaves = [first_of(e.exceptions) if isinstance(e, BaseExceptionGroup) else e for e in errors]
+    return min(leaves, key=lambda e: (not isinstance(e, Suspended), not isinstance(e, Limit)))

@@ -1,37 +1,89 @@
-"""`Run`: the steps that an agent can ask for."""
+"""Calls an agent's `solve`, and gives it a `Run` through which to take steps."""
 
 import contextlib
 import copy
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ..context.builder import Prompt
 from ..contracts import events as ev
-from ..contracts.errors import ConfigError
-from ..contracts.messages import ToolCall
+from ..contracts.errors import ConfigError, ModelError
+from ..contracts.messages import Message, ToolCall
+from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
+from ..log.variables import SKILL, THINKING, skill_key
 from ..threads import call_either
 from ..tools.base import Tool
 from ..tools.function import as_tool
 from ..tools.output import OutputType
 from ..tools.results import to_plain
-from .loop import Brief, loop
-from .menu import menu_for
-from .parallel import together
-from .people import answer_to
-from .pipeline import call_tool
-from .scope import Scope
+from .budget import Limit
+from .loop import LoopOptions, first_of, loop, together
+from .model_call import call_model, infer
+from .scope import AgentSpec, Scope, current_scope
+from .tool_call import ToolCallStep, call_tool, wait_for_human
 
 T = TypeVar("T")
 ToolLike = Tool | Callable[..., Any]
 
-_lanes: ContextVar[dict[Scope, Scope] | None] = ContextVar("lanes", default=None)
+_MAX_DEPTH = 8
+_CLOSING = (
+    "You have reached {reason}, and can use no more tools. Say what you have done so far, give "
+    "your best partial conclusion, and say what is left. The task was: {task}"
+)
+# Inside a job of `run.parallel`: the scope that takes the place of each `Run`'s own.
+_job_scopes: ContextVar[dict[Scope, Scope] | None] = ContextVar("job_scopes", default=None)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How one agent's work on a task ended."""
+
+    status: ev.Status
+    text: str
+    value: Any = None  # what the agent returned
+    error: BaseException | None = None
+    history: list[Message] | None = None  # set if the agent's code edited its history
+
+
+async def run_agent(scope: Scope) -> Outcome:
+    """Let the scope's agent work on its task. At one of its limits it gives a partial answer."""
+    task, outside = scope.input.input, current_scope.set(scope)
+    try:
+        try:
+            value = await scope.spec.solve(Run(scope), task)
+        except BaseExceptionGroup as group:  # from an agent's own TaskGroup
+            raise first_of([group]) from None
+        outcome = value if isinstance(value, Outcome) else await _answer(scope, value)
+    except Limit as limit:
+        if limit.owner != scope.key:
+            raise
+        text = await _partial_answer(limit, task)
+        outcome = Outcome("limit", text, text)
+    finally:
+        current_scope.reset(outside)
+    if scope.history is not None and scope.history != scope.state.history(scope.key):
+        outcome.history = list(map(Message.of, scope.history))
+    return outcome
+
+
+async def run_sub_agent(
+    parent: Scope, spec: AgentSpec, task: str, history: list[Message]
+) -> Outcome:
+    """Like `run_agent`, in a new scope under the policies and budgets of `parent`."""
+    if len(parent.agents) >= _MAX_DEPTH:
+        raise ConfigError(f"Agents nest more than {_MAX_DEPTH} deep. Does {spec.name} call itself?")
+    given, key = spec.input_for(task), parent.open(spec.name, True, history)
+    return await run_agent(Scope(parent.execution, key, spec, given, parent))
 
 
 class Run:
-    """Each step is logged, gated and budgeted, and on resume returns what it returned before.
+    """The steps that an agent's `solve` can take.
 
-    So an agent may branch only on its input and on the results of its steps.
+    Each step is logged, gated and budgeted, and on resume it returns what it returned before. So
+    `solve` may depend only on its task and on the results of its steps.
     """
 
     def __init__(self, scope: Scope) -> None:
@@ -39,12 +91,17 @@ class Run:
 
     @property
     def _scope(self) -> Scope:
-        return (_lanes.get() or {}).get(self._home, self._home)
+        return (_job_scopes.get() or {}).get(self._home, self._home)
 
     @property
     def output_type(self) -> Any:
-        """What the caller wants back, or None. Pass it to the step that gives the answer."""
-        return self._scope.kit.output
+        """The type that the caller wants back, or None. Pass it to the step that answers."""
+        return self._scope.spec.output
+
+    @property
+    def skill(self) -> str | None:
+        """The name of the skill whose instructions this run was given at its start, if any."""
+        return self._scope.input.options.get("skill") if self._scope.guidance else None
 
     async def ask(
         self,
@@ -60,9 +117,13 @@ class Run:
         `instructions` join the agent's system prompt. An empty or ill-formed reply is sent back
         for repair, and raises `ModelError` once the repairs are used up.
         """
-        brief = Brief(instructions, None, "", _output(output_type), options, max_repairs)
-        with self._speaking():
-            return await loop(self._scope, prompt, brief)
+        settings = LoopOptions(
+            instructions=instructions,
+            output=_output(output_type),
+            model_options=options,
+            max_repairs=max_repairs,
+        )
+        return await _loop_alone(self._scope, prompt, settings)
 
     async def loop(
         self,
@@ -79,21 +140,57 @@ class Run:
         `tools` are offered before the agent's own. A successful call of the tool named by `until`
         also ends the loop, with that tool's text as the answer.
         """
-        brief = Brief(instructions, list(map(as_tool, tools)), until, _output(output_type), options)
-        with self._speaking():
-            return await loop(self._scope, task, brief)
+        settings = LoopOptions(
+            instructions=instructions,
+            tools=list(map(as_tool, tools)),
+            until=until,
+            output=_output(output_type),
+            model_options=options,
+        )
+        return await _loop_alone(self._scope, task, settings)
+
+    async def think(self, prompt: str, *, max_tokens: int = 80) -> str:
+        """Ask the model for a short thought, which is shown to the user as `Result.thinking`.
+
+        The model sees no earlier turn, tool, skill or memory, and its reply is never repaired.
+        """
+        scope, spec = self._scope, self._scope.spec
+        options = {**spec.model_options, "max_tokens": max_tokens}
+        question = Prompt(spec.model, [Message("user", prompt)], spec.instructions, options=options)
+        reply = await call_model(scope.inner(scope.open(THINKING)), question)
+        thought = (reply.content.strip() or reply.reasoning.strip())[: 8 * max_tokens]
+        scope.note(THINKING, thought)
+        return thought
 
     async def call(
-        self, tool: str | ToolLike, arguments: Mapping[str, Any] | None = None
+        self,
+        tool: str | ToolLike,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        for_model: bool = False,
     ) -> ToolResponse:
-        """Run one tool, given by name or as it is, through the same gates as a model's call."""
-        key = self._scope.next_key()
+        """Run one tool, given by name or as it is, through the same gates as a model's call.
+
+        Say `for_model=True` if the result goes into a prompt. A long one is then cut, and the
+        model can read the rest with `read_artifact`.
+        """
+        scope, key = self._scope, self._scope.next_key()
         given = [] if isinstance(tool, str) else [as_tool(tool)]
         name = tool if isinstance(tool, str) else given[0].name
         call = ToolCall("", name, to_plain(dict(arguments or {})))
-        menu = menu_for(self._scope, key, given)
-        # A copy, since the state keeps the original for the next pass.
-        return copy.deepcopy(await call_tool(self._scope, key, call, menu, code=True))
+        step = ToolCallStep(scope, key, call, scope.visible_tools(key, given), for_model=for_model)
+        return copy.deepcopy(await call_tool(step))  # the state keeps the original for a resume
+
+    def use_skill(self, name: str) -> None:
+        """Activate one of the agent's skills, so that the model is now offered its tools."""
+        scope = self._scope
+        names = [needed for source in scope.spec.sources for needed in source.skills_for(name)]
+        if not names:
+            raise ConfigError(f"{scope.spec.name} has no skills, so it cannot use {name!r}.")
+        for needed in names:
+            scope.note(skill_key(scope.spec.name, needed), True)
+        if not scope.state.run.skill:  # on resume, the model may have loaded another since
+            scope.note(SKILL, names[-1])
 
     async def record(self, name: str, compute: Callable[[], Any]) -> Any:
         """Log a value that could differ next time, such as the time. It comes back as JSON data.
@@ -101,26 +198,25 @@ class Run:
         After a crash `compute` may run again, so anything with an effect belongs in a tool.
         """
         journal, key = self._scope.journal, self._scope.next_key()
-        step = journal.recall(ev.Recorded(name, step=key))
-        if step and isinstance(step.outcome, ev.Recorded):
-            return to_plain(step.outcome.value)
-        value = None if journal.strict else to_plain(await call_either(compute))
-        recorded = journal.add(ev.Recorded(name, value, step=key))
-        journal.commit()
+        step = journal.look_up(ev.Recorded(name, step=key))
+        if step and isinstance(step.ended, ev.Recorded):
+            return to_plain(step.ended.value)
+        recorded = journal.add(ev.Recorded(name, to_plain(await call_either(compute)), step=key))
+        await journal.commit()
         return to_plain(recorded.value)
 
     async def human(self, question: str) -> ev.HumanAnswered:
         """Wait for a person. The answer is true if they approved; `.text` has their words."""
         asked = ev.HumanAsked("question", question, step=self._scope.next_key())
-        self._scope.journal.recall(asked)
-        return answer_to(self._scope, asked)
+        self._scope.journal.look_up(asked)
+        return await wait_for_human(self._scope, asked)
 
     def child(self, name: str, *, history: bool = False, skill: bool = True) -> "Run":
-        """A scope with a transcript of its own, which opens with the earlier turns if `history`.
+        """Open a scope with its own transcript, which begins with the earlier turns if `history`.
 
         With `skill=False` it does not get the text of the skill that the run was given.
         """
-        scope = self._scope.child(name, inherits=history)
+        scope = self._scope.inner(self._scope.open(name, inherits=history))
         if not skill:
             scope.guidance = ""
         return Run(scope)
@@ -130,33 +226,68 @@ class Run:
 
         The steps that a job takes through this `Run` get numbers and a transcript of their own.
         """
-        scope = self._scope
 
-        async def in_lane(job: Awaitable[T], lane: Scope) -> T:
-            outside = _lanes.set({**(_lanes.get() or {}), self._home: lane})
+        async def in_scope(job: Awaitable[T], scope: Scope) -> T:
+            outside = _job_scopes.set({**(_job_scopes.get() or {}), self._home: scope})
             try:
                 return await job
             finally:
-                _lanes.reset(outside)
+                _job_scopes.reset(outside)
 
-        lanes = [Scope(scope.journal, scope.next_key(), scope.kit, scope) for _ in jobs]
-        return await together(map(in_lane, jobs, lanes))
-
-    @contextlib.contextmanager
-    def _speaking(self) -> Iterator[None]:
-        if self._scope.speaking:
-            raise ConfigError(
-                "Two model calls overlap in one transcript. Use run.parallel, which gives each job "
-                "its own scope."
-            )
-        self._scope.speaking = True
-        try:
-            yield
-        finally:
-            self._scope.speaking = False
+        scopes = [self._scope.inner(self._scope.next_key()) for _ in jobs]
+        return await together(map(in_scope, jobs, scopes))
 
 
 def _output(output_type: Any) -> OutputType | None:
     if output_type is None or isinstance(output_type, OutputType):
         return output_type
     return OutputType(output_type)
+
+
+async def _loop_alone(scope: Scope, task: str, options: LoopOptions) -> Any:
+    if scope.busy:
+        raise ConfigError(
+            "Two model calls overlap in one transcript. Use run.parallel, which gives each job "
+            "its own scope."
+        )
+    scope.busy = True
+    try:
+        return await loop(scope, task, options)
+    finally:
+        scope.busy = False
+
+
+async def _answer(scope: Scope, value: Any) -> Outcome:
+    """Check what `solve` returned. If it is not of the output type, the model restates it."""
+    text = as_text(to_plain(value))
+    if not (output := scope.spec.output):
+        return Outcome("done", "" if value is None else text, value)
+    try:
+        value = output.parse(text)
+    except ValueError:
+        inner = scope.inner(scope.open("output"))
+        value = await loop(inner, f"Restate this:\n{text}", LoopOptions(output=output))
+    return Outcome("done", as_text(output.dump(value)), value)
+
+
+async def _partial_answer(limit: Limit, task: str) -> str:
+    """Ask the model, without tools, to conclude from what it has when a limit is reached."""
+    scope, spec, key = limit.scope, limit.scope.spec, limit.scope.next_key()
+    question = Message("user", _CLOSING.format(reason=limit.reason, task=task[:2000]))
+    prompt = Prompt(spec.model, [*limit.unsent, question], spec.system, options=spec.model_options)
+    if scope.last_prompt and scope.last_prompt.replaces:
+        prompt.system, prompt.replaces = "", True
+        if not limit.unsent:  # a resumed run has this question, and its answer, in the transcript
+            logged = scope.state.run.steps.get(key)
+            end = (
+                logged.opened.keep if logged and isinstance(logged.opened, ev.ModelAsked) else None
+            )
+            prompt.messages = [*scope.state.transcript(scope.key, True).messages[:end], question]
+    with contextlib.suppress(ModelError):
+        reply = await infer(scope, key, prompt, past_limit=True)
+        if reply.content.strip() and not reply.fault:
+            return reply.content
+    ends = (step.ended for step in scope.state.run.steps.values() if step.started)
+    texts = [e.response.text for e in ends if isinstance(e, ev.ToolFinished) and e.response.ok]
+    last = f" The last result was: {texts[-1][:500]}" if texts else ""
+    return f"Stopped at {limit.reason}, and the model gave no conclusion.{last}"

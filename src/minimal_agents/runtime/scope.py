@@ -1,84 +1,187 @@
-"""A place in a run where steps are numbered, and what the agent working there brings to it."""
+"""What every step is taken in: an agent's spec, one execution of its code, and a scope."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from ..context.builder import Prompt, RequestBuilder
+from ..context.tool_selection import ToolSelector, VisibleTools
 from ..contracts import events as ev
-from ..contracts.messages import BEFORE_REQUEST, Message, ToolCall
-from ..contracts.model import Model
-from ..contracts.tools import ToolSpec
-from ..log.state import State, Tally
+from ..contracts.errors import ConfigError
+from ..contracts.messages import BEFORE_REQUEST, LLMResponse, Message
+from ..contracts.model import Model, Request
+from ..contracts.tools import ToolContext, ToolResponse
+from ..log.journal import Journal
+from ..log.state import ScopeUsage
+from ..log.variables import Variables
 from ..permission.policy import Policy
 from ..tools.base import Tool
 from ..tools.output import OutputType
-from .journal import Journal
+from ..tools.results import to_plain
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    turns: int
-    tokens: int | None = None
-    tool_calls: int | None = None
-    seconds: float | None = None
-    menu_tokens: int = 8000
-    cost: float | None = None
-    window: int | None = None
+class Source:
+    """Adds tools or context to an agent's runs. Skills are one source, and memory is another."""
+
+    instructions = ""  # joins the system prompt
+
+    def add_context(self, started: ev.RunStarted) -> ev.RunStarted:
+        """Add to a run's input. The result is logged, so a resumed run gets the same."""
+        return started
+
+    def add_tools(
+        self, tools: Iterable[Tool], started: ev.RunStarted, variables: Variables
+    ) -> Iterable[Tool]:
+        """Return the tools of one step, given those of the agent and of earlier sources."""
+        return tools
+
+    def skills_for(self, name: str) -> Sequence[str]:
+        """Name what the skill `name` requires and then the skill, if this source has skills."""
+        return ()
 
 
-@dataclass(frozen=True, slots=True)
-class Kit:
-    """One agent, as the runtime sees it."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AgentSpec:
+    """All that the runtime knows of an agent, with the options of one run applied."""
 
+    name: str
+    solve: Callable[[Any, str], Awaitable[Any]]  # takes a `Run` and the task
     model: Model
-    system: str
-    tools: Callable[[Mapping[str, Any]], Iterable[Tool]]  # given the session's notes
+    instructions: str
+    tools: Iterable[Tool]  # read again at each step, since a tool may be switched off
+    sources: Sequence[Source]
     policy: Policy
-    limits: Limits
-    options: Mapping[str, Any] = field(default_factory=dict)
-    output: OutputType | None = None
-    guidance: str = ""  # a skill's text
-    prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    rules: str = ""  # from memory, like the next
-    recalled: str = ""
+    output: OutputType | None
+    run_options: Mapping[str, Any]  # the keyword arguments of `run` or `send`
+    model_options: Mapping[str, Any]
+    owner: object  # the agent object, which is only compared by identity
 
-    def request(self, task: str) -> str:
-        return self.recalled + BEFORE_REQUEST + task if self.recalled else task
+    max_turns: int
+    max_tokens: int | None
+    max_tool_calls: int | None
+    max_seconds: float | None
+    max_cost: float | None
+    prices: Mapping[str, Mapping[str, float]]
+    window: int | None
+    max_menu_tokens: int
+
+    @property
+    def system(self) -> str:
+        """The system prompt, with what the sources add to it."""
+        parts = (self.instructions, *(source.instructions for source in self.sources))
+        return "\n\n".join(filter(None, parts))
+
+    def input_for(self, task: str) -> ev.RunStarted:
+        """Return the task with the context that the sources give it."""
+        if not isinstance(task, str):
+            raise ConfigError(f"The input must be text, not {type(task).__name__}.")
+        schema = self.output.schema if self.output else None
+        started = ev.RunStarted(self.name, task, to_plain(self.run_options), output_schema=schema)
+        for source in self.sources:
+            started = source.add_context(started)
+        return started
+
+
+class Execution:
+    """One pass of an agent's code over the log, until the run ends or must wait."""
+
+    def __init__(self, journal: Journal, builder: RequestBuilder) -> None:
+        self.journal, self.builder = journal, builder
+        self.loop = asyncio.get_running_loop()
+        self.cancelled = False  # set from any thread; no call starts afterwards
+        self.leaving = False  # it is cancelled only in this process, and the run stays open
+        self._in_flight: list[asyncio.Task[Any]] = []
+
+    # Models and tools are called only here, so that a crash test can replace these two methods.
+
+    async def call_model(self, key: str, model: Model, request: Request) -> LLMResponse:
+        notify = self.journal.notify
+        with self.interruptible():
+            return await model.respond(request, lambda delta: notify(replace(delta, step=key)))
+
+    async def call_tool(
+        self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
+    ) -> ToolResponse:
+        with self.interruptible():
+            return await tool.execute_call(arguments, context)
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise asyncio.CancelledError
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Turn a `KeyboardInterrupt` in a user's code into a cancel, which spares the loop."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.cancelled = True
+            raise asyncio.CancelledError from None
+
+    async def in_flight(self, step: Awaitable[T]) -> T:
+        """Await a step, and let `settle` know of it, whichever task it is on."""
+        task = asyncio.current_task()
+        assert task
+        self._in_flight.append(task)
+        try:
+            return await step
+        finally:
+            self._in_flight.remove(task)
+
+    async def settle(self, cancel: bool) -> None:
+        """Wait for the steps in flight, after cancelling them if `cancel`."""
+        for task in set(self._in_flight) if cancel else ():
+            task.cancel()
+        while self._in_flight:
+            await asyncio.sleep(0.005)
 
 
 class Scope:
-    def __init__(self, journal: Journal, key: str, kit: Kit, parent: "Scope | None" = None) -> None:
-        self.journal, self.key, self.kit, self.parent = journal, key, kit, parent
-        # The scopes of the agents that this one works for, the outermost first. All their
+    """A part of a run with its own step numbers and transcript.
+
+    Each agent has one, and so does each `run.child`, parallel job and running tool.
+    """
+
+    def __init__(
+        self,
+        execution: Execution,
+        key: str,
+        spec: AgentSpec,
+        input: ev.RunStarted,
+        parent: "Scope | None" = None,
+    ) -> None:
+        self.execution, self.journal = execution, execution.journal
+        self.state = execution.journal.state
+        self.key, self.spec, self.input, self.parent = key, spec, input, parent
+        same_agent = parent is not None and spec is parent.spec
+        # The scope of this agent and of each agent above it, the outermost first. All of their
         # policies and budgets apply, so a sub-agent can only narrow them.
         self.agents: tuple[Scope, ...] = parent.agents if parent else ()
-        if not parent or kit is not parent.kit:
+        if not same_agent:
             self.agents += (self,)
         self.effects: asyncio.Lock = parent.effects if parent else asyncio.Lock()
-        self.guidance: str = parent.guidance if parent and kit is parent.kit else kit.guidance
-        self.loop = asyncio.get_running_loop()
+        self.guidance: str = parent.guidance if parent and same_agent else input.guidance
+        self.history: list[Message] | None = None  # a copy, once the agent's code has asked for it
+        self.last_prompt: Prompt | None = None
         self.halt: BaseException | None = None  # what any further step here raises
-        self.left = False  # its work ended normally
-        self.partial = False  # the agent here has already met a limit, and concluded
-        self.speaking = False  # a transcript has one exchange at a time
-        self.keeps_messages = False  # the agent here builds its requests itself
-        self.offered_calls: list[ToolCall] = []  # of the last reply to an agent's own messages
-        self.last_cut: tuple[object, tuple[ToolSpec, ...]] = None, ()  # a menu, and its short form
-        self.window: int | None = None  # of the model that was last asked here
+        self.returned = False  # the tool that this scope belongs to has returned
+        self.busy = False  # a model call or a loop is using the transcript
         self._steps = 0
 
     @property
-    def state(self) -> State:
-        return self.journal.state
-
-    @property
-    def tally(self) -> Tally:
-        return self.state.run.tallies[self.key]
+    def usage(self) -> ScopeUsage:
+        return self.state.run.usage[self.key]
 
     def next_key(self) -> str:
-        """Steps are numbered as they are requested, never by the order in which they end."""
+        """Number a step. Steps are numbered as they are requested, never as they finish."""
         scope: Scope | None = self
         while scope:
             if scope.halt:
@@ -87,28 +190,53 @@ class Scope:
         self._steps += 1
         return f"{self.key}.{self._steps}"
 
-    def child(
-        self,
-        name: str,
-        *,
-        inherits: bool = False,
-        kit: Kit | None = None,
-        history: list[Message] | None = None,
-    ) -> "Scope":
+    def inner(self, key: str) -> "Scope":
+        """Return a scope for the steps inside step `key`. Nothing is logged."""
+        return Scope(self.execution, key, self.spec, self.input, self)
+
+    def open(self, name: str, inherits: bool = False, history: list[Message] | None = None) -> str:
+        """Log the opening of a child scope, and return its key."""
         opened = ev.ScopeOpened(name, inherits, history, step=self.next_key())
-        if not self.journal.recall(opened):
+        if not self.journal.look_up(opened):
             self.journal.add(opened)
-        return Scope(self.journal, opened.step, kit or self.kit, self)
+        return opened.step
 
     def note(self, key: str, value: Any) -> None:
-        if not self.journal.strict and self.state.run.notes.get(key) != value:
-            self.journal.add(ev.Noted(key, value, step=self.key))
+        """Log a variable or a tool's note, unless this run has already logged that value."""
+        noted = self.state.run.noted
+        if key not in noted or noted[key] != value:
+            self.journal.annotate(ev.Noted(key, value, step=self.key))
+
+    def with_memories(self, task: str) -> str:
+        """Put what was recalled from memory before a task."""
+        return self.input.recalled + BEFORE_REQUEST + task if self.input.recalled else task
+
+    def tools(self, variables: Variables) -> Iterable[Tool]:
+        """Return all of the agent's tools, given the session's variables."""
+        tools = self.spec.tools
+        for source in self.spec.sources:
+            tools = source.add_tools(tools, self.input, variables)
+        return tools
+
+    def visible_tools(
+        self, key: str, first: Sequence[Tool] = (), task: str | None = None
+    ) -> VisibleTools:
+        """Select the tools of a step. A step that is already logged gets those that it had."""
+        step = self.state.run.steps.get(key)
+        return self._selector.select(step.variables if step else self.state.variables, first, task)
+
+    @cached_property
+    def _selector(self) -> ToolSelector:
+        most, window = self.spec.max_menu_tokens, self.spec.window
+        policies = [agent.spec.policy for agent in self.agents]
+        return ToolSelector(self.tools, policies, min(most, window // 3) if window else most)
 
 
-# How blocking code (`llm.complete`, a nested `agent.run`) finds the run that it is part of.
-current_scope: ContextVar[Scope | None] = ContextVar("current_scope", default=None)
+# How blocking code, such as `llm.complete` or a nested `agent.run`, finds the run that it is in.
+current_scope: ContextVar[Scope | None] = ContextVar("current_scope")
 
 
 def enclosing_scope() -> Scope | None:
-    scope = current_scope.get()
-    return None if scope is None or scope.left else scope
+    """Return the scope in which the calling code may take steps, if there is one."""
+    scope = current_scope.get(None)
+    return None if scope is None or scope.returned else scope

@@ -9,13 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ..context.past_request import PastRequest
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Usage
 from ..contracts.result import Result
 from ..core import Session
+from ..core.session import runner_of
 from ..log.views import SessionView
-from ..runtime.requests import PastRequest
 from .http import data, idempotency_key, read, reply, stream
 from .service import Service
 
@@ -157,7 +158,7 @@ class Api:
             await self._service.answer(session, answer)
         except ConfigError as error:  # the request is valid, but the session's state has changed
             raise SessionBusy(str(error)) from None
-        return await self._accepted(session, session._log.state().run.started, wait)
+        return await self._accepted(session, runner_of(session).state().run.started, wait)
 
     async def _accepted(self, session: Session, started: ev.RunStarted, wait: bool) -> Response:
         if not wait:

@@ -11,10 +11,12 @@ from ..contracts.errors import AgentError, ConfigError, SessionBusy
 from ..contracts.messages import Message
 from ..contracts.model import Delta
 from ..contracts.result import Result
-from ..core import AgentBase, Session, handover
-from ..core.local_runner import LocalRunner
+from ..core import AgentBase, Session
+from ..core.agent_base import add_observer, store_of
+from ..core.session import belongs, runner_of
 from ..log.state import State
-from ..runtime.session_log import fold, result_of
+from ..runtime.runner import Resume, Start
+from .dispatch import Dispatcher, LocalDispatcher
 
 _POLL_SECONDS = 0.3  # for events that another process writes
 _SERVED = "served"
@@ -30,53 +32,60 @@ class Stopping(AgentError):
 
 
 class Service:
-    """Serves one agent. `settings` are logged in each run. With no `runner`, runs execute here."""
+    """Serves one agent. `settings` are logged in each run. Without `workers`, runs execute here."""
 
     def __init__(
         self,
         agent: AgentBase,
         settings: Mapping[str, Any] = {},
-        runner: handover.Runner | None = None,
+        workers: Dispatcher | None = None,
     ) -> None:
-        self.agent, self.store = agent, agent._session_store
+        self.agent, self.store = agent, store_of(agent)
         self._settings = {**settings, _SERVED: True} if settings else {}
-        self._runner = runner or LocalRunner(agent)
+        self._dispatcher = workers or LocalDispatcher(agent)
         self._closing = self._closed = False
         self._unfinished: dict[str, dict[str, list[Delta]]] = {}  # replies so far, by session, step
-        agent._observers.append(self._observe)
+        add_observer(agent, self._observe)
 
     async def open(self) -> None:
         """Resume the runs that a server left unfinished, but not those of a terminal."""
         for id in [info.id for info in self.store.sessions() if info.status == "interrupted"]:
             try:
                 session = self.agent.session(id)
-                served = handover.settings_of(session).get(_SERVED) or not self._settings
+                served = (
+                    runner_of(session).state().run.started.settings.get(_SERVED)
+                    or not self._settings
+                )
                 if served and self.may_write(session) and not self._other_strategy(session):
-                    await self._runner.wake(id)
+                    await self._dispatcher.wake(id)
             except AgentError as error:
                 logging.getLogger("minimal_agents").error("Session %s is left: %s", id, error)
 
     async def close(self) -> None:
         self._closing = True
-        if isinstance(self._runner, LocalRunner):
-            await self._runner.close()
+        if isinstance(self._dispatcher, LocalDispatcher):
+            await self._dispatcher.close()
         self._closed = True
 
     def session(self, id: str) -> Session:
         session = self.agent.session(id)
-        if not session._log.state().seq:
+        if not runner_of(session).state().seq:
             raise NotFound(f"There is no session {id!r}.")
         return session
 
     def may_write(self, session: Session) -> bool:
         """Whether this server may continue a session. It must not loosen the terminal's rules."""
-        theirs, ours = handover.settings_of(session), self._settings
+        theirs, ours = runner_of(session).state().run.started.settings, self._settings
         keeps = all({*theirs.get(key, ())} <= {*ours.get(key, ())} for key in _RESTRICTIONS)
         keeps &= theirs.get("mode") != "read-only" or ours.get("mode") == "read-only"
-        return handover.belongs(session, ours) and bool(keeps or theirs.get(_SERVED))
+        return belongs(session, ours) and bool(keeps or theirs.get(_SERVED))
 
     def fault_of(self, id: str) -> str:
-        return self._runner.faults.get(id, "") if isinstance(self._runner, LocalRunner) else ""
+        return (
+            self._dispatcher.faults.get(id, "")
+            if isinstance(self._dispatcher, LocalDispatcher)
+            else ""
+        )
 
     async def submit(
         self,
@@ -88,10 +97,10 @@ class Service:
     ) -> ev.RunStarted:
         if not text.strip():
             raise ConfigError("The input is empty.")
-        started = await handover.accept_input(
-            self._writable(session), text, options, key=key, history=history
+        started = await runner_of(self._writable(session)).submit(
+            Start(text, options, key, history)
         )
-        await self._runner.wake(session.id)
+        await self._dispatcher.wake(session.id)
         return started
 
     async def answer(self, session: Session, answer: ev.HumanAnswered | None) -> None:
@@ -101,16 +110,16 @@ class Service:
                 f"This run began with the {strategy} strategy, and the server uses another. Go on "
                 f"with `minimal-agents approve`, `deny` or `resume` and the id {session.id}."
             )
-        await handover.accept_answer(session, answer)
-        await self._runner.wake(session.id)
+        await runner_of(session).submit(Resume(answer))
+        await self._dispatcher.wake(session.id)
 
     async def cancel(self, session: Session) -> None:
-        await self._runner.cancel(self._writable(session).id)
+        await self._dispatcher.cancel(self._writable(session).id)
 
     def _other_strategy(self, session: Session) -> str:
         """Return an unfinished run's strategy if it differs from this agent's."""
-        began: str = handover.settings_of(session).get("began_as", "")
-        finished = session._log.state().run.finished
+        began: str = runner_of(session).state().run.started.settings.get("began_as", "")
+        finished = runner_of(session).state().run.finished
         return "" if finished or began == self._settings.get("began_as") else began
 
     def _writable(self, session: Session) -> Session:
@@ -121,7 +130,7 @@ class Service:
                 f"Session {session.id!r} belongs to another agent or workspace, or has stricter "
                 "rules. Continue it there."
             )
-        session._settings = self._settings
+        runner_of(session).settings = self._settings
         return session
 
     async def follow(
@@ -146,10 +155,10 @@ class Service:
                     yield None
 
     def _busy(self, session: Session, after: int) -> bool:
-        state = session._log.state()
-        if state.seq > after and not session._log.journal:
+        state = runner_of(session).state()
+        if state.seq > after and not runner_of(session).is_writing:
             return True
-        return bool(state.seq) and not state.run.ended and not self.fault_of(session.id)
+        return state.is_open and not self.fault_of(session.id)
 
     async def _next(
         self, session: Session, live: asyncio.Queue[ev.Event | Delta], after: int
@@ -163,17 +172,17 @@ class Service:
 
     async def outcome(self, session: Session, started: ev.RunStarted) -> Result:
         """Wait until a run ends or needs a person. It need not be the session's latest run."""
-        if session._log.state().run.started.seq == started.seq:
+        if runner_of(session).state().run.started.seq == started.seq:
             async with contextlib.aclosing(self.follow(session, started.seq)) as items:
                 async for item in items:
                     if isinstance(item, ev.RunStarted):
                         break
-        state = session._log.state()
+        state = runner_of(session).state()
         if state.run.started.seq != started.seq:
             log = session.events()
             later = (e.seq for e in log[started.seq :] if isinstance(e, ev.RunStarted | ev.Rewound))
-            state = fold(State(), log[: next(later, len(log) + 1) - 1], session.id)
-        if result := result_of(state, session.id):
+            state = State().fold(log[: next(later, len(log) + 1) - 1], session.id)
+        if result := state.result(session.id):
             return result
         if self._closing:
             raise Stopping(f"The server is stopping. Session {session.id} goes on once it is back.")

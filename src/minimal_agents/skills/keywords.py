@@ -13,15 +13,15 @@ _LETTER = re.compile(
 )
 
 
-def fold(text: str) -> str:
+def normalise(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def best_match(text: str, choices: Iterable[tuple[T, Iterable[str]]]) -> T | None:
     """The choice with the longest keyword in the text; of equals, the first."""
-    text, best, longest = fold(text), None, 0
+    text, best, longest = normalise(text), None, 0
     for choice, keywords in choices:
-        for keyword in map(fold, keywords):
+        for keyword in map(normalise, keywords):
             if len(keyword) > longest and keyword in text and _stands_alone(keyword, text):
                 best, longest = choice, len(keyword)
     return best

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..contracts.errors import ConfigError
 from ..search import TextIndex
-from .keywords import fold
+from .keywords import normalise
 from .skill import Skill
 
 Source = str | os.PathLike[str] | Skill
@@ -35,6 +35,7 @@ class SkillLoader:
         self.reload()
 
     def reload(self) -> None:
+        """Read the sources again. What cannot be loaded is listed in `errors`."""
         self.errors: list[SkillError] = []
         self._skills: dict[str, Skill] = {}
         self._index: TextIndex | None = None
@@ -59,10 +60,11 @@ class SkillLoader:
         return iter(self._skills.values())
 
     def list_skills(self) -> list[str]:
+        """Return the names of the loaded skills."""
         return list(self._skills)
 
     def get_skill(self, name: str) -> Skill | None:
-        """By its name; failing that by an alias or its folder's name, in any case."""
+        """Find a skill by its name, an alias or its folder's name, in upper or lower case."""
         others = (
             skill
             for skill in self
@@ -71,15 +73,16 @@ class SkillLoader:
                 *skill.aliases,
                 *([skill.folder.name] if skill.folder else ()),
             )
-            if fold(known) == fold(name)
+            if normalise(known) == normalise(name)
         )
         return self._skills.get(name) or next(others, None)
 
     def get_descriptions(self) -> str:
+        """Return one line for each skill, with its name and description."""
         return "\n".join(f"- {s.name}: {' '.join(s.description.split())}" for s in self)
 
     def resolve(self, name: str) -> list[Skill]:
-        """A skill's requirements in the order in which they apply, and then the skill."""
+        """Return a skill's requirements in the order in which they apply, and then the skill."""
         if skill := self.get_skill(name):
             return list(self._gather(skill, (), {}).values())
         if causes := [error.cause for error in self.errors if error.name == name]:
@@ -89,12 +92,13 @@ class SkillLoader:
         raise ConfigError(f"There is no skill named {name!r}. The skills are: {known or 'none'}.")
 
     def search(self, query: str, limit: int = 5) -> list[Skill]:
+        """Return the skills that best match some keywords."""
         skills = list(self)
         self._index = self._index or TextIndex([_about(skill) for skill in skills])
         return [skills[position] for position in self._index.search(query, limit)]
 
     def missing_tools(self, available: Container[str]) -> list[SkillError]:
-        """The skills that name a tool which neither `available` nor any skill has."""
+        """Report each skill that names a tool which neither `available` nor any skill has."""
         brought = {getattr(tool, "name", None) for skill in self for tool in skill.tools}
         return [
             _error(skill, f"names the tool {name}, which is missing. Add it, or fix the name")
@@ -102,16 +106,6 @@ class SkillLoader:
             for name in skill.tool_names
             if name not in available and name not in brought
         ]
-
-    def _with_keywords(self, keywords: Mapping[str, Sequence[str]]) -> "SkillLoader":
-        """A loader in which the named skills have more keywords. This one is left as it is."""
-        if not keywords:
-            return self
-        other = copy.copy(self)
-        other._more_keywords = (*self._more_keywords, *keywords.items())
-        other._skills, other._index = dict(self._skills), None
-        other._add_keywords()
-        return other
 
     def _add_keywords(self) -> None:
         for name, words in self._more_keywords:
@@ -144,6 +138,17 @@ class SkillLoader:
                 self._gather(self._skills[name], chain, done)
         done[skill.name] = skill
         return done
+
+
+def with_keywords(loader: SkillLoader, keywords: Mapping[str, Sequence[str]]) -> SkillLoader:
+    """Return a copy of a loader in which the named skills have more keywords."""
+    if not keywords:
+        return loader
+    other = copy.copy(loader)
+    other._more_keywords = (*loader._more_keywords, *keywords.items())
+    other._skills, other._index = dict(loader._skills), None
+    other._add_keywords()
+    return other
 
 
 def _error(skill: Skill, fault: str) -> SkillError:

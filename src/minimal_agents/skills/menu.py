@@ -27,9 +27,9 @@ def menu(skills: Sequence[Skill]) -> tuple[str, bool]:
     """The menu, and whether it is whole. It depends on the skills alone, for prompt caches."""
     if estimate(whole := "\n".join((_HEAD, *map(entry, skills)))) <= MENU_TOKENS:
         return whole, True
-    lines, room = [], MENU_TOKENS - estimate(_HEAD + _MORE) - 1
+    lines, left = [], MENU_TOKENS - estimate(_HEAD + _MORE) - 1
     for line in (_headline(skill, 120) for skill in skills):
-        if (room := room - estimate(line + "\n")) < 0:
+        if (left := left - estimate(line + "\n")) < 0:
             break
         lines.append(line)
     return "\n".join((_HEAD, *lines, _MORE)), False

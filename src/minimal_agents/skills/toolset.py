@@ -1,15 +1,21 @@
-"""Skills as one agent offers them in one run: a menu, and tools that come with activation."""
+"""What skills add to a run: a list in the prompt, instructions, and the tools of active skills."""
 
 import os
 import re
 import warnings
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from msgspec.structs import replace
 
 from ..contracts.errors import ConfigError
+from ..contracts.events import RunStarted
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
+from ..log.variables import SKILL, Variables, skill_key
+from ..runtime import scope
+from ..runtime.tool_call import CallContext
 from ..threads import in_thread
 from ..tools.base import Tool, ToolParameter
 from .keywords import best_match
@@ -25,7 +31,7 @@ _FILES_LISTED = 40
 
 
 def as_loader(skills: Skills, tools: Container[str]) -> SkillLoader:
-    """Whoever builds a loader reports its errors. For one built here, that is a warning."""
+    """Read an agent's `skills=`. If the loader is made here, each of its errors is a warning."""
     if isinstance(skills, SkillLoader):
         return skills
     many = isinstance(skills, Iterable) and not isinstance(skills, str)
@@ -36,17 +42,8 @@ def as_loader(skills: Skills, tools: Container[str]) -> SkillLoader:
     return loader
 
 
-def asked_for(loader: SkillLoader, task: str, by_keyword: bool) -> dict[str, str]:
-    """The run options that `/name args` or a keyword in the message stands for."""
-    if (command := _COMMAND.match(task)) and (skill := loader.get_skill(command[1])):
-        return {"skill": skill.name, "skill_args": command[2].strip()}
-    choices = [(s.name, s.keywords) for s in loader if by_keyword and s.keywords]
-    name = best_match(task, choices) if choices else None
-    return {"skill": name, "skill_args": ""} if name else {}
-
-
 def instructions(loader: SkillLoader, name: str, args: str = "", data: str = _NO_INPUT) -> str:
-    """Placeholders are filled in one pass, so that what fills one is never searched for another."""
+    """Return a skill's text. Placeholders are filled in one pass, so no value is searched again."""
     values = {"$ARGUMENTS": args, "{input}": data}
     return "\n\n".join(
         re.sub(r"\$ARGUMENTS|\{input\}", lambda found: values[found[0]], skill.body) + _files(skill)
@@ -54,41 +51,68 @@ def instructions(loader: SkillLoader, name: str, args: str = "", data: str = _NO
     )
 
 
-def activation(agent: str, skill: Skill) -> str:
-    """A note for each skill, so that parallel loads lose nothing and sub-agents keep their own."""
-    return f"skill {skill.name} of {agent}"
+class SkillSource(scope.Source):
+    """One agent's skills. `render` gives the text of a skill that is chosen for a whole run."""
 
-
-class Offer:
     def __init__(
-        self, loader: SkillLoader, agent: str, own: Iterable[Tool], chosen: str | None
+        self,
+        loader: SkillLoader,
+        agent: str,
+        render: Callable[[str, str | None], str | None],
+        by_keyword: bool,
     ) -> None:
-        self.loader, self.agent, self._own = loader, agent, own
-        self._chosen = loader.resolve(chosen) if chosen and loader.get_skill(chosen) else []
+        self.loader, self.agent, self._render, self._by_keyword = loader, agent, render, by_keyword
         listed = [skill for skill in loader if not skill.manual]
-        self.menu, whole = menu(listed) if listed else ("", True)
+        self.instructions, whole = menu(listed) if listed else ("", True)
         self._ours = [*([_Load(self)] if listed else ()), *(() if whole else [_Find(self)])]
         self._reader = _Read(self)
         self._with_tools = [skill for skill in loader if skill.tools]
         self._named = {name for skill in self._with_tools for name in skill.tool_names}
-        self._bundles: dict[str, bool] = {}
+        self._has_files: dict[str, bool] = {}
 
-    def tools(self, notes: Mapping[str, Any]) -> list[Tool]:
-        """What activation adds comes last, so the start of the list stays as it was."""
-        known = {tool.name: tool for tool in self._own}
+    def add_context(self, started: RunStarted) -> RunStarted:
+        options = started.options
+        if not options.get("skill"):
+            options = options | self._asked_for(started.input)
+        guidance = options.get("skill") and self._render(
+            options["skill"], options.get("skill_args")
+        )
+        return replace(started, options=options, guidance=guidance or "")
+
+    def add_tools(
+        self, tools: Iterable[Tool], started: RunStarted, variables: Variables
+    ) -> list[Tool]:
+        """Hide a skill's tools until it is active. They then come last, for prompt caches."""
+        known = {tool.name: tool for tool in tools}
         shown = [t for t in known.values() if t.name not in self._named or _is_built_in(t)]
         shown += self._ours
-        known = {
-            t.name: t for s in self._with_tools for t in s.tools if isinstance(t, Tool)
-        } | known
-        noted = (s for s in self.loader if notes and activation(self.agent, s) in notes)
-        for skill in (*self._chosen, *noted):
+        brought = {t.name: t for s in self._with_tools for t in s.tools if isinstance(t, Tool)}
+        known = brought | known
+        for skill in self._active(started, variables):
             given = (known.get(t) if isinstance(t, str) else t for t in skill.tools)
             shown += [tool for tool in given if isinstance(tool, Tool)]
-            if skill.name not in self._bundles:
-                self._bundles[skill.name] = bool(_files(skill))
-            shown += [self._reader] if self._bundles[skill.name] else []
+            if skill.name not in self._has_files:
+                self._has_files[skill.name] = bool(_files(skill))
+            shown += [self._reader] if self._has_files[skill.name] else []
         return list(dict.fromkeys(shown))
+
+    def skills_for(self, name: str) -> list[str]:
+        return [skill.name for skill in self.loader.resolve(name)]
+
+    def _asked_for(self, task: str) -> dict[str, str]:
+        """Return the run options that `/name args`, or a keyword in the message, stands for."""
+        if (command := _COMMAND.match(task)) and (skill := self.loader.get_skill(command[1])):
+            return {"skill": skill.name, "skill_args": command[2].strip()}
+        choices = [(s.name, s.keywords) for s in self.loader if self._by_keyword and s.keywords]
+        name = best_match(task, choices) if choices else None
+        return {"skill": name, "skill_args": ""} if name else {}
+
+    def _active(self, started: RunStarted, variables: Variables) -> list[Skill]:
+        chosen, loaded = started.options.get("skill"), variables.skills
+        given = self.loader.resolve(chosen) if chosen and self.loader.get_skill(chosen) else []
+        return given + [
+            s for s in self.loader if loaded and skill_key(self.agent, s.name) in loaded
+        ]
 
     def find(self, query: str) -> str:
         found = [entry(skill) for skill in self.loader.search(query, 10) if not skill.manual]
@@ -99,8 +123,8 @@ class Offer:
         if skill is None:
             message = f"There is no skill named {name!r}. The nearest:\n{self.find(name)}"
             raise ToolError(ToolErrorCode.NOT_FOUND, message)
-        active = skill in self._chosen or context.noted(activation(self.agent, skill))
-        if skill.manual and not active:
+        call = cast(CallContext, context)
+        if skill.manual and skill not in self._active(call.scope.input, call.variables):
             message = f"Only the user can start this skill, with /{skill.name}."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message)
         return skill
@@ -111,9 +135,9 @@ class _SkillTool(Tool):
     zone = "skills"
     about: tuple[str, ...]  # its name, its description, and its parameters
 
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, source: SkillSource) -> None:
         super().__init__(*self.about[:2])
-        self._offer = offer
+        self._source = source
 
     def get_parameters(self) -> list[ToolParameter]:
         return [ToolParameter(name) for name in self.about[2:]]
@@ -125,12 +149,12 @@ class _Load(_SkillTool):
     max_output = 60_000
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
-        offer = self._offer
-        skill = offer.get(values["name"], context)
-        text = await in_thread(instructions, offer.loader, skill.name, "(the user's request)")
-        for active in offer.loader.resolve(skill.name):
-            context.note(activation(offer.agent, active), True)
-        context.note("skill", skill.name)
+        source, call = self._source, cast(CallContext, context)
+        skill = source.get(values["name"], context)
+        text = await in_thread(instructions, source.loader, skill.name, "(the user's request)")
+        for name in source.skills_for(skill.name):
+            call.set_variable(skill_key(source.agent, name), True)
+        call.set_variable(SKILL, skill.name)
         return ToolResponse.success(text or f"{skill.name} is active.")
 
 
@@ -139,7 +163,7 @@ class _Find(_SkillTool):
     lasting = True
 
     def run(self, parameters: dict[str, Any]) -> str:
-        return self._offer.find(parameters["query"])
+        return self._source.find(parameters["query"])
 
 
 class _Read(_SkillTool):
@@ -148,7 +172,7 @@ class _Read(_SkillTool):
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> str:
         from ..yaml_text import read_text
 
-        skill = self._offer.get(values["skill"], context)
+        skill = self._source.get(values["skill"], context)
         if not skill.folder or not (path := _inside(skill.folder, values["path"])):
             message = f"{values['path']} is not among the files of {skill.name}.{_files(skill)}"
             raise ToolError(ToolErrorCode.NOT_FOUND, message)
@@ -163,7 +187,7 @@ def _is_built_in(tool: Tool) -> bool:
 
 
 def _inside(folder: Path, name: str) -> Path | None:
-    """A file that really is in the folder. Hidden ones may hold the keys of its scripts."""
+    """Return a file that really is in the folder. Hidden files are refused: they may hold keys."""
     root, path = (Path(os.path.realpath(p)) for p in (folder, folder / name.replace("\0", "")))
     if not path.is_relative_to(root) or not os.path.isfile(path):
         return None

@@ -11,7 +11,8 @@ from temporalio.exceptions import ApplicationError
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, SessionBusy, StoreError
-from ..core import AgentBase, Session, handover
+from ..core import AgentBase, Session
+from ..core.session import belongs, runner_of
 
 _BEAT_SECONDS = 1
 
@@ -22,18 +23,16 @@ class Activities:
 
     @activity.defn
     async def advance(self, session_id: str) -> bool:
-        """Returns whether the run now waits for a person."""
+        """Advance a session's open run, and return whether it now waits for a person."""
         with self._opened(session_id) as session:
-            work = asyncio.ensure_future(handover.carry_on(session))
+            work = asyncio.ensure_future(runner_of(session).advance_as_worker())
             try:
                 while not (await asyncio.wait([work], timeout=_BEAT_SECONDS))[0]:
                     activity.heartbeat()
             except asyncio.CancelledError:
                 details = activity.cancellation_details()
-                if details and details.cancel_requested and session._log.journal:
-                    session.cancel()
-                else:  # this worker is stopping, or was given up for dead: the run stays open
-                    work.cancel()
+                if not (details and details.cancel_requested and runner_of(session).interrupt()):
+                    work.cancel()  # this worker is stopping or has timed out: the run stays open
                 await asyncio.gather(work, return_exceptions=True)
                 raise
             result = work.result()
@@ -41,7 +40,7 @@ class Activities:
 
     @activity.defn
     async def cancel(self, session_id: str, seen: int) -> None:
-        """Cancel the run that stood at event `seen`, and not its resumption or the next one."""
+        """Cancel the run that was open at event `seen`, but not its resumption or the next run."""
         with self._opened(session_id) as session:
             if not any(map(_outdates_a_cancel, session.events(seen))):
                 session.cancel()
@@ -51,10 +50,10 @@ class Activities:
         """Only an error's kind goes to Temporal, since its text may quote the conversation."""
         try:
             session = self._agent.session(id)
-            if not session._log.state().seq:
+            if not (state := runner_of(session).state()).seq:
                 raise ConfigError("It is not in this worker's store.")
-            places = self._settings if handover.settings_of(session) else {}  # a program names none
-            if not handover.belongs(session, places):
+            places = self._settings if state.run.started.settings else {}  # a program names none
+            if not belongs(session, places):
                 raise ConfigError("It was begun with another agent, folder or workspace.")
             yield session
             return

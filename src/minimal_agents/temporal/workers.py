@@ -1,4 +1,4 @@
-"""Hands an agent's runs to workers, and is one when asked."""
+"""Submits an agent's runs to Temporal workers, and runs such a worker."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,10 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.result import Result
-from ..core import AgentBase, handover
+from ..core import AgentBase
+from ..core.agent_base import store_of
+from ..core.session import runner_of
+from ..runtime.runner import Resume, Start
 from .activities import Activities
 from .workflow import SessionWorkflow
 
@@ -26,7 +29,10 @@ _OUTAGE_SECONDS = _CANCEL_SECONDS = 15
 
 
 class Workers:
-    """`temporal` is an address or a connected client. `queue` defaults to the agent's name."""
+    """Has an agent's runs advanced by workers on any machine that shares its store.
+
+    `temporal` is an address or a connected client. `queue` defaults to the agent's name.
+    """
 
     def __init__(
         self,
@@ -35,7 +41,7 @@ class Workers:
         *,
         queue: str | None = None,
     ) -> None:
-        if getattr(agent._session_store, "path", True) is None:
+        if getattr(store_of(agent), "path", True) is None:
             raise ConfigError("Workers share a store, so give the agent store=.")
         self._agent, self._temporal, self._queue = agent, temporal, queue or agent.name
         self._settings: Mapping[str, Any] = {}
@@ -56,23 +62,25 @@ class Workers:
 
     async def submit(self, session: str, text: str, *, key: str = "", **options: Any) -> None:
         """Like `Session.send`, returning once it is logged. A `key` makes it safe to repeat."""
-        conversation = self._agent.session(session)
-        await handover.accept_input(conversation, text, options, key=key)
+        await runner_of(self._agent.session(session)).submit(Start(text, options, key))
         await self.wake(session)
 
     async def approve(self, session: str, step: str, *, answer: str = "") -> None:
+        """Say yes to the pending question at `step`, and wake a worker."""
         await self._answer(session, ev.HumanAnswered(True, answer, step=step))
 
     async def deny(self, session: str, step: str, *, reason: str = "") -> None:
+        """Say no to the pending question at `step`, and wake a worker."""
         await self._answer(session, ev.HumanAnswered(False, reason, step=step))
 
     async def resume(self, session: str) -> None:
+        """Have a worker go on with a run that failed or was cancelled. This is never consent."""
         await self._answer(session, None)
 
     async def result(self, session: str) -> Result:
         """Wait until the latest run ends, or needs a person."""
         conversation = self._agent.session(session)
-        conversation._require(conversation._log.state())
+        runner_of(conversation).require()
         for poll in itertools.count(1):
             if result := conversation.result:
                 return result
@@ -82,9 +90,9 @@ class Workers:
         raise AgentError(f"No worker can go on with session {session!r}; their logs say why.")
 
     async def cancel(self, session: str) -> None:
+        """Stop the run on whichever worker has it, or withdraw its questions."""
         conversation = self._agent.session(session)
-        conversation._require(state := conversation._log.state())
-        seen = state.seq
+        seen = runner_of(conversation).require().seq
         try:
             conversation.cancel()
         except SessionBusy:
@@ -99,7 +107,7 @@ class Workers:
         await self._signal(session, "wake")
 
     async def _answer(self, session: str, answer: ev.HumanAnswered | None) -> None:
-        await handover.accept_answer(self._agent.session(session), answer)
+        await runner_of(self._agent.session(session)).submit(Resume(answer))
         await self.wake(session)
 
     async def _signal(self, session: str, signal: str, *values: int) -> None:
@@ -146,3 +154,10 @@ class Workers:
                 ) from error
         assert isinstance(self._temporal, Client)
         return self._temporal
+
+
+async def connect(workers: Workers, settings: Mapping[str, Any]) -> str:
+    """Give workers the command's settings, connect to Temporal, and return the queue's name."""
+    workers._settings = settings
+    await workers._client()
+    return workers._queue

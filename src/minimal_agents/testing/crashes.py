@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..context.builder import RequestBuilder
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
 from ..contracts.messages import LLMResponse
@@ -13,7 +14,9 @@ from ..contracts.model import Model, Request
 from ..contracts.result import Result
 from ..contracts.tools import ToolContext, ToolResponse
 from ..core import AgentBase, Session
-from ..runtime.journal import Journal
+from ..core.session import runner_of
+from ..log.journal import Journal
+from ..runtime.scope import Execution
 from ..stores.sqlite.store import SQLiteStore
 from ..threads import block_on
 from ..tools.base import Tool
@@ -21,7 +24,7 @@ from ..tools.base import Tool
 
 @dataclass
 class CrashReport:
-    """Each entry of the lists says what happened, and after which cut."""
+    """What `crash_everywhere` found. Each list entry says what happened, and after which cut."""
 
     cuts: int = 0
     unknown_outcomes: int = 0  # how often a person was asked whether to run a call again
@@ -31,6 +34,7 @@ class CrashReport:
 
     @property
     def ok(self) -> bool:
+        """Whether nothing was repeated, and every run ended as the whole one did."""
         return not (self.repeated_effects or self.repeated_model_calls or self.unfinished)
 
 
@@ -79,7 +83,7 @@ class _Trial:
 
     def __init__(self, replies: dict[str, LLMResponse], cut: int, stored: bool) -> None:
         self.replies, self.cut, self.stored = replies, cut, stored
-        self.store = SQLiteStore()
+        self.store = _CrashingStore(self)
         self.effects: Counter[str] = Counter()
         self.ran: set[str] = set()
         self.answered: set[str] = set()
@@ -93,7 +97,7 @@ class _Trial:
         agent = make_agent()
         while result is None or result.pending:
             session = Session(agent, "crash-test", self.store)
-            session._log.open_journal = functools.partial(_FragileJournal, self)
+            runner_of(session).new_execution = functools.partial(_CountedExecution, self)
             try:
                 if result:
                     result = await self.answer(session, result.pending[0])
@@ -112,34 +116,40 @@ class _Trial:
         return await session.approve(asked.step)
 
 
-class _FragileJournal(Journal):
-    def __init__(self, trial: _Trial, *args: Any) -> None:
-        super().__init__(*args)
+class _CrashingStore(SQLiteStore):
+    def __init__(self, trial: _Trial) -> None:
+        super().__init__()
         self.trial = trial
 
-    def write(self, events: list[ev.Event]) -> None:
+    def append(self, session: str, events: Sequence[ev.Event]) -> None:
         trial, cut = self.trial, self.trial.cut
         crashes = events[0].seq <= cut <= events[-1].seq
         if crashes:
             trial.cut, events = 0, [e for e in events if e.seq < cut + trial.stored]
         if events:
-            super().write(events)
+            super().append(session, events)
         trial.answered.update(e.step for e in events if isinstance(e, ev.ModelAnswered))
         if crashes:
             raise _Crash
 
-    async def respond(self, key: str, model: Model, request: Request) -> LLMResponse:
+
+class _CountedExecution(Execution):
+    def __init__(self, trial: _Trial, journal: Journal, builder: RequestBuilder) -> None:
+        super().__init__(journal, builder)
+        self.trial = trial
+
+    async def call_model(self, key: str, model: Model, request: Request) -> LLMResponse:
         trial = self.trial
         if key in trial.answered:
             trial.asked_again.append(key)
         if key not in trial.replies:
-            trial.replies[key] = await super().respond(key, model, request)
+            trial.replies[key] = await super().call_model(key, model, request)
         return trial.replies[key]
 
-    async def execute(
+    async def call_tool(
         self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
     ) -> ToolResponse:
         self.trial.ran.add(key)
         if tool.risk != "read" and not tool.idempotent:
             self.trial.effects[f"{tool.name}({arguments})"] += 1
-        return await super().execute(key, tool, arguments, context)
+        return await super().call_tool(key, tool, arguments, context)

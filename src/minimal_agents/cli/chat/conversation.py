@@ -5,7 +5,6 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +13,13 @@ from ...contracts.errors import AgentError, ConfigError
 from ...contracts.result import Result
 from ...contracts.tools import ToolError
 from ...core import Session
+from ...core.session import runner_of
 from ...folder.config_file import hint
 from ...paths import resolved
 from ...permission import shell
-from ...permission.policy import command_of
+from ...permission.policy import Policy, command_of
 from ...permission.rules import literal
 from ...providers.connect import is_bare_name
-from ...runtime.attempt import UNTRUSTED
 from ...threads import block_on
 from ..commands.manage import describe_rewind
 from ..commands.run import SessionCall, open_session, report, session_arguments
@@ -50,8 +49,8 @@ class Chat:
     def reload(self, **changes: Any) -> None:
         """Build the agent again from its settings. If that fails, the old agent is kept."""
         arguments, fresh = Namespace(**vars(self.arguments) | changes), contextlib.ExitStack()
-        self.session = fresh.enter_context(open_session(arguments, True, arguments.mcp))
-        arguments.session, self.agent = self.session.id, self.session._agent
+        self.agent, self.session = fresh.enter_context(open_session(arguments, True, arguments.mcp))
+        arguments.session = self.session.id
         self.close()
         self.arguments, self._loaded = arguments, fresh
 
@@ -70,7 +69,7 @@ class Chat:
         if result.status in ("done", "limit"):
             self.view.answer(result.text)
             prefix = "Stopped at a limit. " if result.status == "limit" else ""
-            state = self.session._log.state()
+            state = runner_of(self.session).state()
             seconds = state.run.clock(state.time)
             self.view.inform(f"{prefix}{describe_usage(result.usage)}, {seconds:.1f} s\n")
         elif result.status == "failed":
@@ -109,14 +108,14 @@ def _talk(chat: Chat) -> int:
             result = None
     else:
         return report(chat.arguments, result)  # nobody is there to answer
-    if chat.session._log.state().seq:
+    if runner_of(chat.session).state().seq:
         where = session_arguments(chat.session.id, chat.arguments)
         chat.view.inform(f"Go on later with: minimal-agents chat --session {where}")
     return code
 
 
 def _recap(chat: Chat) -> None:
-    state = chat.session._log.state()
+    state = runner_of(chat.session).state()
     for turn in state.turns[-2:]:
         chat.view.recap(turn)
     if state.seq and not (state.run.finished or state.run.pending):
@@ -192,16 +191,18 @@ def _rules_for(chat: Chat, asked: ev.HumanAsked) -> list[str]:
         rules = [f"{tool.name}(path={literal(meaning['path'])})"]
     else:
         rules = [tool.name]
-    untrusted = chat.session._log.state().notes.get(UNTRUSTED, ())
-    policy = replace(config, allow=[*config.allow, *rules])._policy("ask")
+    untrusted = runner_of(chat.session).state().variables.untrusted
+    policy = Policy.read(config.mode or "ask", [*config.allow, *rules], config.ask, config.deny)
     verdict = policy.judge(tool, meaning, untrusted)
     return list(dict.fromkeys(rules)) if verdict.action == "allow" else []
 
 
 def _allow(chat: Chat, rules: list[str]) -> None:
     chat.agent.config.allow = [*chat.agent.config.allow, *rules]
-    remembered = chat.session._settings
-    chat.session._settings = remembered | {"allow": [*remembered.get("allow", ()), *rules]}
+    remembered = runner_of(chat.session).settings
+    runner_of(chat.session).settings = remembered | {
+        "allow": [*remembered.get("allow", ()), *rules]
+    }
 
 
 # The slash commands. Each function's docstring is its line in /help.

@@ -11,11 +11,12 @@ from ...contracts.errors import AgentError
 from ...contracts.text import redact
 from ...core import AgentConfig, HelloAgentsLLM
 from ...core.agent_base import DEFAULT_SYSTEM_PROMPT
+from ...core.llm import fallback_models, model_of
 from ...folder import assembly
 from ...folder.settings import Settings
 from ...log import views
 from ...providers.calling import CALLINGS
-from ...runtime.accounts import price_of
+from ...runtime.budget import price_of
 from ...threads import block_on
 from ...tools import Tool, ToolExample, tool
 from ...tools.builtin.files.workspace import Workspace
@@ -65,7 +66,7 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         name = "endpoint"
         llm = assembly.llm_for(settings.overridden({"fallbacks": ()}))  # they would hide an outage
         yield _ping(name, llm)
-        for fallback in assembly.llm_for(settings)._stand_ins():
+        for fallback in fallback_models(assembly.llm_for(settings)):
             try:
                 yield _ping(f"fallback {fallback.model}", fallback)
             except AgentError as error:
@@ -73,10 +74,10 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
     except AgentError as error:
         yield Finding(name, "error", str(error))
         return
-    if settings.max_cost is not None and not price_of(settings.prices, llm._model().name):
+    if settings.max_cost is not None and not price_of(settings.prices, model_of(llm).name):
         yield Finding("prices", "error", f"max_cost is set, but {llm.model} has no price")
     fixed = estimate(settings.system_prompt or DEFAULT_SYSTEM_PROMPT) + estimate_tools(specs)
-    yield _context(settings.context_window, block_on(llm._model().window()), fixed)
+    yield _context(settings.context_window, block_on(model_of(llm).window()), fixed)
     yield from _callings(settings)
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from ...contracts.errors import ConfigError
 from ...core import rewind as rewinding
-from ...runtime.session_log import SessionLog
+from ...runtime.runner import Runner
 from ..output import YES, print_json, print_result, print_text, say
 from ..settings import log_of, store_for
 
@@ -17,12 +17,12 @@ _LISTED = 30
 
 def fork(arguments: Namespace) -> None:
     branch = uuid.uuid4().hex[:12]
-    _existing_log(arguments).fork(arguments.at, branch)
+    _runner(arguments).fork(arguments.at, branch)
     print_result(arguments, {"id": branch, "session": branch}, branch)
 
 
 def cancel(arguments: Namespace) -> None:
-    _existing_log(arguments).cancel()
+    _runner(arguments).cancel()
 
 
 def delete(arguments: Namespace) -> None:
@@ -32,24 +32,24 @@ def delete(arguments: Namespace) -> None:
     rewinding.delete(store, arguments.session)
 
 
-def _existing_log(arguments: Namespace) -> SessionLog:
+def _runner(arguments: Namespace) -> Runner:
     log_of(store := store_for(arguments), arguments.session)
-    return SessionLog(store, arguments.session)
+    return Runner(store, arguments.session)
 
 
 def rewind(arguments: Namespace) -> int:
     store = store_for(arguments)
     seen = len(log_of(store, arguments.session))
-    log, agreed = SessionLog(store, arguments.session), arguments.yes
-    report = rewinding.rewind(log, arguments.to, dry_run=not agreed)
+    runner, agreed = Runner(store, arguments.session), arguments.yes
+    report = rewinding.rewind(runner, arguments.to, dry_run=not agreed)
     if not arguments.json:
         print_text(describe_rewind(report, agreed))
     if not agreed and not arguments.json and sys.stdin and sys.stdin.isatty():
         say("Rewind? [y/N]")
         if agreed := sys.stdin.readline().strip().lower() in YES:
-            if log.state().seq != seen:
+            if runner.state().seq != seen:
                 raise ConfigError("The session moved on after this preview. Rewind again.")
-            done = rewinding.rewind(log, report.to, dry_run=False)
+            done = rewinding.rewind(runner, report.to, dry_run=False)
             if done != report:
                 print_text(describe_rewind(done, True))
     if arguments.json:

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from ...contracts.errors import ConfigError
 from ...memory import Memory, Record
-from ...memory.tools import standing_rules
+from ...memory.tools import rules_in_prompt
 from ...paths import resolved
 from ..output import print_result, say
 from ..settings import memory_at, store_for
@@ -45,7 +45,7 @@ def listing(arguments: Namespace) -> None:
 
 
 def _warn_of_omitted_rules(memory: Memory) -> None:
-    told = {rule.id for rule in standing_rules(memory)}
+    told = {rule.id for rule in rules_in_prompt(memory)}
     if left := [record.id for record in memory.list() if record.is_rule and record.id not in told]:
         say(
             f"Warning: the system prompt has no room for {len(left)} of your rules, such as "

@@ -14,6 +14,7 @@ from ...contracts import events as ev
 from ...contracts.errors import ConfigError
 from ...contracts.result import Result
 from ...core import AgentBase, Session
+from ...core.session import runner_of
 from ...decoding import decode
 from ...folder.assembly import with_model
 from ...threads import block_on
@@ -57,7 +58,7 @@ def deny(arguments: Namespace) -> int:
 
 
 def replay(arguments: Namespace) -> int:
-    with open_session(arguments) as session:
+    with open_session(arguments) as (_, session):
         block_on(session.replay())
     return report(arguments, Result("done", "Every step matches the log.", session.id))
 
@@ -65,7 +66,7 @@ def replay(arguments: Namespace) -> int:
 @contextlib.contextmanager
 def open_session(
     arguments: Namespace, new: bool = False, connect: bool = True
-) -> Iterator[Session]:
+) -> Iterator[tuple[AgentBase, Session]]:
     store = store_for(arguments, create=new)
     if new:
         events = store.read(arguments.session) if arguments.session else []
@@ -85,21 +86,21 @@ def open_session(
         settings = replace(settings, strategy=began.settings.get("began_as", settings.strategy))
     with open_agent(settings, store, connect) as agent:
         session = agent.session(arguments.session)
-        session._settings = remembered | {"began_as": settings.way_of_working}
-        yield session
+        runner_of(session).settings = remembered | {"began_as": settings.way_of_working}
+        yield agent, session
 
 
 @contextlib.contextmanager
 def open_service(arguments: Namespace) -> Iterator[tuple[AgentBase, dict[str, Any]]]:
     """Load one agent for many sessions, with the settings to log in each of them."""
     arguments.session = None
-    with open_session(arguments, new=True) as blank:
-        yield blank._agent, blank._settings
+    with open_session(arguments, new=True) as (agent, blank):
+        yield agent, runner_of(blank).settings
 
 
 def _advance(arguments: Namespace, begin: SessionCall, new: bool = False) -> int:
     """Run `begin` on the session. On a terminal, also ask the user its pending questions."""
-    with open_session(arguments, new) as session, session.watch(show_progress):
+    with open_session(arguments, new) as (_, session), session.watch(show_progress):
         try:
             result = block_on(begin(session))
             while result.pending and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():

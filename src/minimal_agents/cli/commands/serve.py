@@ -14,7 +14,6 @@ from urllib.parse import quote
 import uvicorn
 
 from ...contracts.errors import ConfigError
-from ...core.handover import Runner
 from ...paths import home
 from ...server.app import app_for
 from ...server.mcp_route import mcp_server
@@ -39,13 +38,13 @@ def serve(arguments: Namespace) -> None:
     with contextlib.ExitStack() as stack:
         listener = None if arguments.stdio else stack.enter_context(_listen(*address))
         agent, settings = stack.enter_context(open_service(arguments))
-        runner: Runner | None = None
+        workers = None
         if arguments.temporal:
-            from ...temporal import Workers
+            from ...temporal.workers import Workers, connect
 
-            runner = Workers(agent, arguments.temporal, queue=arguments.queue)
-            block_on(runner._client())  # report a wrong address at once
-        service = Service(agent, settings, runner)
+            workers = Workers(agent, arguments.temporal, queue=arguments.queue)
+            block_on(connect(workers, settings))  # report a wrong address at once
+        service = Service(agent, settings, workers)
         asyncio.run(_over_http(service, listener, arguments) if listener else _over_stdio(service))
 
 

@@ -3,9 +3,9 @@
 from argparse import Namespace
 from datetime import datetime
 
+from ...context.past_request import PastRequest
 from ...contracts import events as ev
 from ...contracts.errors import ConfigError
-from ...runtime.requests import PastRequest
 from ..output import describe, one_line, print_json, print_result, say
 from ..settings import log_of, store_for
 

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import signal
 from argparse import Namespace
+from typing import Any
 
-from ...temporal import Workers
+from ...temporal.workers import Workers, connect
 from ..output import say
 from .run import open_service
 
@@ -13,15 +14,14 @@ from .run import open_service
 def work(arguments: Namespace) -> None:
     with open_service(arguments) as (agent, settings):
         workers = Workers(agent, arguments.temporal, queue=arguments.queue)
-        workers._settings = settings
-        asyncio.run(_until_stopped(workers, arguments))
+        asyncio.run(_until_stopped(workers, settings, arguments))
 
 
-async def _until_stopped(workers: Workers, arguments: Namespace) -> None:
-    await workers._client()
+async def _until_stopped(workers: Workers, settings: dict[str, Any], arguments: Namespace) -> None:
+    queue = await connect(workers, settings)
     working = asyncio.ensure_future(workers.work(jobs=arguments.jobs))
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: working.get_loop().call_soon_threadsafe(working.cancel))
-    say(f"Working on the queue {workers._queue} at {arguments.temporal}.")
+    say(f"Working on the queue {queue} at {arguments.temporal}.")
     with contextlib.suppress(asyncio.CancelledError):
         await working

@@ -257,7 +257,7 @@ class AnthropicMessages(Wire):
         return self._takes_cache_markers and marker
 
     def _signatures(self, request: Request) -> _ThinkingSignatures:
-        signatures: _ThinkingSignatures = request.memo.setdefault(
+        signatures: _ThinkingSignatures = request.cache.setdefault(
             (self.origin, _ThinkingSignatures), _ThinkingSignatures(self.origin)
         )
         return signatures

@@ -215,9 +215,9 @@ class Responses(Wire):
             )
             sent = {hash(encode(thought)) for thought in thoughts if self._can_return(thought)}
             self._refused_reasoning |= sent
-            for key in list(request.memo):  # the cached history holds that reasoning
+            for key in list(request.cache):  # the cached history holds that reasoning
                 if isinstance(key, tuple) and key[:2] == (self.origin, self.path):
-                    del request.memo[key]
+                    del request.cache[key]
             return bool(sent)
         if re.search("schema|format", detail) and request.schema:
             self._refused_schema, text = request.schema, fields.pop("text", None)

@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ..context.projection import SUMMARY_CALL
-from ..context.tokens import estimate_messages, estimate_tools
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
 from ..log.state import State
 from ..providers.calling import as_sent
-from .asking import request_of
-from .session_log import fold
+from .builder import RequestBuilder
+from .compaction import SUMMARY_CALL
+from .tokens import estimate_messages, estimate_tools
 
 _SOURCES = {"system": "system prompt", "user": "user messages", "assistant": "model's replies"}
 
@@ -27,7 +26,7 @@ class PastRequest:
                 f"This session made {len(asked)} model calls, so there is no {number}."
             )
         self.asked = event = asked[number - 1]
-        self._request = request_of(fold(State(), events[: event.seq], session), event)
+        self._request = RequestBuilder().build(State().fold(events[: event.seq], session), event)
         replies = (
             e for e in events[event.seq :] if isinstance(e, ev.ModelAnswered | ev.ModelFailed)
         )

@@ -1,15 +1,24 @@
-"""Carries runs on as tasks of this process."""
+"""Has a submitted run advanced, by a task of this process or by a worker."""
 
 import asyncio
 import logging
+from typing import Protocol
 
 from ..contracts.errors import AgentError, SessionBusy
-from .agent_base import AgentBase
-from .handover import carry_on
-from .session import Session
+from ..core.agent_base import AgentBase
+from ..core.session import Session, runner_of
 
 
-class LocalRunner:
+class Dispatcher(Protocol):
+    async def wake(self, session: str) -> None:
+        """Have the session's open run advanced. It is harmless if there is none."""
+
+    async def cancel(self, session: str) -> None: ...
+
+
+class LocalDispatcher:
+    """Advances each open run on a task of this process."""
+
     def __init__(self, agent: AgentBase) -> None:
         self._agent = agent
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -18,7 +27,7 @@ class LocalRunner:
     async def wake(self, session: str) -> None:
         if session not in self._tasks:
             self.faults.pop(session, None)
-            self._tasks[session] = asyncio.create_task(self._carry(self._agent.session(session)))
+            self._tasks[session] = asyncio.create_task(self._advance(self._agent.session(session)))
 
     async def cancel(self, session: str) -> None:
         self._agent.session(session).cancel()
@@ -33,10 +42,10 @@ class LocalRunner:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _carry(self, session: Session) -> None:
+    async def _advance(self, session: Session) -> None:
         try:
-            while session._log.state().seq and not session._log.state().run.ended:
-                await carry_on(session)  # by its end, the next input may have been accepted
+            while runner_of(session).state().is_open:  # the next input may have come meanwhile
+                await runner_of(session).advance_as_worker()
         except SessionBusy:
             pass  # another process has it
         except AgentError as error:

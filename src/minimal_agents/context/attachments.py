@@ -1,4 +1,4 @@
-"""The `images=` of a run."""
+"""Reads the pictures that come with a run's input."""
 
 import os
 from collections.abc import Iterable

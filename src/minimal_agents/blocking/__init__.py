@@ -1,0 +1,1 @@
+"""Lets plain, blocking code take steps: a subclass's own `run`, `llm.complete`, a nested agent."""

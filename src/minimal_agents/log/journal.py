@@ -1,0 +1,214 @@
+"""The journal: appends a session's events, and looks up the steps that are already logged."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn, TypeVar
+
+from msgspec.structs import replace
+
+from ..contracts import events as ev
+from ..contracts.errors import AgentError, LogMismatch, StoreError
+from ..contracts.model import Delta
+from ..contracts.store import Store
+from ..stores.codec import as_stored
+from ..threads import in_thread
+from .state import State, Step
+
+E = TypeVar("E", bound=ev.Event)
+Watcher = Callable[[ev.Event | Delta], None]
+
+_QUICK_SYNC_SECONDS = 0.002
+_sync_seconds: weakref.WeakKeyDictionary[Store, float] = weakref.WeakKeyDictionary()
+
+
+class Suspended(BaseException):
+    """The run waits for a person. It is no `Exception`, so agents' own handlers let it pass."""
+
+
+class Halted(BaseException):
+    """No step can be taken: the store failed, the code differs from the log, or it is closed."""
+
+
+class Journal:
+    """The only writer of events. It lives for as long as the session's lease is held."""
+
+    replaying = False
+    _advice = (
+        " Nothing was run. Agent code may depend only on its input and its steps' results, not on "
+        "the time, on threads, or on what it left in `self`. "
+        "Restore the code that wrote this log, or cancel the run and start again."
+    )
+
+    def __init__(
+        self, store: Store, session: str, state: State, watchers: Sequence[Watcher] = ()
+    ) -> None:
+        self.store, self.session, self.state = store, session, state
+        self.open = True
+        self._fault: AgentError | None = None  # why it halted
+        self._visited: set[str] = set()
+        self._watchers = watchers
+        self._unwritten: list[ev.Event] = []
+
+    def add(self, event: E) -> E:
+        """Apply an event to the state now, and write it at the next commit."""
+        if not self.open:
+            raise Halted
+        stamped = replace(event, seq=self.state.seq + 1, time=round(time.time(), 4))
+        return self.copy(as_stored(stamped))
+
+    def annotate(self, event: ev.Event) -> None:
+        """Like `add`, for an event that opens no step. A replay ignores it."""
+        self.add(event)
+
+    def copy(self, event: E) -> E:
+        """Like `add`, for an event that is already in its stored form."""
+        self.state.apply(event)
+        self._unwritten.append(event)
+        return event
+
+    async def commit(self) -> None:
+        """Write the added events, so that they survive the death of this process."""
+        self.flush()
+
+    def flush(self) -> None:
+        """Like `commit`, for code that may block."""
+        if not self.open:
+            raise Halted
+        events, self._unwritten = self._unwritten, []
+        if events:
+            with self.storing():
+                self.store.append(self.session, events)
+        for event in events if self._watchers else ():
+            self.notify(event)
+
+    async def commit_durably(self) -> None:
+        """Commit and sync, so that not even a power cut loses the start of an unsafe call."""
+        await self.commit()
+        if self.store.on_disk:
+            with self.storing():
+                await _sync(self.store)
+
+    def notify(self, event: ev.Event | Delta) -> None:
+        for watcher in list(self._watchers):
+            try:
+                watcher(event)
+            except Exception:
+                logging.getLogger("minimal_agents").exception("A watcher failed; the run goes on")
+
+    def look_up(self, wanted: ev.Event) -> Step | None:
+        """Return the logged step with this event's key, or None if the step is new.
+
+        If the log has a different step there, the agent's code has changed and the journal halts.
+        """
+        if not self.open:
+            raise Halted
+        self._visited.add(wanted.step)
+        step = self.state.run.steps.get(wanted.step)
+        if step and not isinstance(step.opened, ev.LimitReached):
+            logged, wanted = step.opened, as_stored(wanted)
+            if _identity(logged) != _identity(wanted):
+                detail = f"the log has {describe(logged)}, but the agent wants {describe(wanted)}"
+                self.mismatch(wanted.step, detail)
+        return step
+
+    def check_nothing_skipped(self) -> None:
+        """Halt if the agent's code has ended without asking for a step that the log has."""
+        steps = self.state.run.steps
+        for key, step in steps.items():
+            # The steps inside a finished call are not asked for again.
+            outer = (steps[k].ended for k in ev.lineage(key)[1:] if k in steps)
+            if key not in self._visited and not any(outer):
+                self.mismatch(key, f"the log has {describe(step.opened)}, but the agent has ended")
+
+    def mismatch(self, step: str, detail: str) -> NoReturn:
+        message = f"Session {self.session!r} differs from its log at step {step}: {detail}."
+        self._halt(LogMismatch(message + self._advice, step))
+
+    @contextlib.contextmanager
+    def storing(self) -> Iterator[None]:
+        """Halt if the store fails in this block."""
+        try:
+            yield
+        except StoreError as error:
+            self._halt(error)
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Close the journal after this block, and turn `Halted` into the error that caused it."""
+        try:
+            yield
+        except Halted:
+            assert self._fault
+            raise self._fault from self._fault.__cause__
+        finally:
+            self.open = False
+
+    def _halt(self, fault: AgentError) -> NoReturn:
+        self.open, self._fault = False, self._fault or fault
+        raise Halted
+
+
+async def _sync(store: Store) -> None:
+    """Sync a slow disk on a thread. For a quick disk, the thread would cost more than the sync."""
+
+    def timed() -> None:
+        began = time.perf_counter()
+        store.sync()
+        _sync_seconds[store] = max(time.perf_counter() - began, _sync_seconds.get(store, 0) / 2)
+
+    if _sync_seconds.get(store, _QUICK_SYNC_SECONDS) >= _QUICK_SYNC_SECONDS:
+        return await in_thread(timed)
+    await asyncio.sleep(0)  # other runs commit meanwhile, and one sync covers them all
+    return timed()
+
+
+class ReplayJournal(Journal):
+    """A journal that writes nothing. A step that the log lacks is a mismatch."""
+
+    replaying = True
+    _advice = ""
+
+    def add(self, event: ev.Event) -> NoReturn:
+        if not self.open:
+            raise Halted
+        if not self.state.run.finished:
+            raise Suspended  # the logged run stopped here
+        self.mismatch(event.step, f"the log has nothing, but the agent wants {describe(event)}")
+
+    def annotate(self, event: ev.Event) -> None:
+        pass
+
+    def look_up(self, wanted: ev.Event) -> Step:
+        return super().look_up(wanted) or self.add(wanted)
+
+
+def _identity(event: ev.Event) -> object:
+    """What must be equal on resume. Prompts may differ, so rewording one strands no approval."""
+    match event:
+        case ev.ToolProposed():
+            return event.type, event.tool, event.arguments
+        case ev.Recorded():
+            return event.type, event.name
+    return event.type
+
+
+def describe(event: ev.Event) -> str:
+    """Name the step that an event opens, for an error message."""
+    match event:
+        case ev.ToolProposed():
+            return f"a call of {event.tool} with {event.arguments!r:.300}"
+        case ev.Recorded():
+            return f"the recorded value {event.name!r}"
+        case ev.ScopeOpened():
+            return f"the scope {event.name!r}"
+        case ev.ModelAsked():
+            return "a model call"
+        case ev.HumanAsked():
+            return "a question for a person"
+        case ev.LimitReached():
+            return f"a stop at {event.reason}"
+    return event.type.replace("_", " ")

@@ -1,0 +1,461 @@
+"""One tool call, whoever proposes it.
+
+`act` judges the call, gets a person's approval if it needs one, commits "started" and runs the
+tool. `observe` shapes the result and commits "finished". A resumed call enters at the top, and the
+events that its step already has decide how it goes on.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import difflib
+import hashlib
+import json
+import secrets
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from ..context.builder import Prompt
+from ..context.compaction import HISTORY, as_history
+from ..context.excerpts import excerpt, whole_text
+from ..context.tokens import clip, estimate
+from ..context.tool_selection import VisibleTools
+from ..contracts import events as ev
+from ..contracts.messages import Message, ToolCall
+from ..contracts.text import REDACTED, clean
+from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..log.journal import Halted, Suspended
+from ..log.loop_detection import WARNING
+from ..log.state import Step
+from ..log.transcript import NOT_RUN
+from ..log.variables import HAS_ARTIFACTS, UNTRUSTED, Variables, key_of_note
+from ..permission.policy import Verdict, strictest
+from ..threads import call_either
+from ..tools.base import Tool
+from ..tools.results import to_failure, to_plain
+from . import budget
+from .model_call import call_model, window_for_results
+from .scope import Scope, current_scope
+
+_REPEATED = "repeated in one reply"
+_CLEANUP_SECONDS = 2  # for a cancelled tool to end its processes; after that it is abandoned
+_SHORTEST_EXCERPT = 600  # characters, however small the window
+_SOURCES_NAMED = 5
+_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
+_error = ToolResponse.error
+_CHECK_FIRST = {"retryable": False, "suggestion": "Check whether it took effect before you go on."}
+
+
+class Delegation(Tool):
+    """A tool that only takes steps, such as a sub-agent. Running it again resumes those steps."""
+
+    timeout = None
+
+
+def runs_in_parallel(tool: Tool | None) -> bool:
+    """Whether a call of this tool may run beside other such calls."""
+    return tool is not None and (tool.risk == "read" or isinstance(tool, Delegation))
+
+
+class CallResult(NamedTuple):
+    response: ToolResponse
+    unknown: bool = False  # the call may or may not have taken effect
+
+
+@dataclass
+class ToolCallStep:
+    """A proposed call, with all that is needed to judge and run it."""
+
+    scope: Scope
+    key: str
+    call: ToolCall
+    tools: VisibleTools
+    slot: int | None = None  # its place among the calls of the model's latest reply
+    offered: Sequence[str] = ()  # the names of the tools in the request that got that reply
+    for_model: bool = True  # a model reads the result, so a long one is cut
+    window: int | None = None  # the result may take a quarter of these tokens
+
+    def __post_init__(self) -> None:
+        self.tool = tool = self.tools.by_name.get(self.call.name)
+        self.repeatable = tool is not None and (tool.risk == "read" or tool.idempotent)
+
+    @cached_property
+    def logged(self) -> Step:
+        """The events of this step so far."""
+        return self.scope.state.run.steps[self.key]
+
+    @property
+    def proposal(self) -> ev.ToolProposed:
+        assert isinstance(self.logged.opened, ev.ToolProposed)
+        return self.logged.opened
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether an unsafe call was started earlier, and has no result."""
+        return bool(self.logged.started and self.logged.started.effect)
+
+    @cached_property
+    def meaning(self) -> dict[str, Any]:
+        """The arguments as the tool will understand them, in its order, however they are spelt."""
+        assert self.tool
+        meaning = self.tool.meaning_of(self.call.arguments)
+        order = self.tool.get_schema().get("properties", ())
+        return {**{name: None for name in order if name in meaning}, **meaning}
+
+    @property
+    def effect(self) -> str:
+        """A digest that is equal for two valid calls that would do the same."""
+        text = json.dumps([self.call.name, self.meaning], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+async def call_tool(step: ToolCallStep) -> ToolResponse:
+    """Make one tool call as a step, outside the loop."""
+    return await observe(step, await act(step))
+
+
+# Act
+
+
+async def act(step: ToolCallStep) -> CallResult:
+    """Return the logged result if there is one. Otherwise pass the gates and run the tool."""
+    scope, call = step.scope, step.call
+    proposal = ev.ToolProposed(
+        call.name, call.arguments, step.slot, "model" if step.for_model else "code", step=step.key
+    )
+    if logged := scope.journal.look_up(proposal):
+        budget.raise_if_logged(scope, logged)
+    else:
+        budget.check_tool_call(scope, step.key)
+        scope.journal.add(proposal)
+    if scope.journal.replaying:
+        await _replay(step)
+    if isinstance(step.logged.ended, ev.ToolFinished):
+        return CallResult(step.logged.ended.response)
+    return await scope.execution.in_flight(_gate_and_run(step))
+
+
+async def _gate_and_run(step: ToolCallStep) -> CallResult:
+    logged, tool = step.logged, step.tool
+    if logged.question and logged.answer is None:
+        raise Suspended  # whatever today's policy says: resuming is never consent
+    step.window = await window_for_results(step.scope, step.key)
+    if logged.answer is not None and not logged.answer.approved:
+        reason = f" Their reason: {logged.answer.text}" if logged.answer.text else ""
+        denial = f"The user denied this call.{reason}"
+        return CallResult(_error(ToolErrorCode.PERMISSION_DENIED, denial), step.interrupted)
+
+    verdict, refusal = _judge(step, step.scope.state.variables)
+    if not logged.verdict or (logged.verdict.action, logged.verdict.rule) != verdict:
+        step.scope.journal.add(ev.ToolJudged(*verdict, step=step.key))
+    if refusal:
+        return CallResult(refusal, step.interrupted)
+    assert tool
+
+    async with contextlib.nullcontext() if runs_in_parallel(tool) else step.scope.effects:
+        if logged.answer is not None:
+            pass  # a person has approved exactly this call
+        elif not logged.started:
+            try:
+                await _ask_if_needed(step, verdict)
+            except ToolError as hopeless:  # the preview shows that the call cannot work
+                return CallResult(hopeless.response)
+        elif step.interrupted and (found := await _reconcile(step, tool)):
+            return CallResult(found)
+        await _commit_start(step, tool)
+        return await _run(step, tool)
+
+
+def _judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolResponse | None]:
+    """Return the verdict and, if the call may not run, what the model is told."""
+    call, tool, scope = step.call, step.tool, step.scope
+    if tool is None:
+        return Verdict("deny", "no such tool"), _no_such_tool(step)
+
+    policies = [agent.spec.policy for agent in scope.agents]
+    verdict = next(filter(None, (policy.bars(tool) for policy in policies)), None)
+    if not verdict and step.slot is not None and tool.name not in step.offered:
+        verdict = Verdict("deny", "it was not offered in this request")
+    existing = (*step.tools.added, *scope.tools(variables))
+    if not verdict and all(other.name != tool.name for other in existing):
+        verdict = Verdict("deny", "it has been switched off")
+    if not verdict:
+        try:
+            _validate(step, tool)
+        except ToolError as error:
+            return Verdict("deny", "invalid arguments"), error.response
+        verdict = strictest(p.judge(tool, step.meaning, variables.untrusted) for p in policies)
+    if verdict.action == "deny":
+        message = f"{tool.name} may not run: {verdict.rule}."
+        return verdict, _error(ToolErrorCode.PERMISSION_DENIED, message)
+    repeated = not step.logged.verdict and scope.usage.repeats.already_warned(step.proposal)
+    if repeated and any(requested.name == call.name for requested in scope.usage.requested):
+        return Verdict("deny", _REPEATED), _error(ToolErrorCode.INVALID_PARAM, WARNING)
+    return verdict, None
+
+
+def _validate(step: ToolCallStep, tool: Tool) -> None:
+    if step.call.fault:
+        raise ToolError(ToolErrorCode.INVALID_PARAM, step.call.fault)
+    meaning = step.meaning  # raises if the arguments do not fit
+    if tool.risk != "read" and REDACTED in str(meaning):
+        raise ToolError(
+            ToolErrorCode.INVALID_PARAM,
+            f"{REDACTED} stands for a key that you are not shown, and would be written as it is.",
+            suggestion="Leave the part that holds the key untouched.",
+        )
+
+
+def _no_such_tool(step: ToolCallStep) -> ToolResponse:
+    name, known = step.call.name[:100], step.offered or [spec.name for spec in step.tools.specs]
+    names = difflib.get_close_matches(name, known, n=30, cutoff=0)
+    advice = f"Call one of: {', '.join(names)}." if names else "Answer without tools."
+    return _error(ToolErrorCode.NOT_FOUND, f"There is no tool named {name!r}.", suggestion=advice)
+
+
+async def _commit_start(step: ToolCallStep, tool: Tool) -> None:
+    scope, earlier = step.scope, step.logged.started
+    scope.execution.stop_if_cancelled()
+    key = earlier.idempotency_key if earlier else secrets.token_hex(16)
+    effect = "" if step.repeatable else step.effect
+    was_unknown = effect in scope.state.unknown_effects
+    scope.journal.add(ev.ToolStarted(key, effect, tool.risk == "read", step=step.key))
+    if step.repeatable:
+        return await scope.journal.commit()
+    try:
+        await scope.journal.commit_durably()
+        scope.execution.stop_if_cancelled()
+    except asyncio.CancelledError:
+        await observe(step, CallResult(NOT_RUN, was_unknown))
+        raise
+
+
+async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
+    """Run the tool's own code under its time limit."""
+    execution, context, seconds = step.scope.execution, CallContext(step), tool.timeout
+    if not isinstance(tool, Delegation):  # a sub-agent checks the time itself, at each step
+        seconds = budget.seconds_left(step.scope, seconds)
+    inside = contextvars.copy_context()
+    inside.run(current_scope.set, context.scope)
+    work = execution.call_tool(step.key, tool, step.call.arguments, context)
+    task = asyncio.create_task(work, context=inside)
+    try:
+        await asyncio.wait([task], timeout=seconds)
+    finally:
+        context.scope.halt = Halted()  # a thread that is left running takes no more steps
+        context.scope.returned = in_time = task.done()
+        if not in_time:
+            task.cancel()
+            await asyncio.wait([task], timeout=_CLEANUP_SECONDS)
+
+    if not in_time:  # a thread cannot be killed, so the call may still take effect
+        message = f"{tool.name} did not finish within {seconds:.3g} seconds."
+        late = _error(ToolErrorCode.TIMEOUT, message, retryable=True)
+        return CallResult(late, not step.repeatable)
+    try:
+        response = task.result()
+        cut_off = bool(response.error_info and response.error_info.get("cut_off"))
+    except asyncio.CancelledError as error:
+        execution.stop_if_cancelled()
+        response, cut_off = to_failure(error), True  # something that it awaited was cancelled
+    except budget.Limit as limit:
+        message = f"{tool.name} was stopped at {limit.reason}."
+        response, cut_off = _error(ToolErrorCode.EXECUTION_ERROR, message), True
+    context.log_notes()
+    return CallResult(response, cut_off and not step.repeatable)
+
+
+async def _replay(step: ToolCallStep) -> None:
+    """Judge the call again and follow a sub-agent's steps, but cause no effect."""
+    logged, (verdict, _) = step.logged, _judge(step, step.logged.variables)
+    if (old := logged.verdict) and old.action != verdict.action and old.rule != _REPEATED:
+        was, now = (f"{v.action} ({v.rule})" for v in (old, verdict))
+        step.scope.journal.mismatch(step.key, f"the verdict changed from {was} to {now}")
+    if isinstance(step.tool, Delegation) and logged.started:
+        with contextlib.suppress(budget.Limit):
+            await step.tool.execute_call(step.call.arguments, CallContext(step))
+    if not logged.ended:
+        raise Suspended  # the log ends here
+
+
+# Ask a person
+
+
+async def _ask_if_needed(step: ToolCallStep, verdict: Verdict) -> None:
+    unknown = step.scope.state.unknown_effects
+    if unknown and step.effect in unknown:
+        await _ask_about_unknown_outcome(step, "An earlier, equal call was cut short")
+    if verdict.action == "ask":
+        question = f"Run {step.call.name}? ({verdict.rule})"
+        await _ask(step, "approval", question, await _preview(step))
+
+
+async def _reconcile(step: ToolCallStep, tool: Tool) -> ToolResponse | None:
+    """Return an interrupted call's result, or None if it had no effect. If unsure, ask a person."""
+    why = "It was started, and the run stopped before it finished"
+    if f"{step.key}.1" in step.scope.state.run.steps:
+        why = (
+            "It paused or stopped among steps of its own. Those that finished are not repeated, "
+            "but its other code would run again (an agent's as_tool() has no such code)"
+        )
+    if tool.reconcile:
+        try:
+            async with asyncio.timeout(tool.timeout):
+                return await tool.reconcile_call(step.call.arguments, CallContext(step))
+        except Exception as error:
+            why += f", and its reconcile function failed ({error!r})"
+    await _ask_about_unknown_outcome(step, why)
+    return None
+
+
+async def _ask_about_unknown_outcome(step: ToolCallStep, why: str) -> None:
+    advice = "Check whether it took effect; approve to run it again, or deny to go on without"
+    try:
+        preview = await _preview(step)
+    except ToolError as error:  # perhaps because the effect did happen
+        preview = str(error)
+    question = f"{step.call.name}: outcome unknown. {why}. {advice}."
+    await _ask(step, "unknown_outcome", question, preview)
+
+
+async def _preview(step: ToolCallStep) -> str:
+    assert step.tool
+    context = CallContext(step)
+    try:
+        preview = await call_either(step.tool.preview_call, step.call.arguments, context)
+    except ToolError:
+        raise
+    except Exception as error:
+        preview = f"There is no preview: {error!r}"
+    context.log_notes()
+    return str(preview)
+
+
+async def _ask(step: ToolCallStep, kind: ev.QuestionKind, question: str, preview: str) -> None:
+    call = step.proposal
+    asked = ev.HumanAsked(kind, question, call.tool, call.arguments, preview, step=step.key)
+    await wait_for_human(step.scope, asked)
+
+
+async def wait_for_human(scope: Scope, question: ev.HumanAsked) -> ev.HumanAnswered:
+    """Return the logged answer. Without one, log the question once and suspend the run."""
+    logged = scope.state.run.steps.get(question.step)
+    if logged and logged.answer is not None:
+        return logged.answer
+    if not (logged and logged.question):
+        scope.journal.add(question)
+        await scope.journal.commit()
+    raise Suspended
+
+
+# Observe
+
+
+async def observe(step: ToolCallStep, result: CallResult) -> ToolResponse:
+    """Log a call's result. That puts it in the conversation, after the reply that asked for it."""
+    if isinstance(step.logged.ended, ev.ToolFinished):
+        return step.logged.ended.response
+    return await step.scope.execution.in_flight(_finish(step, *result))
+
+
+async def _finish(step: ToolCallStep, response: ToolResponse, unknown: bool) -> ToolResponse:
+    scope, tool, artifact = step.scope, step.tool, ""
+    if unknown:
+        info = {**(response.error_info or {}), **_CHECK_FIRST}
+        response = replace(response, text=f"{response.text} {_UNKNOWN}", error_info=info)
+    if tool and tool.untrusted and step.logged.started:
+        _mark_untrusted(step)
+    if step.for_model:
+        response, artifact = _cut(step, response)
+        if scope.usage.repeats.is_repeat(step.proposal, response):
+            response = replace(response, warning=WARNING)
+    polling = bool(tool and tool.polling)
+    event = scope.journal.add(ev.ToolFinished(response, artifact, unknown, polling, step=step.key))
+    await scope.journal.commit()
+    return event.response
+
+
+def _mark_untrusted(step: ToolCallStep) -> None:
+    """Log that outside content has come in. From now on, a call that can send data out asks."""
+    first = str(next(iter(step.call.arguments.values()), ""))
+    source, sources = f"{step.call.name}({first[:100]})", step.scope.state.variables.untrusted
+    if source not in sources:
+        step.scope.note(UNTRUSTED, [*sources, source][-_SOURCES_NAMED:])
+
+
+def _cut(step: ToolCallStep, response: ToolResponse) -> tuple[ToolResponse, str]:
+    """Cut a long result, and store the whole of it. Return it with the artifact's name."""
+    journal, most = step.scope.journal, (step.tool or Tool).max_output
+    message, window = response.to_message(), step.window
+    whole_or_nothing = most == sys.maxsize or (step.tool and step.tool.lasting)
+    if window and len(message) > window // 4 and not whole_or_nothing:
+        most = min(most, max(len(clip(message, window // 4)), _SHORTEST_EXCERPT))
+    if len(message) <= most:
+        return response, ""
+    whole = clean(whole_text(response))
+    artifact = f"result-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"
+    with journal.storing():
+        journal.store.put_artifact(journal.session, artifact, whole)
+    step.scope.note(HAS_ARTIFACTS, True)
+    return excerpt(response, whole, artifact, most), artifact
+
+
+class CallContext:
+    """The `ToolContext` of one call. The steps that the tool takes are numbered inside the call."""
+
+    def __init__(self, step: ToolCallStep) -> None:
+        self._step, self.scope = step, step.scope.inner(step.key)
+        if not isinstance(step.tool, Delegation):
+            self.scope.effects = asyncio.Lock()  # this call may hold the outer lock
+        self.session = step.scope.journal.session
+        self._noted: dict[str, Any] = {}  # logged with the result, since tools run on other threads
+
+    @property
+    def idempotency_key(self) -> str:
+        started = self._step.logged.started
+        return started.idempotency_key if started else ""
+
+    def note(self, key: str, value: Any) -> None:
+        self._noted[key_of_note(key)] = to_plain(value)
+
+    def noted(self, key: str) -> Any:
+        notes, stored = self.scope.state.notes, key_of_note(key)
+        if stored in self._noted:
+            return self._noted[stored]
+        return notes.get(stored, notes.get(key))  # the first release used the key as it was
+
+    def artifact(self, name: str) -> str | None:
+        caller = self._step.scope
+        if not name.startswith(HISTORY):
+            return caller.journal.store.get_artifact(self.session, name)
+        replaced = bool(caller.last_prompt and caller.last_prompt.replaces)
+        transcript = caller.state.transcript(caller.key, replaced)
+        # The latest reply is left out, or a search would find its own call.
+        return as_history(transcript.messages[: max(transcript.first_result - 1, 0)], name)
+
+    async def ask(self, prompt: str) -> str:
+        question = Prompt(self.scope.spec.model, [Message("user", prompt)], replaces=True)
+        return (await call_model(self.scope, question, extra_turns=1)).content
+
+    # For the runtime's own tools.
+
+    @property
+    def variables(self) -> Variables:
+        return self.scope.state.variables
+
+    def set_variable(self, key: str, value: Any) -> None:
+        self._noted[key] = value
+
+    def fits(self, text: str) -> bool:
+        """Whether a result with this text, and one more line, would reach the model whole."""
+        window = self._step.window
+        return not window or len(text) <= 400 or estimate(text) + 50 <= window // 4
+
+    def log_notes(self) -> None:
+        for key, value in self._noted.items():
+            self._step.scope.note(key, value)
