@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents import AgentConfig, MinimalAgent, ScriptedLLMBackend, ToolRegistry
+from minimal_agents import MinimalAgent, ScriptedLLMBackend, ToolRegistry
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.text import redact
 from minimal_agents.mcp import (
@@ -23,6 +23,7 @@ from minimal_agents.mcp import (
     register_mcp_tools,
 )
 from minimal_agents.mcp.adapter import assign_names
+from minimal_agents.permission.policy import Policy
 
 AWKWARD = str(Path(__file__).parent / "servers" / "awkward.py")
 
@@ -216,7 +217,7 @@ def test_clashing_tools_are_qualified_and_reach_their_own_server(tmp_path):
             "mcp_a_mine": "a:mine",
             "mcp_b_search": "b:search",
         }
-        policy = AgentConfig(deny=["mcp_a_own"], ask=["mcp_search"])._policy("auto")
+        policy = Policy.read("auto", [], ["mcp_search"], ["mcp_a_own"])
         actions = [policy.judge(tool, {}).action for tool in servers.tools]
         assert actions == ["ask", "deny", "allow", "ask"]  # rules know both forms of a name
 

@@ -5,7 +5,8 @@ import pytest
 from temporalio.client import Client
 
 from minimal_agents import AgentError, ConfigError, MinimalAgent, tool
-from minimal_agents.core import handover
+from minimal_agents.core.session import runner_of
+from minimal_agents.runtime.runner import Resume, Start
 from minimal_agents.temporal import Workers, workflow
 from minimal_agents.temporal.activities import Activities
 from tests.support.command import command, served_by
@@ -78,14 +79,14 @@ def test_serve_hands_runs_to_a_worker_which_can_be_cancelled_and_stopped(
 async def test_a_late_cancel_spares_a_resumed_run_and_the_next_one():
     agent, _ = scripted(["Done."])
     session, cancel = agent.session("s"), Activities(agent, {}).cancel
-    await handover.accept_input(session, "Go")
+    await runner_of(session).submit(Start("Go"))
     await cancel("s", 1)
     assert session.result.status == "cancelled"
-    await handover.accept_answer(session, None)
+    await runner_of(session).submit(Resume())
     await cancel("s", 1)
     resumed = session.events()[-1].seq
-    assert (await handover.carry_on(session)).status == "done"
-    await handover.accept_input(session, "More")
+    assert (await runner_of(session).advance_as_worker()).status == "done"
+    await runner_of(session).submit(Start("More"))
     await cancel("s", resumed)
     assert session.result is None
 
@@ -100,7 +101,7 @@ async def test_waiting_revives_a_lost_workflow_and_ends_with_a_terminated_one(
     await client.get_workflow_handle("test/stopped").terminate()
     with pytest.raises(AgentError, match="No worker"):
         await workers.result("stopped")
-    await handover.accept_input(agent.session("lost"), "Go")
+    await runner_of(agent.session("lost")).submit(Start("Go"))
     working = asyncio.ensure_future(workers.work())
     assert (await workers.result("lost")).text == "Done."
     working.cancel()
