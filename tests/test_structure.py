@@ -2,12 +2,15 @@
 
 import ast
 import graphlib
+import importlib
+import inspect
 from collections import defaultdict
 from pathlib import Path
 
 import grimp
 
 import minimal_agents
+from tests.compatibility import surface
 
 ROOT = Path(minimal_agents.__file__).parent
 STANDARD = {"_replace", "_asdict", "_exit"}
@@ -34,3 +37,19 @@ def test_no_package_reaches_a_private_attribute_of_another():
                 elif isinstance(node.ctx, ast.Store):
                     defined[package].add(node.attr)
     assert [use for use in used if use[1] not in defined[use[0]] | STANDARD] == []
+
+
+def test_every_public_class_and_function_has_a_docstring():
+    found = {}
+    for path, name in surface.exported():
+        found[name] = value = getattr(importlib.import_module(f"minimal_agents{path}"), name)
+        for member, inner in vars(value).items() if isinstance(value, type) else ():
+            method = inspect.isfunction(inner) or isinstance(inner, property | classmethod)
+            if method and member[0] != "_":
+                found[f"{name}.{member}"] = getattr(value, member)
+
+    def docstring(value):  # a method may inherit one; a class must have its own
+        own = isinstance(value, type) and ast.parse(inspect.getsource(value)).body[0]
+        return ast.get_docstring(own) if own else inspect.getdoc(value)
+
+    assert [name for name, value in found.items() if not docstring(value)] == []

@@ -1,4 +1,4 @@
-"""Full-text search on SQLite FTS5, for Chinese as well as for languages with spaces.
+"""Full-text search (SQLite FTS5) and keyword matching, for Chinese and for spaced languages.
 
 FTS5's own tokenizers take a run of Chinese for one word, or need three characters. So text is cut
 here into overlapping pairs, which finds two-character words with no dictionary.
@@ -8,7 +8,8 @@ import re
 import sqlite3
 import threading
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 TOKENIZER = "porter unicode61 remove_diacritics 2"
 
@@ -20,6 +21,12 @@ _FILLER = re.compile(
     r"|this|to|was|what|when|where|which|who|with|you|什么|怎么|一下|请问|帮我|可以|这个|那个"
 )
 _MAX_QUERY_TERMS = 64
+T = TypeVar("T")
+
+# A letter or digit of a script that puts spaces between its words.
+_LETTER = re.compile(
+    "[^\\W\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0002ffff]"
+)
 
 
 def terms(text: str, singles: bool = False) -> list[str]:
@@ -74,3 +81,23 @@ class TextIndex:
 
     def __del__(self) -> None:
         self._db.close()
+
+
+def normalise(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def best_match(text: str, choices: Iterable[tuple[T, Iterable[str]]]) -> T | None:
+    """Return the choice with the longest keyword in the text. On a tie, the first wins."""
+    text, best, longest = normalise(text), None, 0
+    for choice, keywords in choices:
+        for keyword in map(normalise, keywords):
+            if len(keyword) > longest and keyword in text and _stands_alone(keyword, text):
+                best, longest = choice, len(keyword)
+    return best
+
+
+def _stands_alone(keyword: str, text: str) -> bool:
+    before = f"(?<!{_LETTER.pattern})" if _LETTER.match(keyword[0]) else ""
+    after = f"(?!{_LETTER.pattern})" if _LETTER.match(keyword[-1]) else ""
+    return re.search(before + re.escape(keyword) + after, text) is not None

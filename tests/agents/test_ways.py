@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from minimal_agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAgent, RunFailed
-from minimal_agents.agents.breakdown import read_list
+from minimal_agents.agents.plan import read_list
 from minimal_agents.skills import SkillLoader, SkillResolver
 from tests.support.scripts import call, calls, scripted, tool_names
 from tests.support.ways import LOOK, PASSED, PAY, OwnBlocking, bank

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.cli.chat.view import complete_blocks, tail
+from minimal_agents.cli.chat.terminal import complete_blocks, tail
 from tests.support.command import command, served_by
 from tests.support.model_server import DONE, ModelServer, Raw, chunk
 from tests.support.obedient import Obedient

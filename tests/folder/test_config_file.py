@@ -6,8 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from minimal_agents import ConfigError
-from minimal_agents.folder.config_file import load_settings
-from minimal_agents.folder.settings import Settings
+from minimal_agents.folder.settings import Settings, load_settings
 
 
 @pytest.fixture

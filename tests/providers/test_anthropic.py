@@ -4,12 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from minimal_agents.contracts.errors import ModelError
-from minimal_agents.contracts.images import Image
-from minimal_agents.contracts.messages import Message, ToolCall, Usage
+from minimal_agents.contracts.messages import Image, Message, ToolCall, Usage
 from minimal_agents.contracts.model import ReasoningDelta, Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
-from minimal_agents.providers.anthropic import messages as anthropic_messages
-from minimal_agents.providers.anthropic.messages import AnthropicMessages
+from minimal_agents.providers import anthropic as anthropic_messages
+from minimal_agents.providers.anthropic import AnthropicMessages
 from minimal_agents.providers.http.failures import RetryPolicy
 from minimal_agents.providers.profiles import PROFILES
 from minimal_agents.providers.repair import request as repair_request

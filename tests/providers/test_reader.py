@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.providers.anthropic.messages import AnthropicReply
+from minimal_agents.providers.anthropic import AnthropicReply
 from minimal_agents.providers.http.failures import Failure
 from minimal_agents.providers.openai.responses import ResponsesReply
 from tests.support.vendor_streams import anthropic_events, responses_events

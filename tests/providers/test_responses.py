@@ -2,8 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from minimal_agents.contracts.errors import ModelError
-from minimal_agents.contracts.images import Image
-from minimal_agents.contracts.messages import Message, ToolCall, Usage
+from minimal_agents.contracts.messages import Image, Message, ToolCall, Usage
 from minimal_agents.contracts.model import ReasoningDelta, Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolSpec
 from minimal_agents.providers.http.failures import RetryPolicy

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from minimal_agents import HelloAgentsLLM
 from minimal_agents.contracts.errors import ModelError
-from minimal_agents.contracts.images import Image
-from minimal_agents.contracts.messages import Message, ToolCall
+from minimal_agents.contracts.messages import Image, Message, ToolCall
 from minimal_agents.contracts.model import Request
 from minimal_agents.contracts.tools import ToolSpec
 from minimal_agents.providers.connect import connect

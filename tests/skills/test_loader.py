@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimal_agents import ConfigError
+from minimal_agents.search import best_match
 from minimal_agents.skills import Skill, SkillLoader
-from minimal_agents.skills.keywords import best_match
 
 
 def write(folder, name, text, encoding="utf-8"):

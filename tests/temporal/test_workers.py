@@ -8,7 +8,7 @@ from minimal_agents import AgentError, ConfigError, MinimalAgent, tool
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime.runner import Resume, Start
 from minimal_agents.temporal import Workers, workflow
-from minimal_agents.temporal.activities import Activities
+from minimal_agents.temporal.workers import Activities
 from tests.support.command import command, served_by
 from tests.support.model_server import ModelServer
 from tests.support.obedient import Obedient

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from minimal_agents.tools.output import OutputType
+from minimal_agents.tools.schema import OutputType
 
 
 class Review(BaseModel):

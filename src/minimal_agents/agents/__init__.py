@@ -1,8 +1,7 @@
-"""Ways of working, one to a file."""
+"""The built-in agents. Each has its own strategy in `solve`."""
 
-from .checklist import ChecklistAgent
 from .minimal import MinimalAgent
-from .plan import PlanAndExecuteAgent
+from .plan import ChecklistAgent, PlanAndExecuteAgent
 from .react import ReActAgent
 from .routed import RoutedAgent
 

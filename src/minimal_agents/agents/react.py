@@ -26,13 +26,13 @@ class _Thought(Tool):
 
 class _Finish(Tool):
     risk = "read"
-    max_output = sys.maxsize  # this result is for the user
+    max_output = sys.maxsize  # the final answer must never be cut
 
     def get_parameters(self) -> list[ToolParameter]:
         return [ToolParameter("answer", "string", "The whole answer, as the user will read it.")]
 
     def read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A number or an object is as good an answer as its text."""
+        """Accept a number or an object as the answer, by converting it to text."""
         return {name: as_text(value) for name, value in arguments.items() if value is not None}
 
     async def run(self, parameters: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Think, route by keyword, then the normal loop."""
+"""An agent that picks a tool or a skill by keyword before it runs the tool loop."""
 
 import contextlib
 import json
@@ -9,16 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..contracts.errors import ConfigError, ModelError
+from ..contracts.errors import ConfigError
 from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
 from ..core.agent_base import AgentBase
 from ..runtime.run import Run
-from ..skills.keywords import best_match
+from ..search import best_match
 from ..skills.loader import with_keywords
 from ..skills.skill import Skill
 from ..skills.toolset import instructions
 from ..tools.base import Tool
+from .plan import unless_unusable
 
 _THINK = (
     "{task}\n\nDo not answer yet. In one short sentence, in the language of the request above, "
@@ -128,17 +129,13 @@ class RoutedAgent(AgentBase):
         if not (missing := [name for name in schema.get("required", ()) if name not in known]):
             return known
         fields = {k: v for k, v in schema.get("properties", {}).items() if k not in known}
-        try:
-            given = await run.child("arguments", history=True).ask(
-                _ARGUMENTS.format(name=tool.name, description=tool.description, task=task),
-                output_type=schema | {"properties": fields, "required": missing},
-                max_repairs=0,
-            )
-        except ModelError as error:
-            if error.fault != "unusable":
-                raise
-            return None
-        return {**given, **known}
+        question = run.child("arguments", history=True).ask(
+            _ARGUMENTS.format(name=tool.name, description=tool.description, task=task),
+            output_type=schema | {"properties": fields, "required": missing},
+            max_repairs=0,
+        )
+        given = await unless_unusable(question)
+        return None if given is None else given | known
 
 
 def _narrow(text: str) -> str:

@@ -57,21 +57,21 @@ def parser() -> ArgumentParser:
     for sub in (approve, deny):
         sub.add_argument("--step", help="which question (default: the first)")
 
-    command("cancel", "manage:cancel", "Give up a run that waits, failed or was cut short.")
+    command("cancel", "sessions:cancel", "Give up a run that waits, failed or was cut short.")
 
-    command("sessions", "show:sessions", "List sessions, the latest first.", id=False)
-    show = command("show", "show:show", "Print a session's log.")
+    command("sessions", "sessions:sessions", "List sessions, the latest first.", id=False)
+    show = command("show", "sessions:show", "Print a session's log.")
     show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")
     show.add_argument("--tokens", action="store_true", help="that request's size, by source")
     show.add_argument("--case", action="store_true", help="the session as a case for `eval`")
     _overrides(command("replay", "run:replay", "Check today's agent against a session's log."))
-    fork = command("fork", "manage:fork", "Branch a session, and print the new id.")
+    fork = command("fork", "sessions:fork", "Branch a session, and print the new id.")
     fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
-    rewind = command("rewind", "manage:rewind", "Take files and conversation back together.")
+    rewind = command("rewind", "sessions:rewind", "Take files and conversation back together.")
     summary = "the last event to keep (default: undo the last task)"
     rewind.add_argument("--to", type=int, metavar="N", help=summary)
     rewind.add_argument("--yes", action="store_true", help="do not ask first")
-    command("delete", "manage:delete", "Remove a session and its artifacts for good.")
+    command("delete", "sessions:delete", "Remove a session and its artifacts for good.")
 
     doctor = command("doctor", "doctor:run", "Check the setup, and test the model.", id=False)
     _places(doctor)

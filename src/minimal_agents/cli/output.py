@@ -37,10 +37,8 @@ def stdout_reserved() -> Iterator[None]:
         given = sys.stdout
         if sys.stdout is sys.__stdout__ and sys.stdout and sys.stderr:
             given.flush()
-            copy = os.dup(1)
-            given = stack.enter_context(
-                open(copy, "w", encoding=given.encoding, errors=given.errors)
-            )
+            copy, encoding = os.dup(1), given.encoding
+            given = stack.enter_context(open(copy, "w", encoding=encoding, errors=given.errors))
             stack.callback(os.dup2, copy, 1)
             stack.callback(sys.stdout.flush)
             os.dup2(2, 1)

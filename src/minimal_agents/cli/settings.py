@@ -48,8 +48,7 @@ def settings_for(
     arguments: Namespace, events: Sequence[ev.Event] = ()
 ) -> tuple["Settings", dict[str, Any]]:
     """Return the settings, and the flags to log in the session. config.yaml is read each time."""
-    from ..folder.config_file import load_settings
-    from ..folder.settings import Settings, layered
+    from ..folder.settings import Settings, layered, load_settings
 
     names = [field.name for field in fields(Settings)]
     past = (e.settings for e in reversed(events) if isinstance(e, ev.RunStarted | ev.RunResumed))

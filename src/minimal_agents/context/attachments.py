@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from ..contracts.errors import ConfigError
-from ..contracts.images import MAX_IMAGE_BYTES, Image
+from ..contracts.messages import MAX_IMAGE_BYTES, Image
 from ..paths import resolved
 
 Picture = Image | bytes | str | os.PathLike[str]

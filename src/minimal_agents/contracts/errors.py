@@ -1,4 +1,4 @@
-"""Errors that we expect. Each message says what happened and what to do next."""
+"""The errors that this package raises. Each message says what happened and what to do next."""
 
 from typing import Literal
 
@@ -22,19 +22,19 @@ class AgentError(RuntimeError):
 
 
 class ConfigError(AgentError, ValueError):
-    """A setting or argument is wrong, and nothing was started."""
+    """A setting or argument is wrong, so nothing was started. The message says how to fix it."""
 
 
 class StoreError(AgentError):
-    """The log cannot be read or written. What it already holds is untouched."""
+    """The session store cannot be read or written. The events already stored are unchanged."""
 
 
 class SessionBusy(StoreError):
-    """Another writer is advancing this session."""
+    """Another task or process is running this session. Try again when it has finished."""
 
 
 class LogMismatch(AgentError):
-    """The agent asked for a step other than the one its log holds."""
+    """On resume or replay, the agent's code differed from its log. `step` says where."""
 
     def __init__(self, message: str, step: str = "") -> None:
         super().__init__(message)
@@ -42,7 +42,7 @@ class LogMismatch(AgentError):
 
 
 class ModelError(AgentError):
-    """A model call failed, after any retries."""
+    """A model call failed, after any retries. `fault` names the cause, such as "auth"."""
 
     def __init__(
         self, message: str, fault: ModelFault = "server", window: int | None = None

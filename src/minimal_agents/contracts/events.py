@@ -10,8 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from .errors import ModelFault
-from .images import Image
-from .messages import LLMResponse, Message
+from .messages import Image, LLMResponse, Message
 from .tools import ToolResponse, ToolSpec
 
 Status = Literal["done", "waiting", "limit", "failed", "cancelled"]

@@ -1,4 +1,4 @@
-"""What later sessions may reuse. These shapes are stored, so they only ever gain fields."""
+"""Memory records and their storage. Records are stored, so never remove or rename a field."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ Source = Literal["explicit_user_rule", "verified_observation", "agent_summary"]
 
 
 class Record(Struct, frozen=True):
+    """One remembered statement, with its owner, its source and how far it is trusted."""
+
     id: str
     content: str
     scope: MemoryScope
@@ -18,7 +20,7 @@ class Record(Struct, frozen=True):
     source: Source
     confidence: float
     created: float
-    verified: float | None = None  # when a person or an observation last backed it
+    verified: float | None = None  # when a person or an observation last confirmed it
     expires: float | None = None
     session: str = ""
     step: str = ""
@@ -28,6 +30,7 @@ class Record(Struct, frozen=True):
 
     @property
     def place(self) -> str:
+        """The scope and the owner as one key, such as "project:shop"."""
         return f"{self.scope}:{self.owner}"
 
     @property
@@ -37,10 +40,12 @@ class Record(Struct, frozen=True):
 
     @property
     def in_force_until(self) -> float:
+        """When recall of the record stops, in Unix time. It is 0 if held or superseded."""
         return (self.expires or math.inf) if self.in_force else 0.0
 
     @property
     def is_rule(self) -> bool:
+        """Whether the user stated or confirmed it. Rules go into the system prompt."""
         return self.source == "explicit_user_rule"
 
 

@@ -1,23 +1,56 @@
-"""What a model reads and writes, in no vendor's format."""
+"""Messages, images, tool calls and replies, in a form that does not depend on the vendor."""
 
+import base64
 import json
 import math
+import operator
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from .errors import ConfigError
-from .images import Image
 from .text import as_text
 
-BEFORE_REQUEST = "\n\nThe request:\n"  # parts what was recalled from what the user asked
+MAX_IMAGE_BYTES = 10 * 2**20
+_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif"}
+BEFORE_REQUEST = "\n\nThe request:\n"  # separates recalled memory from the user's input
+
+
+class Image(Struct, frozen=True):
+    """A picture in a user's input or a tool's result, given by its URL."""
+
+    url: str  # a data: URL, or an http(s) one for the vendor to fetch
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Make an image from the bytes of a PNG, JPEG, GIF or WebP file of up to 10 MiB."""
+        kind = next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
+        kind = "webp" if data[:4] + data[8:12] == b"RIFFWEBP" else kind
+        if not kind:
+            raise ConfigError("An image must be a PNG, JPEG, GIF or WebP file.")
+        if len(data) > MAX_IMAGE_BYTES:
+            raise ConfigError(f"An image may have {MAX_IMAGE_BYTES >> 20} MiB at most; shrink it.")
+        return cls(f"data:image/{kind};base64,{base64.b64encode(data).decode()}")
+
+    @property
+    def inline(self) -> tuple[str, str] | None:
+        """The media type and the base64 data, if the URL holds them."""
+        head, mark, data = self.url.partition(";base64,")
+        return (head.removeprefix("data:"), data) if mark and head.startswith("data:") else None
+
+    @property
+    def marker(self) -> str:
+        """A short text that replaces the image where only text can be shown."""
+        if inline := self.inline:
+            return f"[image: {inline[0]}, {len(inline[1]) * 3 // 4 // 1024 + 1} KiB]"
+        return f"[image: {self.url[:200]}]"
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True):
-    """A model's wish to run a tool. `id` is the vendor's, so it may repeat."""
+    """A model's request to run a tool. The vendor chooses `id`, so two replies may share one."""
 
     id: str
     name: str
@@ -27,6 +60,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     opaque: Any = None  # vendor data, sent back only to where it came from
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the call in the Chat Completions form, with its arguments as JSON text."""
         function = {"name": self.name, "arguments": as_text(self.arguments)}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -97,7 +131,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     images: tuple[Image, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The Chat Completions form."""
+        """Return the message in the Chat Completions form."""
         message: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.images and self.role == "user":
             pictures = ({"type": "image_url", "image_url": {"url": i.url}} for i in self.images)
@@ -117,6 +151,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def from_dict(cls, message: Mapping[str, Any]) -> Self:
+        """Read a message in the Chat Completions form. A missing role raises `ConfigError`."""
         if not isinstance(message, Mapping) or "role" not in message:
             raise ConfigError(
                 f'A message is a dict with "role" and "content", not {message!r:.80}.'
@@ -134,7 +169,10 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
-    """Tokens spent. Cached tokens are part of the input, and reasoning tokens of the output."""
+    """The tokens and the cost of a model call or of a whole run. Add two with `+`.
+
+    `input_tokens` includes the cached tokens, and `output_tokens` includes the reasoning tokens.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -145,17 +183,11 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 
     @property
     def total_tokens(self) -> int:
+        """The input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cached_tokens + other.cached_tokens,
-            self.reasoning_tokens + other.reasoning_tokens,
-            self.cache_write_tokens + other.cache_write_tokens,
-            self.cost + other.cost,
-        )
+        return Usage(*map(operator.add, astuple(self), astuple(other)))
 
 
 class LLMResponse(Struct, frozen=True, omit_defaults=True):
@@ -173,6 +205,7 @@ class LLMResponse(Struct, frozen=True, omit_defaults=True):
     opaque: Any = None
 
     def to_message(self) -> Message:
+        """Return the reply as the assistant message that joins the conversation."""
         return Message(
             "assistant",
             self.content,

@@ -1,4 +1,4 @@
-"""The boundary to a model: a request goes in; deltas, then one whole reply, come out."""
+"""The interface of a model, which takes a request, streams deltas and returns a whole reply."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ class Request(Struct, frozen=True):
 
 
 class _Delta(Struct, frozen=True):
-    """Told to watchers as it happens, and never stored."""
+    """A streaming update. Watchers get it at once, and the log does not store it."""
 
     @property
     def type(self) -> str:
@@ -40,7 +40,7 @@ class ReasoningDelta(_Delta, frozen=True, tag="reasoning_delta"):
 
 
 class Retrying(_Delta, frozen=True, tag="retrying"):
-    """The attempt failed and its deltas are void. Another starts after `delay` seconds."""
+    """The attempt failed, so discard its deltas. A retry starts after `delay` seconds."""
 
     reason: str
     delay: float = 0.0

@@ -1,4 +1,4 @@
-"""How a run came out."""
+"""The result of a run, and the errors that carry it when the run has no answer."""
 
 from typing import Any
 
@@ -10,6 +10,12 @@ from .messages import Usage
 
 
 class Result(msgspec.Struct, frozen=True):
+    """The outcome of a run: its `status`, its `text`, and the id of its `session`.
+
+    `status` is "done", "limit" (a partial answer), "waiting", "failed" or "cancelled". A waiting
+    run lists its questions in `pending`. Answer them with `Session.approve` or `Session.deny`.
+    """
+
     status: Status
     text: str  # the answer; for any other outcome, what happened
     session: str
@@ -20,6 +26,7 @@ class Result(msgspec.Struct, frozen=True):
     skill: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as JSON data, without `output`, which may be any Python object."""
         fields: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(self, output=None))
         fields["usage"] = msgspec.structs.asdict(self.usage)
         fields["usage"]["total_tokens"] = self.usage.total_tokens
@@ -28,7 +35,7 @@ class Result(msgspec.Struct, frozen=True):
 
 
 class RunError(AgentError):
-    """A blocking run ended without an answer. `result.status` says how."""
+    """`agent.run()` ended without an answer. `result` holds the status and the session id."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result.text)
@@ -39,12 +46,12 @@ class RunError(AgentError):
 
 
 class RunFailed(RunError):
-    pass
+    """An error ended the run. Fix the cause, then call `resume()` on its session."""
 
 
 class RunWaiting(RunError):
-    """The run needs a person. Answer through `agent.session(error.result.session)`."""
+    """The run waits for an approval. Answer it on `agent.session(error.result.session)`."""
 
 
 class RunCancelled(RunError):
-    pass
+    """The run was cancelled before it had an answer. Its session can `resume()` it."""

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from msgspec import Struct
 
-from .images import Image
+from .messages import Image
 from .text import as_text
 
 Risk = Literal["read", "write", "execute", "network"]
@@ -23,7 +23,7 @@ class ToolExample(Struct, frozen=True, omit_defaults=True):
 
 
 class ToolSpec(Struct, frozen=True, omit_defaults=True):
-    """A tool's entry in the model's menu."""
+    """A tool's name, description and parameters, as the model is told them."""
 
     name: str
     description: str
@@ -32,7 +32,7 @@ class ToolSpec(Struct, frozen=True, omit_defaults=True):
     reads_only: bool = False
 
     def to_dict(self) -> dict[str, Any]:
-        """The Chat Completions form."""
+        """Return the definition in the Chat Completions form."""
         entry = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": entry}
 
@@ -44,7 +44,7 @@ class ToolSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Gated(Protocol):
-    """What a policy may know about a tool."""
+    """The attributes of a tool that the permission policy reads."""
 
     name: str
     risk: Risk | None
@@ -80,11 +80,15 @@ class ToolContext(Protocol):
 
 
 class ToolStatus(StrEnum):
+    """Whether a tool call succeeded or failed."""
+
     SUCCESS = "success"
     ERROR = "error"
 
 
 class ToolErrorCode(StrEnum):
+    """The kind of a tool's failure. Each kind has default advice for the model."""
+
     NOT_FOUND = "not_found"
     PERMISSION_DENIED = "permission_denied"
     TIMEOUT = "timeout"
@@ -103,6 +107,8 @@ _WITHHELD = "The tool failed. The details are in the log and are not shown here.
 
 
 class ToolResponse(Struct, frozen=True, omit_defaults=True):
+    """The result of a tool call, as text and optional data. Make one with `success` or `error`."""
+
     status: ToolStatus
     text: str
     data: dict[str, Any] = {}
@@ -112,6 +118,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def success(cls, text: str, data: dict[str, Any] | None = None) -> Self:
+        """Make a successful result. The model reads both `text` and `data`."""
         return cls(ToolStatus.SUCCESS, text, data or {})
 
     @classmethod
@@ -137,10 +144,11 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
 
     @property
     def ok(self) -> bool:
+        """Whether the call succeeded."""
         return self.status == ToolStatus.SUCCESS
 
     def to_message(self) -> str:
-        """The JSON text that the model reads. What only restates the other field is left out."""
+        """Return the JSON text for the model. If `text` and `data` agree, only one is sent."""
         message: dict[str, Any] = {"status": self.status, "text": self.text}
         if self.data.keys() == {"output"} and as_text(self.data["output"]) == self.text:
             pass

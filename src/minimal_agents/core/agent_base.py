@@ -12,8 +12,7 @@ from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Message
 from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..contracts.store import Store
-from ..memory import Memory
-from ..memory.tools import MemorySource, tools_for
+from ..memory import Memory, MemorySource, tools_for
 from ..permission.policy import Policy
 from ..runtime.run import Run, ToolLike, run_sub_agent
 from ..runtime.runner import Advanced, Start, check_session_id
@@ -22,8 +21,8 @@ from ..skills.toolset import Skills, SkillSource, as_loader, instructions
 from ..stores.opening import StoreSpec, open_store
 from ..threads import block_on
 from ..tools.base import Tool
-from ..tools.output import OutputType
 from ..tools.registry import ToolRegistry
+from ..tools.schema import OutputType
 from .config import AgentConfig
 from .llm import HelloAgentsLLM, as_llm
 from .session import Observer, Session

@@ -11,8 +11,7 @@ from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..providers.backend import BackendModel, ScriptedLLMBackend
-from ..providers.connect import connect, is_bare_name
-from ..providers.fallback import FallbackModel
+from ..providers.connect import FallbackModel, connect, is_bare_name
 from ..runtime.scope import enclosing_scope
 from ..threads import block_on
 

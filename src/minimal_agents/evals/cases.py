@@ -14,8 +14,7 @@ import regex
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.text import as_text, redact
-from ..folder.config_file import hint, read_as
-from ..folder.settings import Amount, Count, Texts
+from ..folder.settings import Amount, Count, Texts, hint, read_as
 from ..log import views
 from ..skills.skill import Skill
 from ..yaml_text import Keys, read_yaml

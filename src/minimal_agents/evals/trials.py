@@ -1,35 +1,40 @@
-"""Runs cases. A trial is one run of one case, in its own copy of the workspace and own store."""
+"""Runs and checks cases. A trial is one run of a case, with its own workspace copy and store."""
 
 import asyncio
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
+
+import regex
 
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError
 from ..contracts.messages import Usage
 from ..contracts.result import Result
-from ..contracts.text import redact
+from ..contracts.text import as_text, redact
+from ..contracts.tools import ToolError
 from ..core import AgentBase, Session
 from ..folder.assembly import hidden
 from ..folder.settings import Settings
 from ..log import views
 from ..threads import in_thread
 from ..tools import builtin
+from ..tools.builtin.files import disk
 from ..tools.builtin.files.disk import contents, holds_key
 from ..tools.builtin.files.workspace import Workspace
 from ..tools.direct import DirectContext
-from .cases import Case
-from .checks import check_file, check_steps, check_text
+from .cases import Case, FileChecks, TextChecks, skills_in
 from .report import Trial
 
 MAX_ENTRIES, MAX_MEGABYTES = 20_000, 200
 _COMMAND_SECONDS = 600
+_REGEX_SECONDS = 2
 
 
 class WorkspaceCopier:
@@ -159,3 +164,54 @@ def _over_budget(case: Case, trial: Trial) -> list[str]:
         for key, amount in spent.items()
         if (limit := getattr(case, key)) is not None and amount > limit
     ]
+
+
+def check_steps(case: Case, events: Sequence[ev.Event]) -> Iterator[str]:
+    skills, runs = skills_in(events), views.runs(events)
+    if case.skill and case.skill not in skills:
+        yield f"The skill was {', '.join(skills) or 'none'}, not {case.skill}."
+    if case.not_skill in skills:
+        yield f"The skill {case.not_skill} was used."
+    for tool in dict.fromkeys([*case.tools, *case.arguments]):
+        wanted = case.arguments.get(tool, {})
+        given = [call.arguments for call, _ in views.successful_calls(runs) if call.tool == tool]
+        if not given:
+            yield f"{tool} did not run, or failed."
+        elif not any(_includes(arguments, wanted) for arguments in given):
+            yield f"{tool} never got {as_text(wanted)}. It got {as_text(given):.300}"
+    tried = {call.tool for call, _ in views.tool_calls(runs)}
+    yield from (f"{tool} was called, and is forbidden." for tool in case.not_tools if tool in tried)
+
+
+def _includes(given: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Compare arguments, also as text, because YAML reads an order id such as 17 as a number."""
+    return all(
+        name in given and (given[name] == value or as_text(given[name]) == as_text(value))
+        for name, value in wanted.items()
+    )
+
+
+def check_text(checks: TextChecks, text: str, what: str) -> Iterator[str]:
+    lower = text.casefold()
+    faults = [f"lacks {part!r}" for part in checks.contains if part.casefold() not in lower]
+    faults += [f"has {part!r}" for part in checks.not_contains if part.casefold() in lower]
+    if checks.equals and text.strip() not in map(str.strip, checks.equals):
+        faults.append(f"is not {' or '.join(map(repr, checks.equals)):.300}")
+    for pattern in checks.regex:
+        try:
+            if not regex.search(pattern, text, regex.MULTILINE, timeout=_REGEX_SECONDS):
+                faults.append(f"does not match /{pattern}/")
+        except TimeoutError:
+            faults.append(f"takes over {_REGEX_SECONDS} seconds to match against /{pattern}/")
+    yield from (f"{what} {fault}: {text!r:.300}" for fault in faults)
+
+
+def check_file(checks: FileChecks, root: Path, name: str) -> Iterator[str]:
+    try:  # a symlink that the agent made must not bring an outside file into the report
+        path = Workspace(root).resolve(name)
+        if path.exists() != checks.exists:
+            yield f"{name} does not exist." if checks.exists else f"{name} exists."
+        elif checks.exists and checks != FileChecks():
+            yield from check_text(checks, disk.as_text(disk.read_bytes(path, name), name)[0], name)
+    except ToolError as error:
+        yield str(error)

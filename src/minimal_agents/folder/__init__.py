@@ -1,5 +1,5 @@
 """An agent that is just a folder: config.yaml, tools/ and skills/."""
 
-from .agent_folder import AgentFolder, build_graph, run_agent
+from .assembly import AgentFolder, build_graph, run_agent
 
 __all__ = ["AgentFolder", "build_graph", "run_agent"]

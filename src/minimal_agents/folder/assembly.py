@@ -1,6 +1,7 @@
-"""Builds an agent from its settings, and records where each tool came from and what failed."""
+"""Loads an agent folder and builds its agent, recording each tool's source and each failure."""
 
 import contextlib
+import logging
 import os
 import sys
 import traceback
@@ -13,24 +14,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..agents import ChecklistAgent, MinimalAgent, PlanAndExecuteAgent, ReActAgent, RoutedAgent
 from ..contracts.errors import ConfigError
+from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..contracts.text import keep_secret
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
 from ..core.agent_base import recall_from
-from ..memory import Memory
-from ..memory.tools import tools_for
-from ..paths import home
+from ..memory import Memory, tools_for
+from ..paths import home, resolved
 from ..skills import SkillLoader
 from ..skills.loader import with_keywords
 from ..stores.opening import StoreSpec
 from ..tools import Tool, ToolRegistry, builtin
 from ..tools.function import as_tool
 from ..yaml_text import read_text
-from .config_file import hint
-from .settings import Model, Settings, SubAgent
+from .settings import Model, Settings, SubAgent, hint, load_settings
 
 if TYPE_CHECKING:
     from ..mcp import Connections
 
+_TEMPLATE = Path(__file__).with_name("template")
+_ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled}
 _PACKAGES = {"PIL": "pillow", "bs4": "beautifulsoup4", "cv2": "opencv-python"}
 _PACKAGES |= {"dotenv": "python-dotenv", "sklearn": "scikit-learn", "docx": "python-docx"}
 _SKILL_FOLDERS = (".agents/skills", ".claude/skills")
@@ -42,6 +44,66 @@ _STRATEGIES: dict[str, type[AgentBase]] = {
     "checklist": ChecklistAgent,
     "routed": RoutedAgent,
 }
+
+
+class AgentFolder:
+    """The agent folder at `path`, with its config.yaml, tools/ and skills/."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = resolved(path)
+
+    def create(self) -> list[Path]:
+        """Write a working agent here, and return its files. Nothing is ever overwritten."""
+        names = [path.relative_to(_TEMPLATE) for path in sorted(_TEMPLATE.rglob("*.*"))]
+        names = [name for name in names if "__pycache__" not in name.parts]
+        if self.path.is_file():
+            raise ConfigError(f"{self.path} is a file. Name a new or empty folder.")
+        if taken := [name.as_posix() for name in names if os.path.lexists(self.path / name)]:
+            raise ConfigError(f"{self.path} already has {', '.join(taken)}. Name another folder.")
+        for name in names:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            with open(self.path / name, "xb") as file:
+                file.write((_TEMPLATE / name).read_bytes())
+        return [self.path / name for name in names]
+
+    def load_config(self) -> Settings:
+        """Read config.yaml. A mistake raises `ConfigError` with its line and a fix."""
+        return load_settings(self.path)
+
+    def scan_tools(self) -> "Toolbox":
+        """Import the `TOOLS` of each tools/*.py. Failures are listed in the result's `errors`."""
+        return scan_tools(self.path)
+
+    def scan_skills(self) -> SkillLoader:
+        """Load the skills in skills/. Failures are listed in the result's `errors`."""
+        return SkillLoader(*self.path.glob("skills"))
+
+    def connect(self) -> "Connections | None":
+        """Start the MCP servers, for `build_graph`. None if the config names none."""
+        return connect(self.load_config())
+
+
+async def build_graph(
+    config: Settings, skills: SkillLoader, servers: "Connections | None", tools: Iterable[Any]
+) -> AgentBase:
+    """Build the agent from what `AgentFolder` loaded. Each load error is logged as a warning."""
+    warn = logging.getLogger("minimal_agents").warning
+    box = gather_tools(config, tools, servers)
+    for fault in (*box.errors, *faults_of_skills(config, skills, box)):
+        warn(fault.error)
+    return build_agent(with_model(config, warn), box, skills)
+
+
+async def run_agent(text: str, graph: AgentBase, session: str | None = None) -> dict[str, Any]:
+    """Send `text` to the agent, and return `reply`, `thinking`, `skill`, `status` and `session`.
+
+    Calls with the same `session` are one conversation. A run with no answer raises `RunError`.
+    """
+    result = await graph.session(session).send(text)
+    if result.status in _ERRORS:
+        raise _ERRORS[result.status](result)
+    kept = ("thinking", "skill", "status", "session")
+    return {"reply": result.text, **{name: getattr(result, name) for name in kept}}
 
 
 class Fault(NamedTuple):

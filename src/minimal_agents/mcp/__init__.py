@@ -1,8 +1,7 @@
 """Tools from MCP servers."""
 
 from .adapter import InMemoryMCPClient, MCPToolAdapter, MCPToolSpec, register_mcp_tools
-from .clients import HTTPMCPClient, StdioMCPClient
-from .servers import Connections, connect_servers
+from .clients import Connections, HTTPMCPClient, StdioMCPClient, connect_servers
 
 __all__ = [
     "Connections",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
-from ..threads import call_either
+from ..threads import block_on, call_either
 from ..tools.base import Tool, ToolParameter, parameters_of
 from ..tools.direct import run_directly
 from ..tools.registry import ToolRegistry
@@ -67,8 +67,8 @@ def register_mcp_tools(
     client: MCPClient, registry: ToolRegistry, prefix: str = "mcp_"
 ) -> list[str]:
     """Add each of the client's tools as `mcp_<name>`, and return those names."""
-    if make_tools := getattr(client, "_make_tools", None):
-        adapters = make_tools()
+    if make_tools := getattr(client, "_tools_of_server", None):
+        adapters = block_on(make_tools())
         held = {name: registry.get_tool(name) for name in registry.list_tools()}
         taken = [name for name, tool in held.items() if getattr(tool, "client", None) is not client]
         assign_names(adapters, taken, prefix)

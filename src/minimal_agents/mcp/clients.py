@@ -1,24 +1,29 @@
-"""Clients of MCP servers, which connect on first use, and the conversion of their results."""
+"""Clients of MCP servers, made one by one or from a config, and the conversion of results."""
 
+import asyncio
 import base64
-import json
 import os
 import re
+import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
+import msgspec
 from msgspec.structs import replace
 
 from ..contracts.errors import ConfigError
-from ..contracts.images import Image
-from ..contracts.text import as_text, keep_secret
+from ..contracts.messages import Image
+from ..contracts.text import as_text, keep_secret, redact
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..providers.http.endpoint import is_loopback
+from ..providers.wire_json import decode
 from ..threads import block_on
-from .adapter import MCPToolAdapter, MCPToolSpec
+from .adapter import MCPToolAdapter, MCPToolSpec, assign_names
 from .connection import Connection
 
 _MAX_PAGES = 100
@@ -126,10 +131,7 @@ class ServerClient:
         messages = (await self._request("get_prompt", prompt, texts))["messages"]
         return "\n\n".join(f"{m['role']}: {_block_text(m['content'])}" for m in messages)
 
-    def _make_tools(self) -> list[MCPToolAdapter]:
-        return block_on(self._tools())
-
-    async def _tools(self) -> list[MCPToolAdapter]:
+    async def _tools_of_server(self) -> list[MCPToolAdapter]:
         tools: list[MCPToolAdapter] = [
             _ServerTool(self, spec, partial(self._call, spec.name)) for spec in await self._specs()
         ]
@@ -275,7 +277,115 @@ def _repeats_text(structured: Any, texts: list[str]) -> bool:
 
 
 def _parsed(text: str) -> Any:
+    value = decode(text)
+    return text if value is None and text.strip() != "null" else value
+
+
+class _Entry(msgspec.Struct):
+    """One server's settings. Other keys belong to other readers of the same config."""
+
+    command: str = ""
+    args: list[str | int | float] | None = None
+    env: dict[str, Any] | None = None
+    cwd: str | None = None
+    url: str = ""
+    headers: dict[str, Any] | None = None
+    transport: str = ""
+    type: str = ""  # what `mcpServers` blocks call the transport
+    timeout: float = 120
+    start_timeout: float = 60
+    untrusted: bool = False
+    disabled: bool = False
+
+
+@dataclass
+class Connections:
+    """The servers that `connect_servers` started. They stop on `close()` or garbage collection."""
+
+    tools: list[MCPToolAdapter] = field(default_factory=list)
+    errors: dict[str, str] = field(default_factory=dict)  # by server name
+    clients: dict[str, ServerClient] = field(default_factory=dict)
+
+    def close(self) -> None:
+        """Close every client, and stop the servers that they started."""
+        for client in self.clients.values():  # all at once
+            client._connection.abandon()
+        for client in self.clients.values():
+            client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def connect_servers(
+    servers: Sequence[Mapping[str, Any]] | Mapping[str, Any] | None,
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    taken: Iterable[str] = (),
+) -> Connections:
+    """Start a list of servers, or an `mcpServers` block. No tool gets a name that is `taken`."""
+    started = Connections()
+    for name, entry in _by_name(servers or ()).items():
+        try:
+            settings = msgspec.convert(entry, _Entry, strict=False)
+            if not settings.disabled:
+                started.clients[name] = _client(name, settings, folder)
+        except (ConfigError, msgspec.ValidationError, ValueError) as error:
+            started.errors[name] = f"The settings of the MCP server {name!r} are wrong: {error}"
+
+    async def start(name: str, client: ServerClient) -> list[MCPToolAdapter]:
+        try:
+            return await client._tools_of_server()
+        except Exception as error:
+            started.errors[name] = redact(str(error))
+            await started.clients.pop(name)._connection.close()
+            return []
+
+    async def start_all() -> None:
+        for tools in await asyncio.gather(*(start(*pair) for pair in started.clients.items())):
+            started.tools += tools
+
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
+        block_on(start_all())
+    except KeyboardInterrupt:
+        started.close()
+        raise
+    assign_names(started.tools, taken)
+    return started
+
+
+def _by_name(servers: Any) -> dict[str, Any]:
+    if isinstance(servers, Mapping):
+        return {str(name): entry for name, entry in servers.get("mcpServers", servers).items()}
+    named: dict[str, Any] = {}
+    for number, entry in enumerate(servers, 1):
+        if not isinstance(entry, Mapping):
+            raise ConfigError(f"MCP server {number} must be a mapping with a `command` or a `url`.")
+        name = str(entry.get("name") or f"server{number}")
+        if name in named:
+            raise ConfigError(f"Two MCP servers are named {name!r}. Rename one.")
+        named[name] = entry
+    return named
+
+
+def _client(name: str, entry: _Entry, folder: str | os.PathLike[str] | None) -> ServerClient:
+    shared = {key: getattr(entry, key) for key in ("timeout", "start_timeout", "untrusted")}
+    kind: Any = (entry.transport or entry.type).lower()
+    if entry.url and kind != "stdio":
+        kind = kind or ("sse" if entry.url.split("?")[0].rstrip("/").endswith("/sse") else "http")
+        kind = "http" if kind.startswith("streamable") else kind
+        return HTTPMCPClient(entry.url, entry.headers, name=name, transport=kind, **shared)
+    if not entry.command or kind not in ("", "stdio"):
+        raise ConfigError("give a `command` for the transport stdio, or a `url` for http or sse.")
+    command, cwd = os.path.expanduser(entry.command), os.path.expanduser(entry.cwd or "")
+    if folder is not None:
+        cwd = str(Path(folder, cwd))
+        if command in ("python", "python3"):
+            command = sys.executable
+        elif os.path.dirname(command):
+            command = os.path.abspath(Path(folder, command))
+    args = [str(word) for word in entry.args or ()]
+    return StdioMCPClient(command, args, cwd, entry.env, name=name, **shared)

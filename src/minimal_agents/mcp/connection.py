@@ -124,10 +124,8 @@ class Connection:
             link = self._link = _Link(partial(make, **self._target), self._start_timeout)
         await link.settled.wait()
         if link.ending.is_set():  # "refused" tells the runtime that nothing was sent
-            cause = await link.close()
-            raise ConnectionRefusedError(
-                f"Cannot connect to the MCP server {self._name!r}. {cause}"
-            )
+            problem = f"Cannot connect to the MCP server {self._name!r}."
+            raise ConnectionRefusedError(f"{problem} {await link.close()}")
         return link
 
     async def _send(self, request: Request, seconds: float, again: bool = True) -> Any:

@@ -1,18 +1,27 @@
-"""Makes a model from a model spec. No server is contacted until the model's first call."""
+"""Makes a model from a model spec, and chains fallbacks. No server is contacted until a call."""
 
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 
-from ..contracts.errors import ConfigError
-from ..contracts.model import Model
+from msgspec.structs import replace
+
+from ..contracts.errors import ConfigError, ModelError
+from ..contracts.messages import LLMResponse
+from ..contracts.model import Emit, Model, Request, Retrying
+from .anthropic import AnthropicMessages
 from .calling import with_calling
 from .http.endpoint import Endpoint, is_loopback
 from .openai.chat_completions import ChatCompletions
+from .openai.responses import Responses
 from .profiles import PROFILES, Profile, profile_at, resolve_profile, site, vendor_at
-from .wire import Wire
 
+_WIRES: dict[str, Callable[..., Model]]
+_WIRES = {"chat": ChatCompletions, "responses": Responses, "messages": AnthropicMessages}
 _OPENAI_NAME = re.compile(r"gpt-\d|chatgpt-|o\d(-|$)")
+_OUTAGES = ("unreachable", "server", "cut", "rate_limit", "quota")
+_COOLDOWN_SECONDS = 300  # so that later steps do not repeat the same failing retries
 
 
 def connect(
@@ -31,25 +40,13 @@ def connect(
         return EmbeddedModel(spec.partition(":")[2], calling=calling)
     name, endpoint, known = locate(spec, base_url, api_key, os.environ)
     known = resolve_profile(known, name, profile)
-    model = _wire_class(known.wire)(name, endpoint.base_url, endpoint.key, profile=known)
+    model = _WIRES[known.wire](name, endpoint.base_url, endpoint.key, profile=known)
     return with_calling(model, calling)
 
 
 def is_bare_name(spec: object) -> bool:
     """Check whether a spec is a model name with no provider prefix."""
     return isinstance(spec, str) and spec.partition(":")[0].lower() not in (*PROFILES, "local")
-
-
-def _wire_class(wire: str) -> type[Wire]:
-    if wire == "responses":
-        from .openai.responses import Responses
-
-        return Responses
-    if wire == "messages":
-        from .anthropic.messages import AnthropicMessages
-
-        return AnthropicMessages
-    return ChatCompletions
 
 
 def locate(
@@ -86,3 +83,38 @@ def locate(
     else:  # LLM_API_KEY belongs to the server at LLM_BASE_URL
         key = vendor_key
     return name, Endpoint(url, api_key or key), profile_at(url, named)
+
+
+class FallbackModel:
+    """Tries models in order. Only an outage causes a fallback; a wrong key or request does not."""
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        self.name = models[0].name
+        self._models = models
+        self._cooldown_ends: dict[int, float] = {}
+
+    def _in_order(self) -> list[Model]:
+        now = time.monotonic()
+        return sorted(self._models, key=lambda model: self._cooldown_ends.get(id(model), 0) > now)
+
+    async def window(self) -> int | None:
+        return await self._in_order()[0].window()
+
+    async def respond(self, request: Request, emit: Emit) -> LLMResponse:
+        models, problems = self._in_order(), []
+        while True:
+            model = models.pop(0)
+            try:
+                reply = await model.respond(request, emit)
+                return reply if reply.model else replace(reply, model=model.name)
+            except ModelError as error:
+                if error.fault == "overflow":  # the caller compacts the transcript and retries
+                    raise
+                problems.append(f"{model.name}: {error}")
+                if outage := error.fault in _OUTAGES:
+                    self._cooldown_ends[id(model)] = time.monotonic() + _COOLDOWN_SECONDS
+                else:  # this fallback is misconfigured, so try the first model next time
+                    self._cooldown_ends.clear()
+                if not (outage and models):
+                    raise ModelError(" ".join(problems), error.fault) from error
+                emit(Retrying(f"{problems[-1]} Switching to {models[0].name}."))

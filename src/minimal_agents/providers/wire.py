@@ -256,9 +256,8 @@ class Wire(ABC):
                 for tool in offered
             ]
             real_names = {legal_name(tool.name): tool.name for tool in request.tools}
-            tools = _EncodedTools(
-                request.tools, offered, real_names, b',"tools":' + encode(entries)
-            )
+            encoded = b',"tools":' + encode(entries)
+            tools = _EncodedTools(request.tools, offered, real_names, encoded)
             request.cache[self.origin, self.path, level] = tools
         return tools
 

@@ -18,7 +18,7 @@ from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.tools import ToolResponse
 from ..log.journal import Suspended
 from ..tools.base import Tool
-from ..tools.output import OutputType
+from ..tools.schema import OutputType
 from .budget import Limit
 from .model_call import guard, infer
 from .scope import Scope

@@ -17,8 +17,8 @@ from ..log.variables import SKILL, THINKING, skill_key
 from ..threads import call_either
 from ..tools.base import Tool
 from ..tools.function import as_tool
-from ..tools.output import OutputType
 from ..tools.results import to_plain
+from ..tools.schema import OutputType
 from .budget import Limit
 from .loop import LoopOptions, first_of, loop, together
 from .model_call import call_model, infer

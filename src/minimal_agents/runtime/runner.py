@@ -25,7 +25,7 @@ from ..contracts.text import clean
 from ..log.journal import Halted, Journal, ReplayJournal, Suspended, Watcher
 from ..log.state import State
 from ..log.variables import COMPACT
-from ..tools.output import OutputType
+from ..tools.schema import OutputType
 from .run import Outcome, run_agent
 from .scope import AgentSpec, Execution, Scope
 

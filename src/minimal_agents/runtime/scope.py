@@ -22,8 +22,8 @@ from ..log.state import ScopeUsage
 from ..log.variables import Variables
 from ..permission.policy import Policy
 from ..tools.base import Tool
-from ..tools.output import OutputType
 from ..tools.results import to_plain
+from ..tools.schema import OutputType
 
 T = TypeVar("T")
 

@@ -1,9 +1,13 @@
-"""Builds the ASGI app from the routes of each protocol."""
+"""The table of routes, and the ASGI app and OpenAPI document that are built from it."""
 
 import contextlib
-from collections.abc import AsyncIterator, Collection
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import msgspec
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -19,13 +23,19 @@ from ..contracts.store import SessionInfo
 from ..contracts.text import keep_secret
 from ..core import AgentBase
 from ..log.views import RunChanges
+from .adapters import Completion, OpenAIRoute, mcp_server
 from .api import Answer, Api, Fork, Input, Resume, SessionStatus
 from .http import Guard, failure, reply
-from .mcp_route import mcp_server
-from .openai_route import Completion, OpenAIRoute
-from .openapi import Operation, document
 from .service import Service
 
+_OPTIONS = {
+    "Idempotency-Key": ("header", "string", "Input that is sent again with it starts nothing."),
+    "Last-Event-ID": ("header", "integer", "The last event that the client has."),
+    "after": ("query", "integer", "The same, for a client that cannot set headers."),
+    "follow": ("query", "boolean", "Stay open for later runs too."),
+    "since": ("query", "integer", "The `seq` of the last reply that the client has."),
+    "limit": ("query", "integer", "At most this many; 200 by default."),
+}
 _PAGE = {path.name: path for path in Path(__file__).with_name("page").iterdir()}
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
@@ -34,6 +44,65 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
     "Referrer-Policy": "same-origin",
 }
+
+
+class Operation(NamedTuple):
+    method: str
+    path: str
+    handler: Callable[[Request], Awaitable[Response]]
+    body: Any = None
+    result: Any = dict
+    options: Sequence[str] = ()
+    media: str = "application/json"
+    id: str = ""  # the released operationId, if it is not the handler's name
+
+
+class _Cause(msgspec.Struct):
+    message: str
+    code: int
+
+
+class Failure(msgspec.Struct):
+    error: _Cause
+
+
+def document(operations: Sequence[Operation]) -> dict[str, Any]:
+    kinds = [Failure, *(kind for op in operations for kind in (op.body, op.result) if kind)]
+    reference = "#/components/schemas/{name}"
+    made, components = msgspec.json.schema_components(kinds, ref_template=reference)
+
+    def content(kind: Any, media: str = "application/json") -> dict[str, Any]:
+        return {"content": {media: {"schema": made[kinds.index(kind)]}}}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for op in operations:
+        parameters = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)}", op.path)
+        ]
+        for name in op.options:
+            place, kind, about = _OPTIONS[name]
+            schema = {"type": kind}
+            parameters.append({"name": name, "in": place, "description": about, "schema": schema})
+        paths.setdefault(op.path, {})[op.method.lower()] = {
+            "operationId": op.id or op.handler.__name__,
+            "summary": op.handler.__doc__,
+            "parameters": parameters,
+            "responses": {
+                "2XX": {"description": "Done, or accepted.", **content(op.result, op.media)},
+                "default": {"description": "Refused, with the cause.", **content(Failure)},
+            },
+        } | ({"requestBody": content(op.body)} if op.body else {})
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "minimal-agents", "version": version("minimal-agents")},
+        "paths": paths,
+        "security": [{"token": []}],
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
 
 
 def create_app(agent: AgentBase, *, token: str, hosts: Collection[str] = ()) -> Starlette:

@@ -26,13 +26,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 T = TypeVar("T")
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-_CODES = {
-    NotFound: 404,
-    SessionBusy: 409,
-    ConfigError: 400,
-    StoreError: 503,
-    Stopping: 503,
-}
+_CODES = {NotFound: 404, SessionBusy: 409, ConfigError: 400, StoreError: 503, Stopping: 503}
 _MAX_KEY = 200
 
 

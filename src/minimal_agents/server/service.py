@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError, SessionBusy
@@ -16,7 +16,9 @@ from ..core.agent_base import add_observer, store_of
 from ..core.session import belongs, runner_of
 from ..log.state import State
 from ..runtime.runner import Resume, Start
-from .dispatch import Dispatcher, LocalDispatcher
+
+if TYPE_CHECKING:
+    from ..temporal import Workers
 
 _POLL_SECONDS = 0.3  # for events that another process writes
 _SERVED = "served"
@@ -38,11 +40,12 @@ class Service:
         self,
         agent: AgentBase,
         settings: Mapping[str, Any] = {},
-        workers: Dispatcher | None = None,
+        workers: "Workers | None" = None,
     ) -> None:
         self.agent, self.store = agent, store_of(agent)
         self._settings = {**settings, _SERVED: True} if settings else {}
-        self._dispatcher = workers or LocalDispatcher(agent)
+        self._local = LocalDispatcher(agent)  # it stays idle if there are workers
+        self._dispatcher = workers or self._local
         self._closing = self._closed = False
         self._unfinished: dict[str, dict[str, list[Delta]]] = {}  # replies so far, by session, step
         add_observer(agent, self._observe)
@@ -52,10 +55,8 @@ class Service:
         for id in [info.id for info in self.store.sessions() if info.status == "interrupted"]:
             try:
                 session = self.agent.session(id)
-                served = (
-                    runner_of(session).state().run.started.settings.get(_SERVED)
-                    or not self._settings
-                )
+                logged = runner_of(session).state().run.started.settings
+                served = logged.get(_SERVED) or not self._settings
                 if served and self.may_write(session) and not self._other_strategy(session):
                     await self._dispatcher.wake(id)
             except AgentError as error:
@@ -63,8 +64,7 @@ class Service:
 
     async def close(self) -> None:
         self._closing = True
-        if isinstance(self._dispatcher, LocalDispatcher):
-            await self._dispatcher.close()
+        await self._local.close()
         self._closed = True
 
     def session(self, id: str) -> Session:
@@ -81,11 +81,7 @@ class Service:
         return belongs(session, ours) and bool(keeps or theirs.get(_SERVED))
 
     def fault_of(self, id: str) -> str:
-        return (
-            self._dispatcher.faults.get(id, "")
-            if isinstance(self._dispatcher, LocalDispatcher)
-            else ""
-        )
+        return self._local.faults.get(id, "")
 
     async def submit(
         self,
@@ -97,9 +93,8 @@ class Service:
     ) -> ev.RunStarted:
         if not text.strip():
             raise ConfigError("The input is empty.")
-        started = await runner_of(self._writable(session)).submit(
-            Start(text, options, key, history)
-        )
+        runner = runner_of(self._writable(session))
+        started = await runner.submit(Start(text, options, key, history))
         await self._dispatcher.wake(session.id)
         return started
 
@@ -118,9 +113,9 @@ class Service:
 
     def _other_strategy(self, session: Session) -> str:
         """Return an unfinished run's strategy if it differs from this agent's."""
-        began: str = runner_of(session).state().run.started.settings.get("began_as", "")
-        finished = runner_of(session).state().run.finished
-        return "" if finished or began == self._settings.get("began_as") else began
+        run = runner_of(session).state().run
+        began: str = run.started.settings.get("began_as", "")
+        return "" if run.finished or began == self._settings.get("began_as") else began
 
     def _writable(self, session: Session) -> Session:
         if self._closing:
@@ -198,13 +193,41 @@ class Service:
             self._unfinished.pop(session, None)
 
 
-def reply_text(result: Result) -> str:
-    """Return the answer or, for a waiting run, a text that lists its pending questions."""
-    if result.status != "waiting":
-        return result.text
-    questions = "\n".join(f"- {ask.question}\n{ask.preview}".strip() for ask in result.pending)
-    return (
-        f"This run is waiting for a person.\n{questions}\n"
-        f"Approve or deny it in session {result.session}: on the server's page, through its API, "
-        "or with `minimal-agents approve`."
-    )
+class LocalDispatcher:
+    """Advances each open run on a task of this process."""
+
+    def __init__(self, agent: AgentBase) -> None:
+        self._agent = agent
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self.faults: dict[str, str] = {}  # why a run that is still open could not go on
+
+    async def wake(self, session: str) -> None:
+        """Have the session's open run advanced. It is harmless if there is none."""
+        if session not in self._tasks:
+            self.faults.pop(session, None)
+            self._tasks[session] = asyncio.create_task(self._advance(self._agent.session(session)))
+
+    async def cancel(self, session: str) -> None:
+        self._agent.session(session).cancel()
+        self.faults.pop(session, None)
+        if task := self._tasks.get(session):
+            await asyncio.wait([task], timeout=5)
+
+    async def close(self) -> None:
+        """Let each step in flight finish, and leave the runs open."""
+        tasks = list(self._tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _advance(self, session: Session) -> None:
+        try:
+            while runner_of(session).state().is_open:  # the next input may have come meanwhile
+                await runner_of(session).advance_as_worker()
+        except SessionBusy:
+            pass  # another process has it
+        except AgentError as error:
+            self.faults[session.id] = str(error)
+            logging.getLogger("minimal_agents").error("Session %s stopped: %s", session.id, error)
+        finally:
+            del self._tasks[session.id]

@@ -1,7 +1,6 @@
-"""Skills: instructions that an agent takes on for a task."""
+"""Skills: instructions and tools that an agent loads for a task."""
 
-from .loader import SkillLoader
-from .resolver import SkillResolver
+from .loader import SkillLoader, SkillResolver
 from .skill import Skill
 
 __all__ = ["Skill", "SkillLoader", "SkillResolver"]

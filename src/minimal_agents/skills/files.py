@@ -22,7 +22,7 @@ _KEY = re.compile(r"""^["']?(\w[\w-]*)["']?[ \t]*[:：]""", re.MULTILINE)
 
 
 def skill_files(folder: Path, seen: set[Path], depth: int = 0) -> Iterator[Path]:
-    """Links are followed, once. A folder that cannot be listed is yielded, to be reported."""
+    """Yield skill files, following each link once, and unreadable folders, to be reported."""
     try:
         if (real := folder.resolve()) in seen:
             return
@@ -51,12 +51,11 @@ def read_skill(path: Path) -> Skill:
     if not path.is_file():
         raise ConfigError(f"{path} is not a file or folder that can be read. Check the path.")
     fields = _from_yaml(path) if path.suffix.lower() in _YAML else _from_markdown(path)
+    fields = {key: v.strip() if isinstance(v, str) else v for key, v in fields.items()}
     manual = fields.pop("disable_model_invocation", "").lower() in ("true", "yes")
     for key in ("tools", "requires", "aliases", "keywords"):
         if isinstance(fields.get(key), str):
-            fields[key] = [
-                item.strip() for item in re.split("[,，、]", fields[key]) if item.strip()
-            ]
+            fields[key] = list(filter(None, map(str.strip, re.split("[,，、]", fields[key]))))
     if path.suffix.lower() not in _YAML:  # published skills list programs here too: "node >= 18"
         fields["requires"] = [r for r in fields.get("requires", ()) if _WORD.fullmatch(r)]
     name = fields.pop("name", "") or default_name(path)
@@ -73,7 +72,7 @@ def _from_yaml(path: Path) -> dict[str, Any]:
             if not _fits(field, value):
                 wanted = "a list of texts" if field in LISTS else "text. Put it in quotes"
                 raise document.error(f"{key} must be {wanted}.", key)
-            fields["body" if field == "prompt" else field] = _trimmed(value)
+            fields["body" if field == "prompt" else field] = value
         elif near := difflib.get_close_matches(field, known, 1, 0.8):
             raise document.error(f"unknown key {key}. Did you mean {near[0]}?", key)
     if not fields.keys() & {"body", "tools"}:
@@ -82,7 +81,7 @@ def _from_yaml(path: Path) -> dict[str, Any]:
 
 
 def _from_markdown(path: Path) -> dict[str, Any]:
-    """Each key is read by itself, because published front matter is often not valid YAML."""
+    """Read a SKILL.md key by key, because published front matter is often not valid YAML."""
     text = read_text(path)
     if not text.strip():
         raise ConfigError(f"{path} is empty. Write the skill's instructions in it.")
@@ -101,7 +100,7 @@ def _from_markdown(path: Path) -> dict[str, Any]:
                     f"{path}, line {line}: name must be plain text, such as my-skill."
                 )
             if _fits(field, value):  # other programs give these keys other shapes
-                fields[field] = _trimmed(value)
+                fields[field] = value
     return fields
 
 
@@ -122,7 +121,3 @@ def _value(field: str, raw: str) -> Any:
 def _fits(field: str, value: Any) -> bool:
     items = value if field in LISTS and isinstance(value, list) else [value]
     return all(isinstance(item, str) for item in items)
-
-
-def _trimmed(value: Any) -> Any:
-    return value.strip() if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""A collection of skills, and what could not be loaded."""
+"""Loads a collection of skills, resolves their requirements, and lists what failed to load."""
 
 import copy
 import os
@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..contracts.errors import ConfigError
-from ..search import TextIndex
-from .keywords import normalise
+from ..search import TextIndex, normalise
 from .skill import Skill
 
 Source = str | os.PathLike[str] | Skill
@@ -23,7 +22,7 @@ class SkillError(NamedTuple):
 
 
 class SkillLoader:
-    """Takes folders, files and `Skill` values. Where two have one name, the earlier wins."""
+    """Loads skills from folders, files and `Skill` values. If two share a name, the first wins."""
 
     _more_keywords: tuple[tuple[str, Sequence[str]], ...] = ()
 
@@ -65,17 +64,13 @@ class SkillLoader:
 
     def get_skill(self, name: str) -> Skill | None:
         """Find a skill by its name, an alias or its folder's name, in upper or lower case."""
-        others = (
-            skill
-            for skill in self
-            for known in (
-                skill.name,
-                *skill.aliases,
-                *([skill.folder.name] if skill.folder else ()),
-            )
-            if normalise(known) == normalise(name)
-        )
-        return self._skills.get(name) or next(others, None)
+        if name in self._skills:
+            return self._skills[name]
+        for skill in self:
+            folder = [skill.folder.name] if skill.folder else []
+            if normalise(name) in map(normalise, (skill.name, *skill.aliases, *folder)):
+                return skill
+        return None
 
     def get_descriptions(self) -> str:
         """Return one line for each skill, with its name and description."""
@@ -160,3 +155,15 @@ def _about(skill: Skill) -> str:
     names = (skill.name, *skill.aliases, *skill.keywords)
     summary = skill.description or skill.body[:300]
     return " ".join((*names, *names, summary, skill.when_to_use, *skill.examples))
+
+
+class SkillResolver:
+    """Turns the name of a loaded skill into its instructions for the system message."""
+
+    def __init__(self, loader: SkillLoader) -> None:
+        self.loader = loader
+
+    def render(self, name: str, args: str = "") -> str:
+        """Join the required skills' bodies and the skill's own, with `args` for `$ARGUMENTS`."""
+        bodies = "\n\n".join(skill.body for skill in self.loader.resolve(name))
+        return bodies.replace("$ARGUMENTS", args or "")

@@ -1,4 +1,4 @@
-"""One skill, wherever it came from."""
+"""The `Skill` value, which is made in Python or read from a file."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,10 +14,14 @@ LISTS = ("tools", "requires", "aliases", "keywords", "examples", "counter_exampl
 
 @dataclass(frozen=True)
 class Skill:
+    """Instructions (`body`) and tools for one kind of task, which an agent loads when needed."""
+
     name: str
     description: str = ""
     body: str = ""
-    tools: Sequence[str | Tool | Callable[..., Any]] = ()  # the agent's by name, or its own
+    tools: Sequence[
+        str | Tool | Callable[..., Any]
+    ] = ()  # names of the agent's tools, or new tools
     requires: Sequence[str] = ()
     when_to_use: str = ""
     aliases: Sequence[str] = ()
@@ -43,10 +47,11 @@ class Skill:
 
     @property
     def tool_names(self) -> list[str]:
+        """The names of the skill's tools, whether it gives them by name or brings its own."""
         return [tool if isinstance(tool, str) else as_tool(tool).name for tool in self.tools]
 
     @property
     def folder(self) -> Path | None:
-        """Where its bundled files are. Only a SKILL.md has any."""
+        """The folder of the skill's bundled files, or None unless it came from a SKILL.md."""
         bundled = self.source and self.source.name.lower() == "skill.md"
         return self.source.parent if self.source and bundled else None

@@ -3,24 +3,24 @@
 import os
 import re
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
 from msgspec.structs import replace
 
+from ..context.tokens import estimate
 from ..contracts.errors import ConfigError
 from ..contracts.events import RunStarted
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..log.variables import SKILL, Variables, skill_key
 from ..runtime import scope
 from ..runtime.tool_call import CallContext
+from ..search import best_match
 from ..threads import in_thread
 from ..tools.base import Tool, ToolParameter
-from .keywords import best_match
 from .loader import SkillLoader, Source
-from .menu import entry, menu
 from .skill import Skill
 
 Skills = Source | Iterable[Source] | SkillLoader | None
@@ -28,6 +28,10 @@ Skills = Source | Iterable[Source] | SkillLoader | None
 _COMMAND = re.compile(r"\s*/(\S+)\s*(.*)", re.DOTALL)
 _NO_INPUT = "(the user's request, and what this skill's tools return)"
 _FILES_LISTED = 40
+MENU_TOKENS = 2000
+
+_HEAD = "Skills. When one fits the task, call load_skill with its name first, and follow it."
+_MORE = "More skills exist than are listed. Search for them with find_skills."
 
 
 def as_loader(skills: Skills, tools: Container[str]) -> SkillLoader:
@@ -68,6 +72,7 @@ class SkillSource(scope.Source):
         self._reader = _Read(self)
         self._with_tools = [skill for skill in loader if skill.tools]
         self._named = {name for skill in self._with_tools for name in skill.tool_names}
+        self._named.discard("calculator")  # built-in tools are never hidden; the others have a zone
         self._has_files: dict[str, bool] = {}
 
     def add_context(self, started: RunStarted) -> RunStarted:
@@ -84,7 +89,7 @@ class SkillSource(scope.Source):
     ) -> list[Tool]:
         """Hide a skill's tools until it is active. They then come last, for prompt caches."""
         known = {tool.name: tool for tool in tools}
-        shown = [t for t in known.values() if t.name not in self._named or _is_built_in(t)]
+        shown = [t for t in known.values() if t.zone or t.name not in self._named]
         shown += self._ours
         brought = {t.name: t for s in self._with_tools for t in s.tools if isinstance(t, Tool)}
         known = brought | known
@@ -182,10 +187,6 @@ class _Read(_SkillTool):
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, str(error)) from None
 
 
-def _is_built_in(tool: Tool) -> bool:
-    return bool(tool.zone) or tool.name == "calculator"
-
-
 def _inside(folder: Path, name: str) -> Path | None:
     """Return a file that really is in the folder. Hidden files are refused: they may hold keys."""
     root, path = (Path(os.path.realpath(p)) for p in (folder, folder / name.replace("\0", "")))
@@ -208,3 +209,37 @@ def _files(skill: Skill) -> str:
         f"\n\nFiles of {skill.name}, for read_skill_file: {', '.join(names)}. "
         f"Run its scripts by their full path, under {os.path.realpath(skill.folder)}."
     )
+
+
+def entry(skill: Skill) -> str:
+    parts = {
+        "Use when": [skill.when_to_use] if skill.when_to_use else [],
+        "Also called": skill.aliases,
+        "Examples": skill.examples,
+        "Not for": skill.counter_examples,
+        "Limits": skill.limits,
+    }
+    details = (f" | {label}: {_cut('; '.join(v), 300)}" for label, v in parts.items() if v)
+    return _headline(skill, 1024) + "".join(details)
+
+
+def menu(skills: Sequence[Skill]) -> tuple[str, bool]:
+    """Return the skill list for the prompt, and whether all fit. It is stable, for caching."""
+    if estimate(whole := "\n".join((_HEAD, *map(entry, skills)))) <= MENU_TOKENS:
+        return whole, True
+    lines, left = [], MENU_TOKENS - estimate(_HEAD + _MORE) - 1
+    for line in (_headline(skill, 120) for skill in skills):
+        if (left := left - estimate(line + "\n")) < 0:
+            break
+        lines.append(line)
+    return "\n".join((_HEAD, *lines, _MORE)), False
+
+
+def _headline(skill: Skill, length: int) -> str:
+    summary = skill.description or skill.body.partition("\n")[0].lstrip("# ")
+    return f"- {skill.name}: {_cut(summary, length)}"
+
+
+def _cut(text: str, length: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= length else text[: length - 1] + "…"

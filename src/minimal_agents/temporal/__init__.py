@@ -1,4 +1,4 @@
-"""Runs on many machines. Temporal says when a session is advanced; the log stays the only truth."""
+"""Runs on many machines. Temporal schedules the sessions, and all their state is in the log."""
 
 from importlib.util import find_spec
 

@@ -3,29 +3,32 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
+from temporalio import activity
 from temporalio.client import Client
 from temporalio.client import WorkflowExecutionStatus as Status
 from temporalio.envconfig import ClientConfig
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.result import Result
-from ..core import AgentBase
+from ..core import AgentBase, Session
 from ..core.agent_base import store_of
-from ..core.session import runner_of
+from ..core.session import belongs, runner_of
 from ..runtime.runner import Resume, Start
-from .activities import Activities
 from .workflow import SessionWorkflow
 
 _POLL_SECONDS, _POLLS_A_CHECK = 0.2, 25
 _OUTAGE_SECONDS = _CANCEL_SECONDS = 15
+_BEAT_SECONDS = 1
 
 
 class Workers:
@@ -56,7 +59,7 @@ class Workers:
             activities=[activities.advance, activities.cancel],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_concurrent_activities=jobs,
-            max_heartbeat_throttle_interval=timedelta(seconds=1),  # a cancel comes as the reply
+            max_heartbeat_throttle_interval=timedelta(seconds=1),  # heartbeats deliver cancels
         ):
             await asyncio.Event().wait()
 
@@ -74,7 +77,7 @@ class Workers:
         await self._answer(session, ev.HumanAnswered(False, reason, step=step))
 
     async def resume(self, session: str) -> None:
-        """Have a worker go on with a run that failed or was cancelled. This is never consent."""
+        """Have a worker go on with a run that failed or was cancelled. It approves nothing."""
         await self._answer(session, None)
 
     async def result(self, session: str) -> Result:
@@ -132,7 +135,7 @@ class Workers:
                 await asyncio.sleep(0.5)
 
     async def _keep_going(self, session: str) -> bool:
-        """Hand an open run over again if Temporal lost it. False if it failed or was stopped."""
+        """Restart the workflow if Temporal lost it. Return False if it failed or was stopped."""
         handle = (await self._client()).get_workflow_handle(f"{self._queue}/{session}")
         try:
             status = (await handle.describe()).status
@@ -161,3 +164,59 @@ async def connect(workers: Workers, settings: Mapping[str, Any]) -> str:
     workers._settings = settings
     await workers._client()
     return workers._queue
+
+
+class Activities:
+    """What a worker does for a workflow. Temporal may run each twice; the log makes that safe."""
+
+    def __init__(self, agent: AgentBase, settings: Mapping[str, Any]) -> None:
+        self._agent, self._settings = agent, settings
+
+    @activity.defn
+    async def advance(self, session_id: str) -> bool:
+        """Advance a session's open run, and return whether it now waits for a person."""
+        with self._opened(session_id) as session:
+            work = asyncio.ensure_future(runner_of(session).advance_as_worker())
+            try:
+                while not (await asyncio.wait([work], timeout=_BEAT_SECONDS))[0]:
+                    activity.heartbeat()
+            except asyncio.CancelledError:
+                details = activity.cancellation_details()
+                if not (details and details.cancel_requested and runner_of(session).interrupt()):
+                    work.cancel()  # this worker is stopping or has timed out: the run stays open
+                await asyncio.gather(work, return_exceptions=True)
+                raise
+            result = work.result()
+        return bool(result and result.pending)
+
+    @activity.defn
+    async def cancel(self, session_id: str, seen: int) -> None:
+        """Cancel the run that was open at event `seen`, but not its resumption or the next run."""
+        with self._opened(session_id) as session:
+            if not any(map(_outdates_a_cancel, session.events(seen))):
+                session.cancel()
+
+    @contextlib.contextmanager
+    def _opened(self, id: str) -> Iterator[Session]:
+        """Open a session. Temporal gets only an error's type, as its text may be private."""
+        try:
+            session = self._agent.session(id)
+            if not (state := runner_of(session).state()).seq:
+                raise ConfigError("It is not in this worker's store.")
+            places = (
+                self._settings if state.run.started.settings else {}
+            )  # only the command logs any
+            if not belongs(session, places):
+                raise ConfigError("It was begun with another agent, folder or workspace.")
+            yield session
+            return
+        except Exception as error:
+            if not isinstance(error, SessionBusy):
+                logging.getLogger("minimal_agents").error("Session %s stopped: %s", id, error)
+            kind, transient = type(error).__name__, isinstance(error, StoreError)
+        raise ApplicationError("See the worker's log.", type=kind, non_retryable=not transient)
+
+
+def _outdates_a_cancel(event: ev.Event) -> bool:
+    cancelled = isinstance(event, ev.RunEnded) and event.status == "cancelled"
+    return cancelled or isinstance(event, ev.RunStarted)

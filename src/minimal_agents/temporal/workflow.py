@@ -1,4 +1,4 @@
-"""One workflow a session. It holds ids alone. Temporal replays it, so change it only by patches."""
+"""A session's workflow, holding only ids. Temporal replays it: change it with `patched()`."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _ACTIVITY: dict[str, Any] = {
 class SessionWorkflow:
     def __init__(self) -> None:
         self._woken = False
-        self._to_cancel = 0  # the last event that whoever cancels had seen
+        self._to_cancel = 0  # the last event that the cancelling client saw
 
     @workflow.signal
     def wake(self) -> None:

@@ -1,6 +1,6 @@
 """Tools: what an agent can do, made from plain functions or by subclassing `Tool`."""
 
-from ..contracts.images import Image
+from ..contracts.messages import Image
 from ..contracts.tools import ToolContext, ToolError, ToolExample
 from .base import Tool, ToolParameter
 from .function import FunctionTool, tool

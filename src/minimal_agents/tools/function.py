@@ -30,9 +30,8 @@ from ..threads import call_either
 from .base import Tool, ToolParameter, as_example, parameters_of, wants_context, wants_whole_dict
 from .direct import run_directly
 from .langchain import LangChainTool, is_langchain_tool
-from .output import OutputType, convert
 from .results import to_plain
-from .schema import Schema, compact
+from .schema import OutputType, Schema, compact, convert
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

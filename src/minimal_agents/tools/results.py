@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from ..contracts.images import Image
+from ..contracts.messages import Image
 from ..contracts.text import as_text, repair_surrogates
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 

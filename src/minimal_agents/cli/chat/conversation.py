@@ -14,19 +14,18 @@ from ...contracts.result import Result
 from ...contracts.tools import ToolError
 from ...core import Session
 from ...core.session import runner_of
-from ...folder.config_file import hint
+from ...folder.settings import hint
 from ...paths import resolved
 from ...permission import shell
 from ...permission.policy import Policy, command_of
 from ...permission.rules import literal
 from ...providers.connect import is_bare_name
 from ...threads import block_on
-from ..commands.manage import describe_rewind
 from ..commands.run import SessionCall, open_session, report, session_arguments
+from ..commands.sessions import describe_rewind
 from ..output import NO, YES, answers, describe_usage, is_consent, one_line, print_text, say
 from ..settings import store_for
-from .keyboard import Keyboard
-from .view import LiveView, View
+from .terminal import Keyboard, LiveView, View
 
 _GOODBYES = ("exit", "quit", "/exit", "/quit", "退出")
 _REPLY = re.compile(r"([^\s,，:：]*)[\s,，:：]*(.*)")
@@ -123,8 +122,13 @@ def _recap(chat: Chat) -> None:
 
 
 def _handle_line(chat: Chat, line: str) -> Result | None:
-    if command := _command_in(line, chat):
-        return command()
+    """Run a slash command, or send the line as a message, which may call a skill."""
+    if found := _SLASH_COMMAND.fullmatch(line):
+        if command := _COMMANDS.get(found[1]):
+            return command(chat, found[2] or "")
+        if not chat.agent.skills.get_skill(found[1]):
+            name = f"/{found[1]}"
+            raise ConfigError(f"There is no command {name}. {hint(name, _command_names(chat))}")
     return chat.turn(lambda session: session.send(line))
 
 
@@ -199,10 +203,8 @@ def _rules_for(chat: Chat, asked: ev.HumanAsked) -> list[str]:
 
 def _allow(chat: Chat, rules: list[str]) -> None:
     chat.agent.config.allow = [*chat.agent.config.allow, *rules]
-    remembered = runner_of(chat.session).settings
-    runner_of(chat.session).settings = remembered | {
-        "allow": [*remembered.get("allow", ()), *rules]
-    }
+    runner = runner_of(chat.session)
+    runner.settings = runner.settings | {"allow": [*runner.settings.get("allow", ()), *rules]}
 
 
 # The slash commands. Each function's docstring is its line in /help.
@@ -271,15 +273,3 @@ _COMMANDS: dict[str, Callable[[Chat, str], Result | None]] = {
 
 def _command_names(chat: Chat) -> list[str]:
     return [f"/{name}" for name in (*_COMMANDS, "exit", *chat.agent.skills.list_skills())]
-
-
-def _command_in(line: str, chat: Chat) -> Callable[[], Result | None] | None:
-    """Return the slash command in a line, or None for a message, which may call a skill."""
-    if not (found := _SLASH_COMMAND.fullmatch(line)):
-        return None
-    if command := _COMMANDS.get(found[1]):
-        return partial(command, chat, found[2] or "")
-    if not chat.agent.skills.get_skill(found[1]):
-        name = f"/{found[1]}"
-        raise ConfigError(f"There is no command {name}. {hint(name, _command_names(chat))}")
-    return None

@@ -3,8 +3,7 @@
 from argparse import Namespace
 
 from ...contracts.errors import ConfigError
-from ...memory import Memory, Record
-from ...memory.tools import rules_in_prompt
+from ...memory import Memory, Record, rules_in_prompt
 from ...paths import resolved
 from ..output import print_result, say
 from ..settings import memory_at, store_for

@@ -15,8 +15,8 @@ import uvicorn
 
 from ...contracts.errors import ConfigError
 from ...paths import home
+from ...server.adapters import mcp_server
 from ...server.app import app_for
-from ...server.mcp_route import mcp_server
 from ...server.service import Service
 from ...threads import block_on
 from ..output import say

@@ -12,6 +12,7 @@ from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
 from ...contracts.text import as_text
 from ...contracts.tools import ToolSpec
+from ..wire_json import decode
 from .answer_checks import check_answer, required_tools, this_turn
 from .text import HOW_TO_CALL, as_conversation, fields_in_use, write_calls
 
@@ -62,11 +63,7 @@ def _write(turn: Message) -> str:
 
 
 def _read(reply: LLMResponse, typed: bool) -> LLMResponse:
-    try:
-        action = json.loads(reply.content, strict=False)
-    except (ValueError, RecursionError):
-        action = None
-    match action:
+    match action := decode(reply.content):
         case {"tool": str(name)}:
             call = ToolCall.read(f"call_{secrets.token_hex(4)}", name, action.get("arguments"))
             return replace(reply, content="", tool_calls=[call])
@@ -76,11 +73,11 @@ def _read(reply: LLMResponse, typed: bool) -> LLMResponse:
     if reply.stop != "length":
         return replace(reply, fault=f"That reply was not one JSON action. {_RULES}")
     if opening := _ANSWER_OPENS.match(reply.content):
-        return replace(reply, content=_decode(reply.content, opening.end())[0])
+        return replace(reply, content=_partial_string(reply.content, opening.end())[0])
     return replace(reply, content="", fault="The action was cut off. Write a shorter one.")
 
 
-def _decode(text: str, start: int) -> tuple[str, int]:
+def _partial_string(text: str, start: int) -> tuple[str, int]:
     """Decode the part of a JSON string that has arrived, and return it with its end position."""
     whole = _CHARACTERS.match(text, start)
     assert whole  # it matches the empty string
@@ -101,7 +98,7 @@ class _AnswerStream:
             return
         self._text += delta.text
         if opening := _ANSWER_OPENS.match(self._text):
-            fresh, self._done = _decode(self._text, self._done or opening.end())
+            fresh, self._done = _partial_string(self._text, self._done or opening.end())
             if fresh:
                 self._emit(TextDelta(fresh, delta.step))
 

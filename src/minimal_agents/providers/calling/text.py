@@ -14,6 +14,7 @@ from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
 from ...contracts.text import as_text
 from ...contracts.tools import ToolExample, ToolSpec
+from ..wire_json import decode
 from .answer_checks import is_correction
 
 _MAX_EXAMPLES = 15
@@ -38,7 +39,8 @@ _MAY_OPEN_A_CALL = re.compile(r"^[ \t]*[{`]|<", re.MULTILINE)
 def as_conversation(request: Request, rules: str, write: Callable[[Message], str]) -> list[Message]:
     """Return the tool list, rules, examples and history. `write` formats an assistant turn."""
     opening = list(takewhile(lambda message: message.role == "system", request.messages))
-    system = [message.content for message in opening] + [_tool_list(request.tools), rules]
+    tools = "\n".join(["Tools:", *map(_entry, request.tools)]) if request.tools else ""
+    system = [*(message.content for message in opening), tools, rules]
     turns = [Message("system", "\n\n".join(filter(None, system)))]
     task = ""
     for message in (*_worked_examples(request.tools), *request.messages[len(opening) :]):
@@ -68,10 +70,7 @@ def write_calls(turn: Message) -> str:
 
 def _plain_result(content: str) -> str:
     """Return a result without its JSON wrapper, which a small model would copy into its answer."""
-    try:
-        result = json.loads(content)
-    except (ValueError, RecursionError):
-        result = None
+    result = decode(content)
     if not (
         isinstance(result, dict)
         and result.get("status") in ("success", "error")
@@ -85,10 +84,6 @@ def _plain_result(content: str) -> str:
         parts.insert(1, AFTER_A_MISTAKE)  # the model copies what comes last: the advice
     label = "Result" if result["status"] == "success" else "Error"
     return f"{label}: " + ("\n".join(as_text(part) for part in parts if part) or "(empty)")
-
-
-def _tool_list(tools: Sequence[ToolSpec]) -> str:
-    return "\n".join(["Tools:", *map(_entry, tools)]) if tools else ""
 
 
 def fields_in_use(tool: ToolSpec, turn_text: str = "") -> dict[str, Any]:

@@ -47,9 +47,8 @@ class Failure(Exception):
         super().__init__(detail)
         self.fault, self.detail, self.status, self.wait = fault, detail, status, wait
         transient = fault in ("server", "cut", "rate_limit")
-        self.retries = (
-            retries if transient or retries is not None else 0
-        )  # None: as many as allowed
+        # None means as many retries as the policy allows.
+        self.retries = retries if transient or retries is not None else 0
 
 
 # The first match wins, so the narrow wordings come before those that they resemble.
@@ -110,10 +109,8 @@ def classify(
         codes = (value for name, value in fields if name in ("code", "status", "status_code"))
         status = next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), 0)
     page = isinstance(body, str) and body.lstrip().startswith("<")
-    fault = (
-        None if page else next((f for f, words in _FAULT_PATTERNS if re.search(words, text)), None)
-    )
-    fault = fault or _STATUSES.get(status)
+    matches = (fault for fault, words in _FAULT_PATTERNS if not page and re.search(words, text))
+    fault = next(matches, _STATUSES.get(status))
     if fault is None:
         refused = 400 <= status < 500 or (not status and "invalid_request" in text)
         fault = "bad_request" if refused else otherwise

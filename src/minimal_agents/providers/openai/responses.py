@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from ...contracts.errors import ModelFault
 from ...contracts.messages import LLMResponse, Message, Usage
 from ...contracts.model import ReasoningDelta, Request, TextDelta
 from ...contracts.text import repair_surrogates
@@ -94,12 +95,9 @@ class ResponsesReply(Reader):
         if response.get("error") or status in ("failed", "cancelled", "queued", "in_progress"):
             error = response.get("error") or {"message": f"the reply's status is {status}"}
             code = str(error.get("code"))
-            transient = (
-                code in ("None", "server_error") or "rate_limit" in code or "timeout" in code
-            )
-            raise classify(
-                200, {"error": error}, otherwise="server" if transient else "bad_request"
-            )
+            transient = re.search("^(None|server_error)$|rate_limit|timeout", code)
+            fault: ModelFault = "server" if transient else "bad_request"
+            raise classify(200, {"error": error}, otherwise=fault)
         reason = (response.get("incomplete_details") or {}).get("reason") or status
         if reason == "content_filter":
             raise Failure("moderation", "the reply ended with content_filter")
@@ -137,7 +135,7 @@ def _text_of(items: list[dict[str, Any]]) -> str:
 
 
 def _reasoning_of(items: list[dict[str, Any]]) -> str:
-    thoughts = (item for item in items if item["type"] == "reasoning")
+    thoughts = _reasoning_items(items)
     parts = (part for item in thoughts for part in item.get("summary") or item.get("content") or ())
     return "\n\n".join(part["text"] for part in parts if part.get("text"))
 
@@ -210,9 +208,7 @@ class Responses(Wire):
             del fields["include"]
             return True
         if _BAD_REASONING.search(detail):
-            thoughts = (
-                t for message in request.messages for t in _reasoning_items(self._kept(message))
-            )
+            thoughts = _reasoning_items([i for m in request.messages for i in self._kept(m)])
             sent = {hash(encode(thought)) for thought in thoughts if self._can_return(thought)}
             self._refused_reasoning |= sent
             for key in list(request.cache):  # the cached history holds that reasoning

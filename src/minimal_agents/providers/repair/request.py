@@ -61,9 +61,8 @@ class EncodedHistory:
 
     def blocks(self, transcript: Sequence[Message]) -> list[bytes]:
         """Return the encoded items in blocks. Joining them would copy the history at every step."""
-        messages = _with_valid_start(
-            transcript if isinstance(transcript, list) else list(transcript)
-        )
+        given = transcript if isinstance(transcript, list) else list(transcript)
+        messages = _with_valid_start(given)
         self._seen += messages[len(self._seen) :]
         if self._seen != messages:  # identical objects compare by address alone
             self._seen, self._done, self._blocks, self._first_use = list(messages), 0, [], {}
@@ -88,9 +87,8 @@ class EncodedHistory:
             if message.tool_calls:
                 while after < end and messages[after].role == "tool":
                     after += 1
-                yield from self._paired(
-                    message, [*map(self._for_this_model, messages[at + 1 : after])], at
-                )
+                results = [*map(self._for_this_model, messages[at + 1 : after])]
+                yield from self._paired(message, results, at)
             elif message.role == "tool":
                 yield [_as_user_text(message)]
             elif message.role == "system" and at:

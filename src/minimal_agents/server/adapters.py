@@ -1,10 +1,12 @@
-"""The agent as a model behind Chat Completions. Each request is a session of its own."""
+"""The agent for other programs' clients: as a Chat Completions model, and as an MCP tool."""
 
 import hashlib
 import uuid
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -12,13 +14,12 @@ from starlette.responses import Response
 
 from ..contracts import events as ev
 from ..contracts.errors import AgentError
-from ..contracts.images import Image
-from ..contracts.messages import Message
+from ..contracts.messages import Image, Message
 from ..contracts.model import TextDelta
 from ..contracts.result import Result
 from ..core import Session
 from .http import data, idempotency_key, read, reply, stream
-from .service import Service, reply_text
+from .service import Service
 
 _RECENT = 1000
 
@@ -60,18 +61,15 @@ class Completion(Struct):
 
 
 class OpenAIRoute:
+    """Serves Chat Completions. Each request is a session of its own."""
+
     def __init__(self, service: Service) -> None:
         self._service, self._agent = service, service.agent
         self._keys: dict[bytes, str] = {}  # of recent requests, by their bodies
 
     async def models(self, request: Request) -> Response:
         """The agent, as the one model."""
-        model = {
-            "id": self._agent.name,
-            "object": "model",
-            "created": 0,
-            "owned_by": "user",
-        }
+        model = {"id": self._agent.name, "object": "model", "created": 0, "owned_by": "user"}
         return reply({"object": "list", "data": [model]})
 
     async def complete(self, request: Request) -> Response:
@@ -154,3 +152,41 @@ def _usage(result: Result) -> dict[str, Any]:
     usage = result.usage
     counts = {"prompt_tokens": usage.input_tokens, "completion_tokens": usage.output_tokens}
     return {"usage": counts | {"total_tokens": usage.total_tokens}}
+
+
+class Reply(TypedDict):
+    text: str
+    status: str
+    session: str
+
+
+def mcp_server(service: Service) -> MCPServer:
+    """Build the MCP server. It offers no way to approve, since its caller is a model."""
+    agent = service.agent
+    server: MCPServer = MCPServer(agent.name, log_level=None)
+    about = f"Give a task to the agent {agent.name}. To follow up, pass the reply's session."
+
+    @server.tool(description=about)
+    async def ask(task: str, session: str = "") -> Reply:
+        try:
+            opened = agent.session(session or None)
+            result = await service.outcome(opened, await service.submit(opened, task, {}))
+        except AgentError as error:
+            raise ToolError(str(error)) from None
+        if result.status in ("failed", "cancelled"):
+            raise ToolError(f"{result.text} (Session {result.session})")
+        return {"text": reply_text(result), "status": result.status, "session": result.session}
+
+    return server
+
+
+def reply_text(result: Result) -> str:
+    """Return the answer or, for a waiting run, a text that lists its pending questions."""
+    if result.status != "waiting":
+        return result.text
+    questions = "\n".join(f"- {ask.question}\n{ask.preview}".strip() for ask in result.pending)
+    return (
+        f"This run is waiting for a person.\n{questions}\n"
+        f"Approve or deny it in session {result.session}: on the server's page, through its API, "
+        "or with `minimal-agents approve`."
+    )

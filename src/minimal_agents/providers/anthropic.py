@@ -9,18 +9,17 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
-from ...contracts.images import Image
-from ...contracts.messages import LLMResponse, Message, Usage
-from ...contracts.model import Emit, ReasoningDelta, Request, TextDelta
-from ...contracts.text import repair_surrogates
-from ...contracts.tools import ToolSpec
-from ..http.failures import Failure
-from ..profiles import PROFILES, vendor_at
-from ..reader import Reader, tokens
-from ..repair.reply import finish_calls, read_call
-from ..repair.request import Turn, legal_name, system_text
-from ..wire import Wire
-from ..wire_json import decode, encode
+from ..contracts.messages import Image, LLMResponse, Message, Usage
+from ..contracts.model import Emit, ReasoningDelta, Request, TextDelta
+from ..contracts.text import repair_surrogates
+from ..contracts.tools import ToolSpec
+from .http.failures import Failure
+from .profiles import PROFILES, vendor_at
+from .reader import Reader, tokens
+from .repair.reply import finish_calls, read_call
+from .repair.request import Turn, legal_name, system_text
+from .wire import Wire
+from .wire_json import decode, encode
 
 _STREAMED_FIELDS = ("text", "thinking", "signature", "partial_json")
 _FAULTS = {

@@ -1,25 +1,55 @@
-"""Crashes an agent at every step boundary, resumes it, and counts what happened twice."""
+"""Test your own agent: replay a recorded run, or crash it at every step and resume it."""
 
 import functools
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from ..context.builder import RequestBuilder
-from ..contracts import events as ev
-from ..contracts.errors import ConfigError, StoreError
-from ..contracts.messages import LLMResponse
-from ..contracts.model import Model, Request
-from ..contracts.result import Result
-from ..contracts.tools import ToolContext, ToolResponse
-from ..core import AgentBase, Session
-from ..core.session import runner_of
-from ..log.journal import Journal
-from ..runtime.scope import Execution
-from ..stores.sqlite.store import SQLiteStore
-from ..threads import block_on
-from ..tools.base import Tool
+from .context.builder import RequestBuilder
+from .contracts import events as ev
+from .contracts.errors import ConfigError, LogMismatch, StoreError
+from .contracts.messages import LLMResponse
+from .contracts.model import Model, Request
+from .contracts.result import Result
+from .contracts.tools import ToolContext, ToolResponse
+from .core import AgentBase, Session
+from .core.session import runner_of
+from .decoding import decode
+from .log.journal import Journal
+from .runtime.scope import Execution
+from .stores.codec import decode_log, encode
+from .stores.sqlite.store import SQLiteStore
+from .threads import block_on
+from .tools.base import Tool
+
+__all__ = ["CrashReport", "assert_replays", "crash_everywhere", "save_recording"]
+
+
+def save_recording(session: Session, path: str | os.PathLike[str]) -> None:
+    """Write the log as JSON Lines, as `minimal-agents show ID --json` prints it."""
+    Path(path).write_text("".join(f"{encode(e)}\n" for e in session.events()), "utf-8")
+
+
+def assert_replays(agent: AgentBase, recording: str | os.PathLike[str]) -> None:
+    """Fail at the first step where the agent differs. No model is called and no tool runs."""
+    __tracebackhide__ = True
+    name, store = str(recording), SQLiteStore()
+    try:
+        decoded = decode(Path(recording).read_bytes())  # PowerShell's `>` writes UTF-16
+    except OSError as error:
+        raise ConfigError(f"Cannot read the recording {name}: {error}.") from error
+    if decoded is None:
+        raise ConfigError(f"Cannot read the recording {name}: it is not text.")
+    events = decode_log(name, [line for line in decoded.text.split("\n") if line.strip()], 0, 1)
+    store.acquire(name)
+    store.append(name, events)
+    try:
+        block_on(Session(agent, name, store).replay())
+    except LogMismatch as mismatch:
+        raise AssertionError(str(mismatch)) from None
 
 
 @dataclass
@@ -30,31 +60,31 @@ class CrashReport:
     unknown_outcomes: int = 0  # how often a person was asked whether to run a call again
     repeated_effects: list[str] = field(default_factory=list)
     repeated_model_calls: list[str] = field(default_factory=list)
-    unfinished: list[str] = field(default_factory=list)  # ended otherwise than the whole run did
+    unfinished: list[str] = field(default_factory=list)  # ended with another status
 
     @property
     def ok(self) -> bool:
-        """Whether nothing was repeated, and every run ended as the whole one did."""
+        """Whether nothing was repeated, and every run had the status of the uncrashed one."""
         return not (self.repeated_effects or self.repeated_model_calls or self.unfinished)
 
 
 def crash_everywhere(
     make_agent: Callable[[], AgentBase], task: str, *, effects: Sequence[Any] = (), **options: Any
 ) -> CrashReport:
-    """Run the task whole, then twice for each event: cut just before it is stored, and just after.
+    """Run the task once, then rerun it with a crash before, and after, each event is stored.
 
-    `make_agent` stands for a new process. Its tools really run, each time; its model is asked only
+    `make_agent` is called after each crash. Its tools really run each time. Its model is asked only
     in the first run, whose replies the others reuse. Unsafe tool calls are counted for you. To
-    count effects where they land as well, pass a list that your fakes append to as `effects`.
+    count effects in your own fakes too, pass a list that they append to as `effects`.
     Questions are approved, except that an interrupted call is denied if it did run.
     """
     replies: dict[str, LLMResponse] = {}
 
     def trial(cut: int, stored: bool) -> tuple[_Trial, Result]:
-        world, before = _Trial(replies, cut, stored), len(effects)
-        result = block_on(world.play(make_agent, task, options))
-        world.effects.update(map(repr, effects[before:]))
-        return world, result
+        crashed, before = _Trial(replies, cut, stored), len(effects)
+        result = block_on(crashed.play(make_agent, task, options))
+        crashed.effects.update(map(repr, effects[before:]))
+        return crashed, result
 
     whole, expected = trial(0, True)
     if expected.status == "failed":
@@ -63,12 +93,12 @@ def crash_everywhere(
     for event in whole.store.read(expected.session):
         for stored in (False, True):
             where = f"cut {'after' if stored else 'before'} event {event.seq} ({event.type})"
-            world, result = trial(event.seq, stored)
+            crashed, result = trial(event.seq, stored)
             report.cuts += 1
-            report.unknown_outcomes += world.unknown_outcomes
-            extra = (world.effects - whole.effects).keys() & whole.effects.keys()
+            report.unknown_outcomes += crashed.unknown_outcomes
+            extra = (crashed.effects - whole.effects).keys() & whole.effects.keys()
             report.repeated_effects += [f"{effect}, {where}" for effect in extra]
-            report.repeated_model_calls += [f"step {key}, {where}" for key in world.asked_again]
+            report.repeated_model_calls += [f"step {key}, {where}" for key in crashed.asked_again]
             if result.status != expected.status:
                 report.unfinished.append(f"{result.status}: {result.text}, {where}")
     return report
@@ -79,7 +109,7 @@ class _Crash(StoreError):
 
 
 class _Trial:
-    """One run with at most one crash, and what the world saw of it."""
+    """One run with at most one crash, and the model calls and side effects that it made."""
 
     def __init__(self, replies: dict[str, LLMResponse], cut: int, stored: bool) -> None:
         self.replies, self.cut, self.stored = replies, cut, stored

@@ -1,11 +1,17 @@
-"""Shows a turn as it happens: as plain lines, or as live Markdown on a terminal."""
+"""The chat's screen and keyboard: live Markdown and a line editor, or plain lines in a pipe."""
 
 import contextlib
+import os
 import re
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from markdown_it import MarkdownIt
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
 from rich.markdown import Markdown
@@ -16,8 +22,10 @@ from rich.text import Text
 from ...contracts import events as ev
 from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
+from ...contracts.text import clean
 from ...core import Session
 from ...log.views import SessionView
+from ...paths import home
 from ..output import (
     answers,
     describe,
@@ -35,6 +43,8 @@ _FRAME_SECONDS = 0.08
 _DIFF = {"+": "green", "-": "red", "@": "cyan"}
 # With HTML on, `List<int>` would lose its type, and an entity could spell a control character.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+
+
 _PARSER.disable("entity")
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})")
 _CONTINUES = re.compile(r"\s|[-*+\d]")  # an indented line, or a list's next item
@@ -110,33 +120,33 @@ class LiveView(View):
                 self._aside = (self._aside + event.text)[-200:]
             case ReasoningDelta():
                 whole, _, self._thought = (self._thought + event.text).rpartition("\n")
-                self._dim(whole)
+                self.inform(whole)
             case TextDelta():
-                self._dim(self._thought)
+                self.inform(self._thought)
                 self._thought, self._text = "", self._text + event.text
             case Retrying():
                 self._thought = self._text = self._aside = ""
-                self._dim(f"Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")
+                self.inform(f"Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")
             case ev.ModelAnswered():
                 self._said = event.response.content if main and self._text else self._said
                 self._flush()
             case ev.Noted(key="thinking"):
-                self._dim(event.value)
+                self.inform(event.value)
             case ev.ScopeOpened():
-                self._dim(heading_of(event))
+                self.inform(heading_of(event))
             case ev.ToolProposed() | ev.ToolStarted():
                 self._running[event.step] = event.time
             case ev.ToolFinished():
                 self._finish(event)
             case ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
-                self._dim(describe(event))
+                self.inform(describe(event))
 
     def _finish(self, event: ev.ToolFinished) -> None:
         call, result = self._runs.steps[event.step].opened, event.response
         assert isinstance(call, ev.ToolProposed)
         took = event.time - self._running.pop(event.step, event.time)
         if result.ok and call.tool in ("Thought", "Finish"):  # how `react` thinks and answers
-            return self._dim(str(call.arguments.get("reasoning", "")))
+            return self.inform(str(call.arguments.get("reasoning", "")))
         line = self._call(event.step, "✓" if result.ok else "✗")
         line.stylize("green" if result.ok else "red", 0, len(indent_of(event.step)) + 1)
         line.append(f"  {took:.1f} s  {escape_controls(one_line(result.text))}", "dim")
@@ -151,13 +161,13 @@ class LiveView(View):
     def _flush(self, upto: int | None = None) -> None:
         thought, whole = self._thought, self._text[:upto]
         self._thought, self._aside, self._text = "", "", self._text[len(whole) :]
-        self._dim(thought)
+        self.inform(thought)
         if whole.strip():
             self._console.print(rendered(whole))
             if upto:
                 self._console.print()
 
-    def _dim(self, text: str) -> None:
+    def inform(self, text: str) -> None:
         if text.strip():
             self._console.print(escape_controls(text), style="dim")
 
@@ -177,9 +187,6 @@ class LiveView(View):
     def answer(self, text: str) -> None:
         if text.strip() != self._said.strip():
             self._console.print(rendered(text))
-
-    def inform(self, text: str) -> None:
-        self._dim(text)
 
     def question(self, asked: ev.HumanAsked) -> None:
         self._console.print(escape_controls(asked.question), style="bold yellow")
@@ -223,3 +230,75 @@ def _fence_after(line: str, fence: str) -> str:
     if not (found := _FENCE.match(line)):
         return fence
     return found[1] if not fence else "" if line.strip().startswith(fence) else fence
+
+
+class _History(FileHistory):
+    def store_string(self, string: str) -> None:
+        with contextlib.suppress(OSError):
+            home().mkdir(parents=True, exist_ok=True)
+            (home() / "history").touch(0o600)
+            super().store_string(clean(string))
+
+
+class Keyboard:
+    def __init__(self, commands: Callable[[], list[str]]) -> None:
+        self.live = bool(sys.stdin and sys.stdin.isatty())
+        self._editor: PromptSession[str] | None = None
+        if self.live and answers().isatty() and os.environ.get("TERM") != "dumb":
+            self._editor = PromptSession(
+                history=_History(home() / "history"),
+                completer=WordCompleter(commands, pattern=re.compile(r"\A/\S*"), sentence=True),
+                complete_while_typing=False,
+                key_bindings=_keys(),
+                prompt_continuation="  ",
+                multiline=True,
+                reserve_space_for_menu=0,
+            )
+
+    def message(self) -> str | None:
+        """The next message that is not blank, or None at the end."""
+        while True:
+            try:
+                text = self._editor.prompt("> ") if self._editor else self.line("> ")
+            except EOFError:
+                return None
+            except KeyboardInterrupt:
+                if not self.live:
+                    raise
+                print("Ctrl-D or /exit leaves.", file=sys.stderr)
+            else:
+                if text.strip():
+                    return text.strip()
+
+    def line(self, prompt: str) -> str:
+        if self.live:
+            print(prompt, end="", file=sys.stderr, flush=True)
+        if not (text := sys.stdin.readline() if sys.stdin else ""):
+            raise EOFError
+        return text.strip()
+
+    def discard_typed(self) -> None:
+        """Drop typed-ahead input, so that it cannot answer a question the user has not seen."""
+        if self.live and sys.platform != "win32":
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def send(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if buffer.document.text_before_cursor.endswith("\\"):
+            buffer.delete_before_cursor()
+            buffer.newline(copy_margin=False)
+        else:
+            buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.newline(copy_margin=False)
+
+    return keys

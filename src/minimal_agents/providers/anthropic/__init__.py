@@ -1,1 +1,0 @@
-"""Anthropic's wire format, Messages."""
