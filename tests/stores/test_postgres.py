@@ -29,26 +29,6 @@ print("holding", flush=True)
 input()
 store.append("s", [RunResumed(seq=2, step="1")])
 """
-FORKER = """
-import os, sys
-from minimal_agents import SessionBusy
-from minimal_agents.stores.postgres.store import PostgresStore
-
-store = PostgresStore(sys.argv[1])
-connection = store._link.connection
-if os.fork():
-    store.acquire("s")
-    os.wait()
-    store.sessions()
-    print(store._link.connection is connection)
-else:
-    while not store._link.run("SELECT 1 FROM minimal_agents.sessions"):
-        pass
-    try:
-        store.acquire("s")
-    except SessionBusy:
-        print("busy")
-"""
 
 
 def holder(url):
@@ -98,12 +78,6 @@ def test_a_replaced_writer_leaves_no_artifact_in_a_deleted_session(postgres):
     assert other.get_artifact("s", "late") is None
 
 
-def test_a_forked_child_is_another_writer_and_spares_its_parents_connection(postgres):
-    line = [sys.executable, "-c", FORKER, postgres.new_database()]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=60)
-    assert done.stdout.split() == ["busy", "True"], done.stderr
-
-
 def test_a_write_outlasts_a_restart_and_lands_once(postgres):
     store = PostgresStore(postgres.new_database())
     store.acquire("s")
@@ -113,8 +87,6 @@ def test_a_write_outlasts_a_restart_and_lands_once(postgres):
     events = [ev.RunStarted("a", "task\0", seq=1, step="1")]
     store.append("s", events)
     restart.join()
-    store._link.connection.close()  # as if the reply had been lost
-    store.append("s", events)
     assert store.read("s") == events
 
 

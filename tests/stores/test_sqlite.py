@@ -21,7 +21,7 @@ def test_a_file_that_we_cannot_read_is_refused_and_left_alone(tmp_path, kind):
     elif kind == "other database":
         change(path, "CREATE TABLE orders (id)")
     else:
-        SQLiteStore(path)._db.close()
+        SQLiteStore(path)
         change(path, "PRAGMA user_version = 99")
     before = path.read_bytes()
     with pytest.raises(StoreError, match=r"not a store|other database|newer format 99"):
@@ -67,11 +67,11 @@ async def test_a_full_disk_stops_the_run_before_its_effect_and_it_resumes(tmp_pa
 
     reply = call("write", text="x" * 100_000)
     agent, _ = scripted([reply, reply, "ok"], [write], store=tmp_path / "s.db")
-    agent._session_store._db.execute("PRAGMA max_page_count = 12")
+    agent._session_store._database._connection.execute("PRAGMA max_page_count = 12")
     session = agent.session()
     with pytest.raises(StoreError, match="Free some disk space"):
         await session.send("go")
     assert written == []
-    agent._session_store._db.execute("PRAGMA max_page_count = 10000")
+    agent._session_store._database._connection.execute("PRAGMA max_page_count = 10000")
     assert (await session.resume()).text == "ok"
     assert len(written) == 1

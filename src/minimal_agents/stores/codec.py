@@ -10,7 +10,7 @@ from ..contracts.events import AnyEvent, Event, Rewound, RunEnded, RunResumed, R
 from ..contracts.memory import Record
 from ..contracts.text import clean, redact
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 E = TypeVar("E", bound=Event)
 

@@ -1,4 +1,4 @@
-"""What every store says when it will not act."""
+"""The errors that both stores raise."""
 
 from ..contracts.errors import SessionBusy, StoreError
 from .codec import FORMAT_VERSION

@@ -1,181 +1,258 @@
 """The log in PostgreSQL, for writers on many machines.
 
-A writer holds a session until its connection ends or its lease runs out. Each write names the
-writer and the next number, so one that has been replaced can write nothing.
+A lease lasts until it is released, runs out, or its writer is proved dead. It does not depend on
+any connection. Each lease has its own fencing token, which every write names. So neither a writer
+that has been replaced nor a statement that arrives late can change a later holder's session.
 """
 
 import contextlib
+import itertools
 import os
 import re
+import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 from ...contracts.errors import StoreError
 from ...contracts.events import Event
 from ...contracts.store import SessionInfo
-from ..codec import FORMAT_VERSION, decode_log, encode, summary_of
-from ..errors import check_format, held_elsewhere, taken_over
-from .connection import Link
-from .records import RECORDS_SCHEMA, PostgresRecords
+from ..codec import decode_log, encode, summary_of
+from ..errors import held_elsewhere, taken_over
+from ..nonblocking import DEADLINE_SECONDS, Deadline
+from ..releases import RELEASE_SECONDS, ReleaseQueue
+from ..writer_lock import WriterLock
+from .pool import NoReply, Pool
+from .records import PostgresRecords
+from .schema import migrate
 
 _LEASE = re.compile(r"(?<=[?&])lease=([1-9]\d{0,4})(?:&|$)")
 _LEASE_SECONDS = 30
-_SCHEMA = f"""DO $$ BEGIN
-    PERFORM pg_advisory_xact_lock(hashtext('minimal_agents'));
-    CREATE SCHEMA IF NOT EXISTS minimal_agents;
-    CREATE TABLE IF NOT EXISTS minimal_agents.sessions (id text PRIMARY KEY, writer bigint,
-        lease timestamptz, seq bigint NOT NULL DEFAULT 0, status text NOT NULL DEFAULT '',
-        title text, updated float8 NOT NULL DEFAULT 0);
-    CREATE INDEX IF NOT EXISTS sessions_by_writer ON minimal_agents.sessions (writer);
-    CREATE TABLE IF NOT EXISTS minimal_agents.events (
-        session text REFERENCES minimal_agents.sessions ON DELETE CASCADE,
-        seq bigint, event text, PRIMARY KEY (session, seq));
-    CREATE TABLE IF NOT EXISTS minimal_agents.artifacts (
-        session text, name bytea, text bytea, PRIMARY KEY (session, name));
-    {RECORDS_SCHEMA}
-    CREATE TABLE IF NOT EXISTS minimal_agents.format AS SELECT {FORMAT_VERSION} AS version;
-END $$"""
-_HELD_ELSEWHERE = """(s.writer IS NOT NULL AND s.writer <> %(me)s AND s.lease > now() AND EXISTS (
-    SELECT FROM pg_locks WHERE locktype = 'advisory' AND granted
-    AND (classid::bigint << 32 | objid::bigint) = s.writer))"""
-_ACQUIRE = f"""INSERT INTO minimal_agents.sessions AS s (id, writer, lease)
-    VALUES (%(id)s, %(me)s, now() + make_interval(secs => %(lease)s))
-    ON CONFLICT (id) DO UPDATE SET writer = excluded.writer, lease = excluded.lease
-    WHERE NOT {_HELD_ELSEWHERE} RETURNING 1"""
+
+_LEASED = "(s.writer IS NOT NULL AND s.lease > now() AND s.writer <> ALL(%(dead)s::bigint[]))"
+_HELD = f"({_LEASED} AND (s.writer <> %(me)s OR s.token = ANY(%(tokens)s::text[])))"
+_OTHER_WRITERS = """SELECT DISTINCT writer FROM minimal_agents.sessions
+    WHERE writer IS NOT NULL AND writer <> %(me)s AND lease > now()"""
+_ACQUIRE = f"""INSERT INTO minimal_agents.sessions AS s (id, writer, token, lease)
+    VALUES (%(id)s, %(me)s, %(token)s, now() + make_interval(secs => %(lease)s))
+    ON CONFLICT (id) DO UPDATE
+    SET writer = excluded.writer, token = excluded.token, lease = excluded.lease
+    WHERE NOT {_LEASED} OR (s.writer = excluded.writer AND s.token <= excluded.token)
+    RETURNING 1"""
 _RENEW = """UPDATE minimal_agents.sessions SET lease = now() + make_interval(secs => %(lease)s)
-    WHERE writer = %(me)s AND id = ANY(%(held)s)"""
-_RELEASE = """WITH unused AS (
-        DELETE FROM minimal_agents.sessions WHERE id = %(id)s AND writer = %(me)s AND seq = 0)
-    UPDATE minimal_agents.sessions SET writer = NULL
-    WHERE id = %(id)s AND writer = %(me)s AND seq > 0"""
+    WHERE id IN (SELECT id FROM minimal_agents.sessions
+        WHERE writer = %(me)s AND token = ANY(%(tokens)s::text[]) FOR NO KEY UPDATE SKIP LOCKED)"""
+# The row is locked first, so that both branches see an append that commits meanwhile.
+_RELEASE = """WITH mine AS (SELECT id, seq FROM minimal_agents.sessions
+        WHERE id = %(id)s AND token = %(token)s FOR UPDATE),
+    unused AS (DELETE FROM minimal_agents.sessions WHERE id IN (SELECT id FROM mine WHERE seq = 0))
+    UPDATE minimal_agents.sessions SET writer = NULL, token = NULL
+    WHERE id IN (SELECT id FROM mine WHERE seq > 0)"""
 _APPEND = """WITH advanced AS (
         UPDATE minimal_agents.sessions SET seq = %(last)s, updated = %(time)s,
             status = coalesce(%(status)s, status), title = coalesce(title, %(title)s)
-        WHERE id = %(id)s AND writer = %(me)s AND seq = %(before)s RETURNING id)
+        WHERE id = %(id)s AND token = %(token)s AND seq = %(before)s RETURNING id)
     INSERT INTO minimal_agents.events SELECT id, %(before)s + n, event
     FROM advanced, unnest(%(events)s::text[]) WITH ORDINALITY AS given (event, n) RETURNING 1"""
 _READ = """SELECT seq, ARRAY(SELECT event FROM minimal_agents.events
         WHERE session = s.id AND seq > %(after)s ORDER BY seq)
     FROM minimal_agents.sessions s WHERE id = %(id)s"""
+_LIST = f"""SELECT id, CASE WHEN status = 'running' AND NOT {_HELD} THEN 'interrupted'
+        ELSE status END, title, updated
+    FROM minimal_agents.sessions s WHERE seq > 0 AND {{}}
+    ORDER BY updated DESC LIMIT %(limit)s"""
+_FILTERS = {
+    None: "true",
+    "running": f"status = 'running' AND {_HELD}",
+    "interrupted": f"status = 'running' AND NOT {_HELD}",
+}
 _PUT_ARTIFACT = """INSERT INTO minimal_agents.artifacts SELECT %(id)s, %(name)s, %(text)s
-    WHERE NOT %(held)s OR EXISTS (
-        SELECT FROM minimal_agents.sessions WHERE id = %(id)s AND writer = %(me)s)
+    WHERE %(token)s::text IS NULL OR EXISTS (
+        SELECT FROM minimal_agents.sessions WHERE id = %(id)s AND token = %(token)s)
     ON CONFLICT (session, name) DO UPDATE SET text = excluded.text RETURNING 1"""
+_PUT_CHECKPOINT = """INSERT INTO minimal_agents.checkpoints
+    SELECT id, %(data)s FROM minimal_agents.sessions
+    WHERE id = %(id)s AND token = %(token)s FOR SHARE
+    ON CONFLICT (session) DO UPDATE SET data = excluded.data RETURNING 1"""
+_DELETE = """WITH gone AS (
+        DELETE FROM minimal_agents.sessions WHERE id = %(id)s AND token = %(token)s RETURNING id),
+    artifacts AS (DELETE FROM minimal_agents.artifacts WHERE session IN (SELECT id FROM gone))
+    SELECT FROM gone"""
 
 _stores: "weakref.WeakSet[PostgresStore]" = weakref.WeakSet()
 
 
 class PostgresStore:
     on_disk = False  # each append is already durable when it returns
+    files: tuple[Path, ...] = ()
 
     def __init__(self, url: str) -> None:
         given = _LEASE.search(url)
-        self._link = Link(_LEASE.sub("", url).rstrip("?&"))
-        self.records = PostgresRecords(self._link)
         self._lease = int(given[1]) if given else _LEASE_SECONDS
-        self._begin()
-        self._prepare()
+        self._pool = Pool(_LEASE.sub("", url).rstrip("?&"))
+        self.records = PostgresRecords(self._pool)
+        try:
+            folder = Path(tempfile.gettempdir())
+        except OSError:  # a read-only machine: nobody can then prove that this writer has died
+            folder = Path(os.devnull)
+        self._writer = WriterLock(folder, "minimal-agents-writer-")
+        self._tokens: dict[str, str] = {}  # of the leases that are held or being acquired
+        self._numbers = itertools.count()
+        weakref.finalize(self, _close, self._pool, self._writer, self._tokens)
+        self._reset()
         _stores.add(self)
+        migrate(self._pool)
 
-    def _begin(self) -> None:
-        self._held: set[str] = set()
-        self._lock = threading.Lock()
-        self._renewing = False
+    def _reset(self) -> None:
+        """Start with no leases and no connections, as a new store and a forked child do."""
+        self._pool.reset()
+        self._tokens.clear()
+        self._releases = ReleaseQueue(self._release)
+        self._lock, self._renewing = threading.Lock(), False
 
-    def _prepare(self) -> None:
-        if not self._link.run("SELECT to_regclass('minimal_agents.format')")[0][0]:
-            self._link.run(_SCHEMA)
-        version = self._run("SELECT version FROM minimal_agents.format")[0][0]
-        check_format(version, self._link.where)
+    def _dead_writers(self, deadline: Deadline) -> list[int]:
+        """The writers on this machine that have died with a lease that has not yet run out."""
+        writers = self._pool.run(_OTHER_WRITERS, deadline, me=self._writer.id)
+        return [writer for (writer,) in writers if self._writer.has_died(writer)]
 
-    def _run(self, statement: str, **values: object) -> list[Any]:
-        return self._link.run(statement, {"me": self._link.number, "lease": self._lease, **values})
+    def _holders(self, deadline: Deadline) -> dict[str, object]:
+        """The values that `_HELD` needs."""
+        dead = self._dead_writers(deadline)
+        return {"me": self._writer.id, "dead": dead, "tokens": list(self._tokens.values())}
+
+    def is_held(self, session: str) -> bool:
+        deadline = Deadline()
+        query = f"SELECT FROM minimal_agents.sessions s WHERE id = %(id)s AND {_HELD}"
+        return bool(self._pool.run(query, deadline, id=session, **self._holders(deadline)))
 
     def acquire(self, session: str) -> None:
+        deadline = Deadline()
+        with contextlib.suppress(OSError):  # without the file, others wait for the lease to end
+            self._writer.hold()
         with self._lock:
-            if session in self._held or not self._run(_ACQUIRE, id=session):
+            if session in self._tokens:
                 raise held_elsewhere(session)
-            self._held.add(session)
+            token = self._tokens[session] = f"{self._writer.id}:{next(self._numbers):020}"
             if not self._renewing:
                 renewal = weakref.ref(self), self._lease / 3
-                threading.Thread(target=_keep_leases, args=renewal, daemon=True).start()
+                threading.Thread(target=_renew_leases, args=renewal, daemon=True).start()
                 self._renewing = True
+        lease = {"id": session, "me": self._writer.id, "token": token, "lease": self._lease}
+        try:
+            if not self._pool.run(_ACQUIRE, deadline, dead=[], **lease):
+                dead = self._dead_writers(deadline)
+                if not self._pool.run(_ACQUIRE, deadline, dead=dead, **lease):
+                    raise held_elsewhere(session)
+        except BaseException as error:
+            self._tokens.pop(session, None)
+            if isinstance(error, NoReply | KeyboardInterrupt):
+                self._releases.add(session, token)  # it may have been granted all the same
+            raise
 
     def release(self, session: str) -> None:
-        with self._lock, contextlib.suppress(StoreError):  # the lease then runs out by itself
-            self._held.discard(session)
-            self._run(_RELEASE, id=session)
+        deadline = Deadline(RELEASE_SECONDS)
+        if token := self._tokens.pop(session, None):
+            try:
+                self._pool.run(_RELEASE, deadline, id=session, token=token)
+            except StoreError:  # raising it would hide the error that ended the run
+                self._releases.add(session, token)
+
+    def _release(self, session: str, token: str) -> None:
+        self._pool.run(_RELEASE, Deadline(RELEASE_SECONDS), id=session, token=token)
 
     def append(self, session: str, events: Sequence[Event]) -> None:
+        deadline = Deadline()
         status, title = summary_of(events)
         rows, before, last = [encode(event) for event in events], events[0].seq - 1, events[-1]
-        about = {"status": status, "title": title and title.replace("\0", " "), "time": last.time}
-        connection = self._link.connection
-        if self._run(_APPEND, id=session, events=rows, before=before, last=last.seq, **about):
-            return
-        sent_twice = connection is not self._link.connection  # and the first may have arrived
-        if not (sent_twice and self._run(_READ, id=session, after=before) == [(last.seq, rows)]):
+        written = self._pool.run(
+            _APPEND,
+            deadline,
+            id=session,
+            token=self._tokens.get(session),
+            events=rows,
+            before=before,
+            last=last.seq,
+            time=last.time,
+            status=status,
+            title=title and title.replace("\0", " "),
+        )
+        if not written and not (
+            written.uncertain
+            and self._pool.run(_READ, deadline, id=session, after=before) == [(last.seq, rows)]
+        ):
             raise taken_over(session)
 
     def sync(self) -> None:
         pass
 
     def read(self, session: str, after: int = 0) -> list[Event]:
-        last, rows = next(iter(self._run(_READ, id=session, after=after)), (0, []))
+        last, rows = next(iter(self._pool.run(_READ, id=session, after=after)), (0, []))
         return decode_log(session, rows, after, last)
 
-    def sessions(self) -> list[SessionInfo]:
-        rows = self._run(
-            f"SELECT id, status, title, updated, status = 'running' AND NOT {_HELD_ELSEWHERE}"
-            " FROM minimal_agents.sessions s WHERE seq > 0 ORDER BY updated DESC"
-        )
-        return [
-            SessionInfo(
-                id, "interrupted" if idle and id not in self._held else status, title, updated
-            )
-            for id, status, title, updated, idle in rows
-        ]
+    def sessions(self, limit: int | None = None, status: str | None = None) -> list[SessionInfo]:
+        deadline = Deadline()
+        query = _LIST.format(_FILTERS.get(status, "status = %(status)s"))
+        values = {"limit": limit, "status": status, **self._holders(deadline)}
+        return [SessionInfo(*row) for row in self._pool.run(query, deadline, **values)]
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
-        artifact = {"name": name.encode(), "text": text.encode()}
-        if not self._run(_PUT_ARTIFACT, id=session, held=session in self._held, **artifact):
+        # A writer that has been replaced must leave nothing in a session that was then deleted.
+        values = {"token": self._tokens.get(session), "name": name.encode(), "text": text.encode()}
+        if not self._pool.run(_PUT_ARTIFACT, None, id=session, **values):
             raise taken_over(session)
 
     def get_artifact(self, session: str, name: str) -> str | None:
-        query = "SELECT text FROM minimal_agents.artifacts WHERE session = %s AND name = %s"
-        rows = self._link.run(query, [session, name.encode()])
+        query = (
+            "SELECT text FROM minimal_agents.artifacts WHERE (session, name) = (%(id)s, %(name)s)"
+        )
+        rows = self._pool.run(query, id=session, name=name.encode())
         return rows[0][0].decode() if rows else None
 
+    def put_checkpoint(self, session: str, data: bytes) -> None:
+        token = self._tokens.get(session)
+        if not self._pool.run(_PUT_CHECKPOINT, id=session, token=token, data=data):
+            raise taken_over(session)
+
+    def get_checkpoint(self, session: str) -> bytes | None:
+        query = "SELECT data FROM minimal_agents.checkpoints WHERE session = %(id)s"
+        rows = self._pool.run(query, id=session)
+        return rows[0][0] if rows else None
+
     def delete(self, session: str) -> None:
+        deadline = Deadline()
         self.acquire(session)
         try:
-            self._run(
-                "WITH gone AS (DELETE FROM minimal_agents.artifacts WHERE session = %(id)s)"
-                " DELETE FROM minimal_agents.sessions WHERE id = %(id)s",
-                id=session,
-            )
+            gone = self._pool.run(_DELETE, deadline, id=session, token=self._tokens[session])
+            if not gone and not gone.uncertain:
+                raise taken_over(session)
         finally:
             self.release(session)
 
 
-def _keep_leases(reference: "weakref.ref[PostgresStore]", pause: float) -> None:
+def _renew_leases(reference: "weakref.ref[PostgresStore]", interval: float) -> None:
     while store := reference():
-        with contextlib.suppress(StoreError):
-            if held := list(store._held):
-                store._run(_RENEW, held=held)
+        pause = interval
+        try:
+            if tokens := list(store._tokens.values()):
+                values = {"me": store._writer.id, "lease": store._lease, "tokens": tokens}
+                store._pool.run(_RENEW, Deadline(min(interval, DEADLINE_SECONDS)), **values)
+        except StoreError:
+            pause = 0.1
         del store  # so that it can be collected meanwhile
         time.sleep(pause)
 
 
-def _part_from_parent() -> None:
-    """A forked child, such as a web server's worker, is another writer with its own connection."""
+def _close(pool: Pool, writer: WriterLock, tokens: dict[str, str]) -> None:
+    pool.close()
+    writer.close(remove=not tokens)  # the unlocked file proves that those leases are free
+
+
+def _after_fork_in_child() -> None:
     for store in _stores:
-        store._link.begin()
-        store._begin()
+        store._reset()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_part_from_parent)
+    os.register_at_fork(after_in_child=_after_fork_in_child)

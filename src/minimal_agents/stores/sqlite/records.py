@@ -22,21 +22,24 @@ _MATCHING = """SELECT id FROM record_terms JOIN records ON number = record_terms
 
 class SQLiteRecords:
     def __init__(self, transaction: Callable[..., AbstractContextManager[sqlite3.Connection]]):
-        self._transaction, self._ready = transaction, False
+        self._transaction = transaction
 
     @contextmanager
-    def _tables(self, begin: str = "BEGIN") -> Iterator[sqlite3.Connection]:
-        """Made on first use, so that a store without memory needs no FTS5."""
-        if not self._ready:
-            with self._transaction() as db:
-                for statement in _SCHEMA:
-                    db.execute(statement)
-            self._ready = True
-        with self._transaction(begin) as db:
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        """The first write creates the tables, so that a store without memory needs no FTS5."""
+        with self._transaction() as db:
+            for statement in _SCHEMA:
+                db.execute(statement)
             yield db
 
+    def _read(self, query: str, values: Sequence[object]) -> list[str]:
+        with self._transaction(write=False) as db:
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'records'").fetchall():
+                return []
+            return [row for (row,) in db.execute(query, values)]
+
     def put(self, records: Sequence[Record]) -> None:
-        with self._tables("BEGIN IMMEDIATE") as db:
+        with self._writing() as db:
             for record in records:
                 _remove(db, record.id)
                 row = (
@@ -58,8 +61,7 @@ class SQLiteRecords:
         return self._select(f"id IN ({_marks(ids)})", ids)
 
     def delete(self, id: str) -> None:
-        with self._tables("BEGIN IMMEDIATE") as db:
-            db.execute("PRAGMA secure_delete = ON")
+        with self._writing() as db:
             _remove(db, id)
             db.execute("INSERT INTO record_terms (record_terms) VALUES ('optimize')")  # its words
 
@@ -75,13 +77,11 @@ class SQLiteRecords:
     ) -> list[list[str]]:
         here = f"place: ({any_of([_token(place) for place in places])})"
         queries = (" AND ".join([here, *(f'terms: "{t}"' for t in group)]) for group in groups)
-        with self._tables() as db:
-            return [[id for (id,) in db.execute(_MATCHING, (q, now, limit))] for q in queries]
+        return [self._read(_MATCHING, (query, now, limit)) for query in queries]
 
     def _select(self, where: str, values: Sequence[object], limit: int = -1) -> list[Record]:
         query = f"SELECT record FROM records WHERE {where} ORDER BY number DESC LIMIT ?"
-        with self._tables() as db:
-            return decode_records(row for (row,) in db.execute(query, [*values, limit]))
+        return decode_records(self._read(query, [*values, limit]))
 
 
 def _remove(db: sqlite3.Connection, id: str) -> None:
@@ -91,7 +91,7 @@ def _remove(db: sqlite3.Connection, id: str) -> None:
 
 
 def _token(place: str) -> str:
-    """A place as one word, so that the index itself passes over other places' records."""
+    """Hash a place into one search term, so that the index skips other places' records."""
     return str(int(hashlib.sha256(place.encode()).hexdigest()[:24], 16))
 
 
