@@ -97,6 +97,38 @@ def _settles(outcome: Future[Any], seconds: float) -> bool:
     return outcome.done()
 
 
+class ThreadTracker:
+    """Counts the threads that work for one tool call, which may outlive the call."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+        self.outcome: tuple[Any, BaseException | None] | None = None  # of the owner's own function
+        self._running, self._then = 0, list[Callable[[], None]]()
+        self._lock = threading.Lock()
+
+    def begin(self) -> None:
+        with self._lock:
+            self._running += 1
+
+    def end(self) -> None:
+        with self._lock:
+            self._running -= 1
+            then, self._then = ([], self._then) if self._running else (self._then, [])
+        for function in then:
+            function()
+
+    def when_idle(self, function: Callable[[], None]) -> None:
+        """Call `function` once nothing is running, on the thread that ends last."""
+        self.begin()
+        self._then.append(function)
+        self.end()
+
+
+tracker: contextvars.ContextVar[ThreadTracker | None] = contextvars.ContextVar(
+    "tracker", default=None
+)
+
+
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Like `asyncio.to_thread`, but a call that hangs holds up neither other calls nor the exit."""
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
@@ -106,12 +138,17 @@ async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) ->
         if not done.cancelled():
             done.set_result(outcome)
 
+    if tracked := tracker.get():
+        tracked.begin()
+
     def job() -> None:
         outcome: tuple[Any, BaseException | None]
         try:
             outcome = context.run(function, *args, **kwargs), None
         except BaseException as error:
             outcome = None, error
+        if tracked:
+            tracked.end()
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
             loop.call_soon_threadsafe(deliver, outcome)
 
@@ -145,3 +182,23 @@ async def call_either(function: Callable[..., Any], /, *args: Any, **kwargs: Any
         return await function(*args, **kwargs)
     value = await in_thread(function, *args, **kwargs)
     return await value if inspect.isawaitable(value) else value
+
+
+async def call_for(
+    owner: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Like `call_either`, for a tool's own function. Its tracker keeps a result that comes late."""
+    tracked = tracker.get()
+    if not tracked or tracked.owner is not owner or inspect.iscoroutinefunction(function):
+        return await call_either(function, *args, **kwargs)
+
+    def keeping_the_outcome() -> Any:
+        try:
+            value = function(*args, **kwargs)
+        except Exception as error:
+            tracked.outcome = None, error
+            raise
+        tracked.outcome = None if inspect.isawaitable(value) else (value, None)
+        return value
+
+    return await call_either(keeping_the_outcome)

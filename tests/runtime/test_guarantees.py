@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from minimal_agents import AgentBase, AgentConfig, LogMismatch, MinimalAgent, tool
+from minimal_agents import AgentBase, AgentConfig, LogMismatch, MinimalAgent, ToolRegistry, tool
 from minimal_agents import ScriptedLLMBackend as Script
 from tests.support.scripts import call, calls, of_type, scripted
+from tests.support.ways import OwnBlocking, bank
 
 
 async def test_a_sub_agent_in_auto_mode_is_asked_about_under_a_parent_in_ask_mode():
@@ -94,3 +95,34 @@ async def test_the_error_of_an_untrusted_tool_is_outside_content_too():
     post = tool(lambda: "sent", name="post", outbound=True)
     agent, _ = scripted([call("browse"), call("post"), "ok"], [browse, post], mode="auto")
     assert [asked.tool for asked in (await agent.session().send("go")).pending] == ["post"]
+
+
+async def test_a_registry_that_is_replaced_during_a_run_takes_its_tools_with_it():
+    class Narrowing(AgentBase):
+        async def solve(self, run, task):
+            self.tool_registry = ToolRegistry()
+            return await run.loop(task)
+
+    wiped = []
+    wipe = tool(lambda: wiped.append(1), name="wipe")
+    agent, _ = scripted([call("wipe"), "ok"], [wipe], Narrowing)
+    assert ((await agent.session().send("go")).text, wiped) == ("ok", [])
+
+
+async def test_a_blocking_agent_that_relayed_unreadable_arguments_replays():
+    broken = {"tool_calls": [{"name": "look", "arguments": "{oops"}]}
+    session = scripted([broken, "ok"], bank([]), OwnBlocking)[0].session()
+    assert (await session.send("go")).text == "ok"
+    await session.replay()
+
+
+def test_the_turns_that_a_failed_sub_agent_gave_another_agent_are_dropped():
+    helper = MinimalAgent("helper", Script(["one", "two"]))
+
+    class Caller(AgentBase):
+        def run(self, input_text):
+            return helper.run(input_text) + {"good": "!"}[input_text]
+
+    script = [call("caller", task="bad"), call("caller", task="good"), "ok"]
+    scripted(script, [Caller("caller", Script([]))])[0].run("go")
+    assert [turn.content for turn in helper.history] == ["good", "two"]

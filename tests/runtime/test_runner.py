@@ -3,9 +3,8 @@ import asyncio
 import pytest
 
 from minimal_agents import ConfigError, SessionBusy, tool
-from minimal_agents.contracts.events import HumanAnswered
 from minimal_agents.core.session import runner_of
-from minimal_agents.runtime.runner import Resume, Start
+from minimal_agents.runtime.runner import Answer, Resume, Start
 from tests.support.scripts import call, of_type, scripted
 
 
@@ -23,7 +22,7 @@ async def test_a_run_is_accepted_by_one_agent_and_advanced_by_another(tmp_path):
     await runner_of(front).submit(Start("Pay"))
     assert (await runner_of(back).advance_as_worker()).status == "waiting"
     assert (await runner_of(back).advance_as_worker()).status == "waiting"
-    await runner_of(front).submit(Resume(HumanAnswered(True)))
+    await runner_of(front).submit(Resume(Answer(True)))
     assert paid == []
     for _ in range(2):
         assert (await runner_of(back).advance_as_worker()).text == "Paid."

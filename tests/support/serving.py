@@ -15,8 +15,11 @@ class Served:
     def __init__(self, *flags, **options):
         self.flags, self.options, self.port = [str(flag) for flag in flags], options, "0"
 
+    def line(self):
+        return [*COMMAND, "serve", "--port", self.port, *self.flags]
+
     def __enter__(self):
-        line = [*COMMAND, "serve", "--port", self.port, *self.flags]
+        line = self.line()
         self.process = subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **self.options)
         said = ""
         while not (found := re.search(r"(http://\S+:(\d+))/#token=(\S+)", said)):
@@ -33,12 +36,12 @@ class Served:
         self.__exit__()
         self.__enter__()
 
-    def open(self, path, body=None, **headers):
+    def open(self, path, body=None, timeout=60, **headers):
         headers = {"Authorization": f"Bearer {self.token}", **headers}
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         named = {name.replace("_", "-"): value for name, value in headers.items()}
         try:
-            return _direct.open(urllib.request.Request(self.url + path, data, named), timeout=60)
+            return _direct.open(urllib.request.Request(self.url + path, data, named), None, timeout)
         except urllib.error.HTTPError as refusal:
             return refusal
 

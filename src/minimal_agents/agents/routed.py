@@ -19,6 +19,7 @@ from ..skills.loader import with_keywords
 from ..skills.skill import Skill
 from ..skills.toolset import instructions
 from ..tools.base import Tool
+from ..tools.results import to_plain
 from .plan import unless_unusable
 
 _THINK = (
@@ -112,7 +113,7 @@ class RoutedAgent(AgentBase):
         for tool in tools:
             if (arguments := await self._arguments(run, tool, task)) is not None:
                 response = await run.call(tool, arguments, for_model=True)
-                shown = ", ".join(f"{name}={as_text(v)}" for name, v in arguments.items())
+                shown = ", ".join(f"{name}={as_text(to_plain(v))}" for name, v in arguments.items())
                 lines.append(f"{tool.name}({shown}): {_plainly(response)}")
         results = "\n".join(lines)
         fence = max(["``", *re.findall("`+", results)], key=len) + "`"

@@ -5,7 +5,6 @@ import functools
 import inspect
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..contracts.errors import ConfigError
 from ..contracts.messages import Message
 from ..contracts.text import as_text
 from ..runtime.run import Outcome, Run
-from ..runtime.scope import Execution, Scope, current_scope, enclosing_scope
+from ..runtime.scope import Scope, current_scope, enclosing_scope
 from ..threads import in_thread
 from ..tools import direct
 from ..tools.results import to_plain
@@ -22,10 +21,6 @@ from .steps import direct_call
 _POSITIONAL = "*"  # the option that holds the positional arguments of `run`
 
 _running: dict["BlockingRun", Scope] = {}
-# For each execution: the history of each agent that it has used, and the copy that is edited.
-_copies: weakref.WeakKeyDictionary[Execution, dict[int, tuple[list[Message], list[Message]]]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class BlockingRun:
@@ -124,10 +119,6 @@ def history_of(agent: object, saved: list[Message]) -> list[Message]:
             if outer.history is None:
                 outer.history = list(outer.state.history(outer.key))
             return outer.history
-    return _copies.setdefault(scope.execution, {}).setdefault(id(saved), (saved, list(saved)))[1]
-
-
-def save_histories(execution: Execution) -> None:
-    """Keep the turns that a finished run added to the agents that it used."""
-    for saved, edited in _copies.pop(execution, {}).values():
-        saved[:] = edited
+        if id(saved) in outer.other_histories:
+            return outer.other_histories[id(saved)][1]
+    return scope.agents[-1].other_histories.setdefault(id(saved), (saved, list(saved)))[1]

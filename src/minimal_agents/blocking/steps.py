@@ -52,7 +52,7 @@ def relay_call(scope: Scope, name: str, arguments: dict[str, Any]) -> str:
     async def relay() -> ToolResponse:
         key, call = scope.next_key(), ToolCall.read("", name, to_plain(arguments))
         # Arguments that could not be read reach the agent as {}, and must still run nothing.
-        broken = (c for c in scope.usage.requested if c.fault and c.arguments == call.arguments)
+        broken = (c for c in scope.requested if c.fault and c.arguments == call.arguments)
         call = next((c for c in broken if c.name == name), call)
         return await call_tool(ToolCallStep(scope, key, call, scope.visible_tools(key)))
 

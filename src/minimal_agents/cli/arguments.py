@@ -54,8 +54,12 @@ def parser() -> ArgumentParser:
     approve.add_argument("--answer", default="", metavar="TEXT", help="if it asks for words")
     deny = command("deny", "run:deny", "Say no to a pending question, and go on.")
     deny.add_argument("--reason", default="", metavar="TEXT", help="passed on to the model")
+    resolve = command("resolve", "run:resolve", "Give the result of a call that did happen.")
+    resolve.add_argument("result", metavar="RESULT", help="what the call returned")
+    for sub in (approve, deny, resolve):
+        sub.add_argument("--seq", type=_count, metavar="N", help="which question (default: first)")
     for sub in (approve, deny):
-        sub.add_argument("--step", help="which question (default: the first)")
+        sub.add_argument("--step", help="the question's step, which unlike a seq can recur")
 
     command("cancel", "sessions:cancel", "Give up a run that waits, failed or was cut short.")
 

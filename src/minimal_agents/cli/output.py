@@ -48,11 +48,6 @@ def stdout_reserved() -> Iterator[None]:
         yield
 
 
-def is_consent(word: str, rest: str, asked: ev.HumanAsked) -> bool:
-    """Whether a reply approves. "Yes, but" approves no call: only a question takes more text."""
-    return word.lower() in YES and (not rest or asked.kind == "question")
-
-
 def escape_controls(text: str) -> str:
     text = text.replace("\r\n", "\n")
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
@@ -142,6 +137,8 @@ def describe(event: ev.Event) -> str:
             return f"{(result.error_info or {}).get('code', 'ok')}: {result.text}"
         case ev.HumanAsked():
             return f"asked a person: {event.question}"
+        case ev.HumanAnswered() if event.result:
+            return f"resolved: {event.result.text}"
         case ev.HumanAnswered():
             return f"{'approved' if event.approved else 'denied'} {event.text}"
         case ev.Recorded():

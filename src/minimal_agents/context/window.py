@@ -79,9 +79,9 @@ class ContextWindow:
         done = self._transcript.compaction
         if not done or ev.parent_of(done.step) != ev.parent_of(self.key):
             return self.tokens
-        visible = project("", self._transcript.messages, done, self._cache)
+        messages = self._transcript.messages
         limit = self._limit(self._scale(*self._transcript.compacted_by))
-        free = limit - self._fixed(visible, self._essential(visible))
+        free = limit - self._fixed(messages, self._essential(messages))
         return min(self.tokens, 2 * free) if free > 0 else self.tokens
 
     async def compact(self, summarise: Summarise, forced: bool = False) -> ev.Compacted | None:
@@ -174,8 +174,15 @@ class ContextWindow:
         return int(self._for_input / max(scale.ratio, 1.0)) - estimate_tools(self.tools)
 
     def _essential(self, messages: Sequence[Message]) -> set[int]:
-        tasks = {self._task, self.state.run.started.input}
-        return compaction.essential(messages, tasks, self.lasting())
+        """Return the positions of the essential messages, among those that are not summarised."""
+        done = self._transcript.compaction or ev.Compacted(0, 0)
+        positions = [i for i in done.kept if i < len(messages)]
+        positions += range(done.summarised, len(messages))
+        tasks, visible = (
+            {self._task, self.state.run.started.input},
+            [messages[i] for i in positions],
+        )
+        return {positions[i] for i in compaction.essential(visible, tasks, self.lasting())}
 
     def _fixed(self, messages: Sequence[Message], keep: set[int]) -> int:
         return estimate(self.prompt.system) + estimate_messages(messages[i] for i in keep)

@@ -40,10 +40,13 @@ class RunStarted(Event, frozen=True, tag="run_started"):
     key: str = ""  # the sender's idempotency key
     rules: str = ""  # from memory, for the system prompt
     recalled: str = ""  # from memory, to go with the request
+    keeps_unfinished: bool = False  # the previous run gave no answer, and stays in the history
 
 
 class RunResumed(Event, frozen=True, tag="run_resumed"):
     settings: dict[str, Any] = {}
+    key: str = ""  # the sender's idempotency key
+    request: str = ""  # a digest of what was sent with that key
 
 
 class RunEnded(Event, frozen=True, tag="run_ended"):
@@ -51,6 +54,7 @@ class RunEnded(Event, frozen=True, tag="run_ended"):
     text: str = ""
     turn: list[Message] | None = None  # what joins the history, if not the input and the text
     keep: int | None = None  # how many earlier turns of the history stay, if not all
+    partial: str = ""  # what the model had streamed when the run was cancelled
 
 
 class ScopeOpened(Event, frozen=True, tag="scope_opened"):
@@ -123,12 +127,18 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
     effect: str = ""  # for a call that is unsafe to repeat, a digest of what it does
     reads_only: bool = False
 
+    @property
+    def attempt(self) -> str:
+        """Names this start. A call that is run again keeps its idempotency key."""
+        return f"{self.idempotency_key}/{self.seq}"
+
 
 class ToolFinished(Event, frozen=True, tag="tool_finished"):
     response: ToolResponse
     artifact: str = ""  # where the whole result is, if this one was cut
     unknown: bool = False  # it may or may not have taken effect
     polling: bool = False
+    settles: str = ""  # the `effect` of an earlier call whose outcome this result makes known
 
 
 class HumanAsked(Event, frozen=True, tag="human_asked"):
@@ -142,6 +152,7 @@ class HumanAsked(Event, frozen=True, tag="human_asked"):
 class HumanAnswered(Event, frozen=True, tag="human_answered"):
     approved: bool
     text: str = ""
+    result: ToolResponse | None = None  # a person says that the call happened, with this result
 
     def __bool__(self) -> bool:
         return self.approved
@@ -168,12 +179,15 @@ class Forked(Event, frozen=True, tag="forked"):
     """Everything before this event was copied from another session."""
 
     parent: str
+    partial: str = ""  # what the model had streamed in that session when it was forked
 
 
 class Rewound(Event, frozen=True, tag="rewound"):
     """The events after number `to`, up to this one, stay in the log and leave the state."""
 
     to: int
+    lasting: list[str] = []  # the `effect` of each rewound call that could not be undone
+    undone: list[str] = []  # and of each one that was undone completely
 
 
 AnyEvent = (

@@ -1,6 +1,7 @@
 """What every agent has: a model, tools, limits, a history and sessions."""
 
 import inspect
+import os
 import uuid
 import warnings
 import weakref
@@ -98,6 +99,7 @@ class AgentBase:
         )
         self._observers: list[Observer] = []  # of every session
         self._own_session: Session | None = None
+        self._process = 0  # the process that opened it
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -207,7 +209,7 @@ class AgentBase:
         # A blocking `run` gets the options as arguments. It reads skills and calls models itself.
         passed_on = {} if blocking else options
         sources: list[Source] = [MemorySource(self._memory)] if self._memory else []
-        if not blocking and (options.get("skill") or self.skills.list_skills()):
+        if not blocking and (options.get("skill") or self.skills.sources):
             render, by_keyword = self._resolve_skill_context, not self._routes_keywords
             sources.insert(0, SkillSource(self.skills, self.name, render, by_keyword))
         return AgentSpec(
@@ -215,7 +217,7 @@ class AgentBase:
             solve=adapter.BlockingRun(self, options) if blocking else self.solve,
             model=llm._for_agent(),
             instructions=self._system_text(),
-            tools=self.tool_registry or (),
+            tools=lambda: self.tool_registry or (),
             sources=sources,
             policy=self._policy(nested),
             output=output if isinstance(output, OutputType | None) else OutputType(output),
@@ -237,9 +239,11 @@ class AgentBase:
         if scope := enclosing_scope():
             return steps.take_step(scope, self._nested_turn(scope, task, options))
         adapter.warn_if_stray(self.llm)
-        session = self._own_session = self._own_session or self.session()
+        if self._own_session is None or self._process != os.getpid():  # each fork has its own
+            self._own_session, self._process = self.session(), os.getpid()
+        session = self._own_session
         # If the last run still waits, its caller got `RunWaiting` and has chosen to go on.
-        start = Start(task, options, history=self._turns(), replaces="waiting")
+        start = Start(task, options, history=self._turns(), previous="waiting")
         try:
             result, outcome, _ = advanced = block_on(session._runner.advance(start))
         except SessionBusy:
@@ -274,10 +278,13 @@ class AgentBase:
         if session is not self._own_session:  # named sessions never see each other's words
             return
         if advanced is None:
-            self._history[:] = session._runner.state().turns
+            self._history[:] = session._runner.state().turns.messages
         elif (execution := advanced.execution) and execution.journal.state.run.finished:
-            self._history[:] = execution.journal.state.turns
-            adapter.save_histories(execution)
+            self._history[:] = execution.journal.state.turns.messages
+            for saved, edited in (
+                advanced.outcome.other_histories.values() if advanced.outcome else ()
+            ):
+                saved[:] = edited
 
 
 # For the command, the server and workers.

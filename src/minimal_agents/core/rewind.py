@@ -6,10 +6,13 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
 from ..contracts.store import Store
 from ..log import views
+from ..runtime.branches import log_rewind
 from ..runtime.runner import Runner
 from ..tools.builtin.files import snapshots
 from ..tools.builtin.files.snapshots import Restoration
 from ..tools.schema import brief
+
+_ONLY_CHANGE_FILES = ("write_file", "edit_file")
 
 
 class RewindReport(Struct, frozen=True):
@@ -26,12 +29,27 @@ def rewind(runner: Runner, to: int | None, dry_run: bool) -> RewindReport:
     to = _target(events, to, runner.session)
     if dry_run:
         return _undo(events, to, dry_run)
-    with runner.rewinding(to):
-        if runner.state().seq != last:
+    with runner.writing() as journal:
+        if journal.state.seq != last:
             raise ConfigError(
                 f"Session {runner.session!r} has just moved on. Look, and rewind again."
             )
-        return _undo(events, to, dry_run)
+        report = _undo(events, to, dry_run)
+        log_rewind(journal, _event_for(events, report))
+        return report
+
+
+def _event_for(events: list[ev.Event], report: RewindReport) -> ev.Rewound:
+    """Say which effects were undone, so that no other one is repeated without a person's word."""
+    event, restored = ev.Rewound(report.to), not report.kept
+    tools = {e.step: e.tool for e in events if isinstance(e, ev.ToolProposed)}
+    for start in events:
+        if isinstance(start, ev.ToolStarted) and start.effect and start.seq > report.to:
+            if snapshots.changes_of(start.idempotency_key) is None:
+                event.lasting.append(start.effect)
+            elif restored and tools[start.step] in _ONLY_CHANGE_FILES:
+                event.undone.append(start.effect)
+    return event
 
 
 def delete(store: Store, session: str) -> None:

@@ -11,8 +11,12 @@ from ..contracts.model import Delta
 from ..contracts.result import Result
 from ..contracts.store import Store
 from ..log.journal import Watcher
-from ..runtime.runner import Advanced, Command, Resume, Runner, Start
+from ..log.variables import COMPACT
+from ..runtime.branches import fork
+from ..runtime.replay import replay
+from ..runtime.runner import Advanced, Answer, Command, Resume, Runner, Start
 from ..runtime.scope import AgentSpec
+from ..tools.results import to_response
 
 if TYPE_CHECKING:  # it is imported on first use, because it loads the file tools
     from .rewind import RewindReport
@@ -23,7 +27,6 @@ Observer = Callable[[str, ev.Event | Delta], None]  # a watcher that also gets t
 class Agent(Protocol):
     """What a session needs of its agent."""
 
-    name: str
     _observers: list[Observer]
 
     def session(self, id: str | None = None) -> "Session": ...
@@ -50,7 +53,7 @@ class Session:
 
         The options are `skill`, `skill_args`, `output_type`, `images`, and those of the model.
         """
-        return await self._advance(Start(text, options, replaces="interrupted"))
+        return await self._advance(Start(text, options, previous="interrupted"))
 
     async def stream(self, text: str, **options: Any) -> AsyncIterator[ev.Event | Delta]:
         """Like `send`, yielding events and the model's deltas. The last event is `run_ended`."""
@@ -71,13 +74,25 @@ class Session:
         """Go on with a run that crashed, failed or was cancelled. This is never consent."""
         return await self._advance(Resume())
 
-    async def approve(self, step: str | None = None, *, answer: str = "") -> Result:
-        """Say yes to the pending question at `step`, or to the first one, and go on."""
-        return await self._advance(Resume(ev.HumanAnswered(True, answer, step=step or "")))
+    async def approve(
+        self, step: str | None = None, *, answer: str = "", seq: int | None = None
+    ) -> Result:
+        """Say yes to a pending question, and go on.
 
-    async def deny(self, reason: str = "", *, step: str | None = None) -> Result:
-        """Say no to the pending question, and go on. The model is given the reason."""
-        return await self._advance(Resume(ev.HumanAnswered(False, reason, step=step or "")))
+        Name the question by its `seq`, so that an answer that comes late or twice is refused. With
+        only a `step` it answers whatever waits there now, and with neither, the first question.
+        """
+        return await self._advance(Resume(Answer(True, answer, seq, step)))
+
+    async def deny(
+        self, reason: str = "", *, step: str | None = None, seq: int | None = None
+    ) -> Result:
+        """Say no to a pending question, named as for `approve`. The model is given the reason."""
+        return await self._advance(Resume(Answer(False, reason, seq, step)))
+
+    async def resolve(self, result: Any, *, seq: int | None = None) -> Result:
+        """Answer a question about an unknown outcome: the call happened, and returned `result`."""
+        return await self._advance(Resume(Answer(False, seq=seq, result=to_response(result))))
 
     def cancel(self) -> None:
         """Stop the run, or withdraw its questions, from any thread. The session can continue."""
@@ -86,7 +101,7 @@ class Session:
     def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
         """Copy the events up to number `at` into a new session. No unused approval is copied."""
         branch = self._agent.session(id)
-        self._runner.fork(at, branch.id)
+        fork(self._runner, at, branch.id)
         return branch
 
     def rewind(self, to: int | None = None, *, dry_run: bool = False) -> "RewindReport":
@@ -100,7 +115,7 @@ class Session:
 
     async def replay(self) -> None:
         """Run the agent over the log with no model and no effect. Raises `LogMismatch`."""
-        await self._runner.replay()
+        await replay(self._runner)
 
     def events(self, after: int = 0) -> list[ev.Event]:
         """Return the stored events whose number is greater than `after`."""
@@ -122,7 +137,9 @@ class Session:
 
     def compact(self) -> None:
         """Have the conversation summarised before the next request, whatever its size."""
-        self._runner.compact()
+        with self._runner.writing() as journal:
+            self._runner.require(journal.state)
+            journal.add(ev.Noted(COMPACT, True))
 
     def delete(self) -> None:
         """Remove the log, its artifacts and its snapshots for good."""
@@ -142,8 +159,7 @@ def runner_of(session: Session) -> Runner:
     return session._runner
 
 
-def belongs(session: Session, settings: Mapping[str, Any]) -> bool:
-    """Whether a session is new, or was run by this agent with the same workspace and folder."""
-    started = session._runner.state().run.started
+def belongs(started: ev.RunStarted, agent: str, settings: Mapping[str, Any]) -> bool:
+    """Whether a session is new, or its latest run was this agent's, in the same places."""
     same = all(started.settings.get(key) == settings.get(key) for key in ("workspace", "folder"))
-    return not started.seq or (same and started.agent == session._agent.name)
+    return not started.seq or (same and started.agent == agent)

@@ -15,6 +15,7 @@ from ..contracts.errors import AgentError, LogMismatch, StoreError
 from ..contracts.model import Delta
 from ..contracts.store import Store
 from ..stores.codec import as_stored
+from ..stores.nonblocking import off_loop
 from ..threads import in_thread
 from .state import State, Step
 
@@ -51,37 +52,75 @@ class Journal:
         self._fault: AgentError | None = None  # why it halted
         self._visited: set[str] = set()
         self._watchers = watchers
+        self.committed = state.seq  # the last event that is in the store
         self._unwritten: list[ev.Event] = []
+        self._artifacts: dict[str, str] = {}
+        self._committing = asyncio.Lock()
 
     def add(self, event: E) -> E:
         """Apply an event to the state now, and write it at the next commit."""
         if not self.open:
             raise Halted
-        stamped = replace(event, seq=self.state.seq + 1, time=round(time.time(), 4))
-        return self.copy(as_stored(stamped))
+        event = as_stored(replace(event, seq=self.state.seq + 1, time=round(time.time(), 4)))
+        self.state.apply(event)
+        self._unwritten.append(event)
+        return event
 
     def annotate(self, event: ev.Event) -> None:
         """Like `add`, for an event that opens no step. A replay ignores it."""
         self.add(event)
 
-    def copy(self, event: E) -> E:
-        """Like `add`, for an event that is already in its stored form."""
-        self.state.apply(event)
-        self._unwritten.append(event)
-        return event
+    def copy(self, events: Sequence[ev.Event]) -> None:
+        """Begin an empty log with the events of another."""
+        self.state.fold(events, self.session)
+        self._unwritten += events
+
+    def add_artifact(self, name: str, text: str) -> None:
+        """Store a text with the next commit, before the event that names it."""
+        self._artifacts[name] = text
 
     async def commit(self) -> None:
-        """Write the added events, so that they survive the death of this process."""
-        self.flush()
+        """Write the added events, so that they survive the death of this process.
+
+        Any wait for the store happens on a thread. A cancel takes effect only after the write.
+        """
+        async with self._committing:
+            events, artifacts = self._take_unwritten()
+            try:
+                if events:
+                    await off_loop(self._write, events, artifacts)
+            finally:
+                self._after_write(events)
 
     def flush(self) -> None:
         """Like `commit`, for code that may block."""
+        events, artifacts = self._take_unwritten()
+        if events:
+            self._write(events, artifacts)
+        self._after_write(events)
+
+    @property
+    def is_committing(self) -> bool:
+        return self._committing.locked()
+
+    def _take_unwritten(self) -> tuple[list[ev.Event], dict[str, str]]:
         if not self.open:
             raise Halted
-        events, self._unwritten = self._unwritten, []
-        if events:
-            with self.storing():
-                self.store.append(self.session, events)
+        taken, self._unwritten, self._artifacts = (self._unwritten, self._artifacts), [], {}
+        return taken
+
+    def _write(self, events: list[ev.Event], artifacts: dict[str, str]) -> None:
+        try:
+            for name, text in artifacts.items():
+                self.store.put_artifact(self.session, name, text)
+            self.store.append(self.session, events)
+            self.committed = events[-1].seq
+        except StoreError as error:
+            self.open, self._fault = False, self._fault or error
+
+    def _after_write(self, events: list[ev.Event]) -> None:
+        if not self.open:
+            raise Halted
         for event in events if self._watchers else ():
             self.notify(event)
 

@@ -1,5 +1,6 @@
 """A session's state, which is made by folding its log one event at a time."""
 
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,14 +9,17 @@ from typing import Any
 from ..contracts import events as ev
 from ..contracts.errors import StoreError
 from ..contracts.events import lineage, parent_of
-from ..contracts.messages import Message, ToolCall, Usage
+from ..contracts.messages import Message, Usage
 from ..contracts.result import Result
 from ..contracts.tools import ToolSpec
 from .loop_detection import Repeats
-from .transcript import INTERRUPTED, Transcript
+from .rewinds import outlasting
+from .transcript import INTERRUPTED, Transcript, Turns
 from .variables import SKILL, THINKING, Variables
 
 StepEnd = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
+
+_MOST_PARTIAL_TEXT = 8000  # characters of an unfinished run's text that stay in the history
 
 
 @dataclass(slots=True)
@@ -43,7 +47,6 @@ class ScopeUsage:
     tool_calls: int = 0
     tokens: Usage = field(default_factory=Usage)
     repeats: Repeats = field(default_factory=Repeats)
-    requested: Sequence[ToolCall] = ()  # the calls in the model's latest reply
 
 
 class RunState:
@@ -55,13 +58,15 @@ class RunState:
         self.steps: dict[str, Step] = {}
         self.usage: dict[str, ScopeUsage] = defaultdict(ScopeUsage)
         self.transcripts: dict[tuple[str, bool], Transcript] = defaultdict(Transcript)
-        self.histories: dict[str, list[Message]] = {}  # by the scope of each agent
+        self.histories: dict[str, Turns] = {}  # by the scope of each agent
         self.noted: dict[str, Any] = {}  # what its `noted` events say, so none is logged twice
         self.skill = self.thinking = ""  # the skill that it last activated, and its thought
         self.summaries: Counter[str] = Counter()  # by the step that needed them
         self.input_appended = not started.seq  # whether its input is in the conversation
+        self.partial = ""  # what the model had streamed when it was stopped
+        self.rewound = False  # it was rewound to its middle, and goes on only if it is resumed
         self.overflowed = False  # whether a server has found one of its requests too long
-        self.idle = started.time  # the moment it began, plus the length of every pause
+        self.idle = started.time  # its start time, moved later by each pause; see `clock`
 
     @property
     def finished(self) -> bool:
@@ -72,6 +77,11 @@ class RunState:
     def pending(self) -> list[ev.HumanAsked]:
         """The questions that wait for a person."""
         return [s.question for s in self.steps.values() if s.question and s.answer is None]
+
+    def is_agents_own(self, key: str) -> bool:
+        """Whether a step is the agent's own, and not inside a tool call or a summary."""
+        outer = (self.steps.get(scope) for scope in lineage(key)[1:])
+        return all(step is None or isinstance(step.opened, ev.ScopeOpened) for step in outer)
 
     def has_scope(self, name: str) -> bool:
         opened = (step.opened for step in self.steps.values())
@@ -104,19 +114,23 @@ class State:
         self.seq = 0
         self.time = 0.0
         self.run = RunState(ev.RunStarted("", "", step="0"))
-        self.turns: list[Message] = []  # each run's input and answer, which is `agent.history`
+        self.turns = Turns()
         self.conversation = Transcript()
-        self._replaced_conversation = Transcript()
+        self.replaced_conversation = Transcript()
         self.menus: list[tuple[ToolSpec, ...]] = [()]
         self.variables = Variables()
         self.notes: dict[str, Any] = {}  # what tools have noted
-        self.unknown_effects: set[str] = set()  # unsafe calls that may or may not have happened
-        self.keys: dict[str, ev.RunStarted] = {}  # by their senders' idempotency keys
+        # Unsafe calls that may have happened without the model knowing: the `attempt` of each one's
+        # start, by its `effect`. An equal call asks a person first.
+        self.unknown_effects: dict[str, str] = {}
+        # By a sender's idempotency key: the seq of the run that it went to, and a digest of it.
+        self.keys: dict[str, tuple[int, str]] = {}
+        self.checkpointed = 0  # the seq of the latest checkpoint
 
     @property
     def is_open(self) -> bool:
         """Whether the latest run has not ended. It is being advanced, or was interrupted."""
-        return bool(self.seq) and self.run.ended is None
+        return bool(self.run.started.seq) and self.run.ended is None and not self.run.rewound
 
     def transcript(self, scope: str, replaced: bool = False) -> Transcript:
         """Return a scope's transcript. That of a run's outermost scope is the conversation.
@@ -125,7 +139,7 @@ class State:
         """
         if "." in scope:
             return self.run.transcripts[scope, replaced]
-        return self._replaced_conversation if replaced else self.conversation
+        return self.replaced_conversation if replaced else self.conversation
 
     def transcript_of(self, asked: ev.ModelAsked) -> Transcript:
         return self.transcript(parent_of(asked.step), asked.keep is not None)
@@ -133,7 +147,7 @@ class State:
     def history(self, scope: str) -> list[Message]:
         """Return the earlier turns of the agent that works in a scope."""
         histories = self.run.histories
-        return next(histories[key] for key in lineage(scope) if key in histories)
+        return next(histories[key] for key in lineage(scope) if key in histories).messages
 
     def result(self, session: str) -> Result | None:
         """Return how the latest run ended, or None if it has not, as after a crash."""
@@ -151,16 +165,32 @@ class State:
         )
 
     def fold(self, events: Sequence[ev.Event], session: str) -> "State":
-        """Apply events that were read from a store."""
-        for event in ev.without_rewound(events):
+        """Apply events that were read from a store. If one is a rewind, give the whole log."""
+        last_rewind = next((e for e in reversed(events) if isinstance(e, ev.Rewound)), None)
+        for event in ev.without_rewound(events) if last_rewind else events:
             try:
                 self.apply(event)
+                if event is last_rewind:
+                    self._outlast([earlier for earlier in events if earlier.seq <= event.seq])
             except (AssertionError, LookupError) as error:
                 raise StoreError(
                     f"The log of session {session!r} is damaged: event {event.seq} does not follow "
                     "from those before it. Restore the store from a backup, or start a new session."
                 ) from error
         return self
+
+    def _outlast(self, events: Sequence[ev.Event]) -> None:
+        facts, started = outlasting(events), self.run.started
+        self.unknown_effects = facts.unknown_effects | self.unknown_effects
+        for event, run in facts.keyed:
+            self._keep_key(event, run)
+        self.run.usage[started.step].tokens = facts.spent[started.seq]
+
+    def _keep_key(self, event: ev.RunStarted | ev.RunResumed, run: int) -> None:
+        if isinstance(event, ev.RunStarted):
+            self.keys[f"start {event.key}"] = run, digest(event.input)
+        else:
+            self.keys[f"resume {event.key}"] = run, event.request
 
     def apply(self, event: ev.Event) -> None:
         match event:
@@ -176,6 +206,10 @@ class State:
             case ev.HumanAnswered():
                 self._step(event).answer = event
             case ev.Forked() | ev.Rewound():
+                if isinstance(event, ev.Forked):
+                    self.run.partial = event.partial or self.run.partial
+                else:
+                    self.run.rewound = True
                 self.run.idle += event.time - self.time
                 newest = max((step.opened.seq for step in self.run.steps.values()), default=0)
                 for step in self.run.steps.values():
@@ -185,7 +219,7 @@ class State:
                 self._step(event)
                 self.run.usage[event.step].opened_at = self.run.clock(event.time)
                 if event.history is not None:
-                    self.run.histories[event.step] = event.history
+                    self.run.histories[event.step] = Turns(event.history)
                 if event.inherits:
                     self.transcript(event.step).messages += self.history(event.step)
             case ev.Recorded() | ev.LimitReached():
@@ -224,16 +258,14 @@ class State:
         run, conversation = self.run, self.conversation
         match event:
             case ev.RunStarted():
-                self._close_unfinished()
+                self._close_unfinished(event.keeps_unfinished)
                 self.run = RunState(event)
-                if event.key:
-                    self.keys[event.key] = event
                 if event.history is not None:
-                    self.turns = list(event.history)
+                    self.turns = Turns(event.history)
                     self.conversation = Transcript(list(event.history))
                 self.run.histories[event.step] = self.turns
             case ev.RunResumed():
-                run.ended = None
+                run.ended, run.rewound, run.partial = None, False, ""
                 run.idle += event.time - self.time
             case ev.RunEnded(status="done" | "limit"):
                 run.ended = event
@@ -244,26 +276,40 @@ class State:
                     conversation.messages.append(answer)
                 usual = [Message("user", run.started.input), answer]
                 turn = usual if event.turn is None else event.turn
-                self.turns = self.turns[: event.keep] + turn
+                self.turns = self.turns.plus(turn, event.keep)
             case ev.RunEnded(status="cancelled"):
-                run.ended = event
+                run.ended, run.partial = event, event.partial or run.partial
                 run.withdraw_questions(event.step)
             case ev.RunEnded(status="failed"):
                 run.ended = event
-                for one in (conversation, self._replaced_conversation, *run.transcripts.values()):
+                for one in (conversation, self.replaced_conversation, *run.transcripts.values()):
                     one.overflowed = None  # the server's window may be raised before a resume
             case ev.RunEnded():
                 run.ended = event
+        if not isinstance(event, ev.RunEnded) and event.key:
+            self._keep_key(event, self.run.started.seq)
 
-    def _close_unfinished(self) -> None:
-        """Add a turn that has no answer to the history if it had effects, so none is repeated."""
+    def _close_unfinished(self, keep: bool) -> None:
+        """Add a turn that has no answer to the history, if `keep` or if it had effects."""
         run, unknown_to_the_model = self.run, not self.run.input_appended
         self._append_input()
-        if not run.finished and (effects := run.describe_effects(run.started.step)):
-            notice = Message("assistant", f"[This turn was cut short. {effects}]")
-            self.turns = [*self.turns, Message("user", run.started.input), notice]
-            if unknown_to_the_model:
-                self.conversation.messages.append(notice)
+        effects = "" if run.finished else run.describe_effects(run.started.step)
+        if not (keep or effects):
+            return
+
+        def notice(*texts: str) -> Message:
+            said = "\n\n".join(filter(None, texts))[-_MOST_PARTIAL_TEXT:] if keep else ""
+            mark = f"This turn was cut short. {effects}".strip()
+            return Message("assistant", f"{said}\n\n[{mark}]".strip())
+
+        ends = (step.ended for key, step in run.steps.items() if run.is_agents_own(key))
+        replies = [end.response.content for end in ends if isinstance(end, ev.ModelAnswered)]
+        whole = notice(*replies, run.partial)
+        self.turns = self.turns.plus([Message("user", run.started.input), whole])
+        if unknown_to_the_model:
+            self.conversation.messages.append(whole)
+        elif keep and run.partial:
+            self.conversation.messages.append(notice(run.partial))
 
     def _append_input(self) -> None:
         """Add the input to the conversation, for a run that did all its work in other scopes."""
@@ -287,7 +333,6 @@ class State:
             case ev.ModelAnswered(response=response):
                 step.ended = event
                 transcript.add_reply(response, step.menu)
-                run.usage[scope].requested = response.tool_calls
                 for key in lineage(scope):
                     run.usage[key].tokens += response.usage
             case ev.ModelFailed():
@@ -312,13 +357,14 @@ class State:
             case ev.ToolStarted():
                 step.started, step.question, step.answer = event, None, None  # uses the approval
                 if event.effect:
-                    self.unknown_effects.add(event.effect)
+                    self.unknown_effects[event.effect] = event.attempt
                 if call.slot is not None:
                     self.transcript(scope).set_result(call.slot, INTERRUPTED)
             case ev.ToolFinished():
                 step.ended, step.question, step.answer = event, None, None
-                if step.started and not event.unknown:
-                    self.unknown_effects.discard(step.started.effect)
+                if not event.unknown:
+                    effect = step.started.effect if step.started else event.settles
+                    self.unknown_effects.pop(effect, None)
                 if f"{event.step}.1" in self.run.steps:
                     self.run.withdraw_questions(event.step)
                 if call.slot is not None:
@@ -326,3 +372,8 @@ class State:
                 if call.by == "model" and not event.polling:
                     wrote = bool(step.started and not step.started.reads_only and event.response.ok)
                     self.run.usage[scope].repeats.count(call, event.response, wrote)
+
+
+def digest(text: str) -> str:
+    """Return a short value that is equal only for equal texts."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]

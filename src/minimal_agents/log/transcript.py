@@ -1,8 +1,10 @@
 """The messages of one scope. Every tool call has exactly one result, wherever the run stops."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from ..contracts.events import Compacted, ModelAsked, RunStarted
@@ -23,6 +25,32 @@ INTERRUPTED = ToolResponse.error(
 )
 
 
+class Turns:
+    """Each run's input and answer, which is `agent.history`. A value never changes.
+
+    Most runs do not read their history. So turns from a checkpoint are decoded only on first use.
+    """
+
+    def __init__(self, messages: Sequence[Message] = (), encoded: bytes = b"") -> None:
+        self._parts = encoded, list(messages)  # earlier turns as JSON Lines, and later ones
+
+    @property
+    def messages(self) -> list[Message]:
+        encoded, later = self._parts
+        if encoded:
+            self._parts = b"", msgspec.json.Decoder(Message).decode_lines(encoded) + later
+        return self._parts[1]
+
+    def plus(self, turn: list[Message], keep: int | None = None) -> "Turns":
+        """Return these turns, or the first `keep` messages of them, with one more."""
+        encoded, later = self._parts if keep is None else (b"", self.messages[:keep])
+        return Turns(later + turn, encoded)
+
+    def encode(self) -> bytes:
+        encoded, later = self._parts
+        return encoded + msgspec.json.Encoder().encode_lines(later)
+
+
 class SentRequest(NamedTuple):
     """Enough to rebuild an earlier request from its transcript, and the size that it had."""
 
@@ -41,6 +69,7 @@ class Transcript:
     system: str = ""
     first_result: int = 0  # where the results of the latest reply begin
     compaction: Compacted | None = None
+    omitted: int = 0  # summarised messages before this one may be placeholders, from a checkpoint
     measured: SentRequest | None = None  # the latest request whose size the server reported
     overflowed: SentRequest | None = None  # a later one that the server found too long
     # The values of those two at the latest compaction.

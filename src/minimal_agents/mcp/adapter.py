@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
-from ..threads import block_on, call_either
+from ..threads import block_on, call_for
 from ..tools.base import Tool, ToolParameter, parameters_of
 from ..tools.direct import run_directly
 from ..tools.registry import ToolRegistry
@@ -60,7 +60,7 @@ class MCPToolAdapter(Tool):
         return run_directly(self, parameters)
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
-        return await call_either(self.client.call_tool, self.spec.name, values)
+        return await call_for(self, self.client.call_tool, self.spec.name, values)
 
 
 def register_mcp_tools(

@@ -52,6 +52,7 @@ async def infer(scope: Scope, key: str, prompt: Prompt, past_limit: bool = False
             _compare(scope, step, prompt)
         match step.ended:
             case ev.ModelAnswered(response=response):
+                scope.requested = response.tool_calls
                 return response
             case ev.ModelFailed() as end if journal.replaying or _was_caught(scope.state.run, end):
                 raise ModelError(end.message, end.fault)
@@ -102,6 +103,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
     answered = journal.add(ev.ModelAnswered(reply, step=key))
     _log_version(scope, asked, reply.model)
     await journal.commit()
+    scope.requested = answered.response.tool_calls
     return answered.response
 
 
@@ -135,7 +137,9 @@ async def window_for_results(scope: Scope, key: str) -> int | None:
 
 async def _window_tokens(scope: Scope, prompt: Prompt) -> int | None:
     given = scope.spec.window or await prompt.model.window()
-    learned = scope.state.variables.windows.get(window_key(prompt.model.name, scope.spec.window))
+    if not (windows := scope.state.variables.windows):
+        return given or None
+    learned = windows.get(window_key(prompt.model.name, scope.spec.window))
     return min(filter(None, (given, learned)), default=None)
 
 

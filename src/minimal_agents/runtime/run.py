@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..context.builder import Prompt
@@ -14,6 +14,7 @@ from ..contracts.messages import Message, ToolCall
 from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
 from ..log.variables import SKILL, THINKING, skill_key
+from ..stores.nonblocking import off_loop
 from ..threads import call_either
 from ..tools.base import Tool
 from ..tools.function import as_tool
@@ -22,7 +23,7 @@ from ..tools.schema import OutputType
 from .budget import Limit
 from .loop import LoopOptions, first_of, loop, together
 from .model_call import call_model, infer
-from .scope import AgentSpec, Scope, current_scope
+from .scope import AgentSpec, OtherHistories, Scope, current_scope
 from .tool_call import ToolCallStep, call_tool, wait_for_human
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class Outcome:
     value: Any = None  # what the agent returned
     error: BaseException | None = None
     history: list[Message] | None = None  # set if the agent's code edited its history
+    other_histories: OtherHistories = field(default_factory=dict)
 
 
 async def run_agent(scope: Scope) -> Outcome:
@@ -66,6 +68,7 @@ async def run_agent(scope: Scope) -> Outcome:
         current_scope.reset(outside)
     if scope.history is not None and scope.history != scope.state.history(scope.key):
         outcome.history = list(map(Message.of, scope.history))
+    outcome.other_histories = scope.other_histories
     return outcome
 
 
@@ -75,8 +78,11 @@ async def run_sub_agent(
     """Like `run_agent`, in a new scope under the policies and budgets of `parent`."""
     if len(parent.agents) >= _MAX_DEPTH:
         raise ConfigError(f"Agents nest more than {_MAX_DEPTH} deep. Does {spec.name} call itself?")
-    given, key = spec.input_for(task), parent.open(spec.name, True, history)
-    return await run_agent(Scope(parent.execution, key, spec, given, parent))
+    given = await off_loop(spec.input_for, task)  # memory is read from a store
+    key = parent.open(spec.name, True, history)
+    outcome = await run_agent(Scope(parent.execution, key, spec, given, parent))
+    parent.agents[-1].other_histories |= outcome.other_histories
+    return outcome
 
 
 class Run:

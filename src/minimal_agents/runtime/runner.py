@@ -6,8 +6,10 @@ A command is logged first. The run is then advanced from the log, by this proces
 import asyncio
 import contextlib
 import dataclasses
+import os
 import threading
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -17,14 +19,17 @@ from msgspec.structs import replace
 from ..context.attachments import read_images
 from ..context.builder import RequestBuilder, shared_prefix
 from ..contracts import events as ev
-from ..contracts.errors import AgentError, ConfigError, SessionBusy
+from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.messages import Message
 from ..contracts.result import Result
 from ..contracts.store import Store
 from ..contracts.text import clean
-from ..log.journal import Halted, Journal, ReplayJournal, Suspended, Watcher
-from ..log.state import State
-from ..log.variables import COMPACT
+from ..contracts.tools import ToolResponse
+from ..log import checkpoint
+from ..log.journal import Halted, Journal, Suspended, Watcher
+from ..log.state import State, digest
+from ..stores.errors import held_elsewhere
+from ..stores.nonblocking import off_loop
 from ..tools.schema import OutputType
 from .run import Outcome, run_agent
 from .scope import AgentSpec, Execution, Scope
@@ -42,16 +47,29 @@ class Start:
     options: Mapping[str, Any] = field(default_factory=dict)
     key: str = ""  # an idempotency key: a second command that has it starts nothing
     history: list[Message] | None = None  # replaces the conversation so far
-    # What the new run may take the place of. A run that is logged, and that no process has begun
-    # yet, looks like an interrupted one. So whoever uses `submit` replaces nothing.
-    replaces: Literal["nothing", "interrupted", "waiting"] = "nothing"
+    # What the previous run may be, if it has not ended or waits for a person. "waiting" cancels
+    # its questions, and allows "interrupted" too. A submitted run that no worker has begun yet
+    # looks like an interrupted one, so a server allows only "ended".
+    previous: Literal["ended", "interrupted", "waiting"] = "ended"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A person's answer to the question at `seq` or `step`. With neither, to the first one."""
+
+    approved: bool
+    text: str = ""
+    seq: int | None = None
+    step: str | None = None
+    result: ToolResponse | None = None  # "it happened, and this is the result"
 
 
 @dataclass(frozen=True)
 class Resume:
     """The command that goes on with the latest run, with a person's answer or without one."""
 
-    answer: ev.HumanAnswered | None = None  # with no step, it answers the first question
+    answer: Answer | None = None
+    key: str = ""  # an idempotency key: a second command that has it changes nothing
 
 
 Command = Start | Resume
@@ -82,40 +100,54 @@ class Runner:
         self.settings: dict[str, Any] = {}  # what the command needs to build this agent again
         self.watchers: list[Watcher] = []
         self.new_execution: Callable[[Journal, RequestBuilder], Execution] = Execution
+        self._reset()
+        _runners.add(self)
+        # The options and output type of the run that was started here, as objects and not as JSON.
+        self._given: tuple[ev.RunStarted, Mapping[str, Any], OutputType | None] | None = None
+
+    def _reset(self) -> None:
         self._state, self._builder = State(), RequestBuilder()
-        self._lock = threading.RLock()
-        self._journal: Journal | None = None  # while this runner holds the lease
-        self._execution: Execution | None = None  # while the agent's code runs
+        self._lock = threading.RLock()  # never held while the store is used
+        # What this runner is taking, or has taken, the lease for.
+        self._claim: Literal["", "write", "advance", "cancelled advance"] = ""
+        self._journal: Journal | None = None  # while it holds the lease
+        self._execution: Execution | None = None  # while it advances the run
         self._task: asyncio.Task[Outcome] | None = None
-        self._given: tuple[ev.RunStarted, Mapping[str, Any]] | None = None  # options as objects
 
     # Start, answer, advance and cancel
 
     async def advance(self, command: Command | None = None) -> Advanced:
         """Log the command, if there is one. Then run the agent until the run ends or must wait."""
-        if command is None and (result := self.result()):
-            return Advanced(result)  # without the lease, which a person's answer may need
-        opening = self._opening(command) if isinstance(command, Start) else None
-        async with self._lease() as journal:
+        if command is None and not (state := await self.refresh()).is_open:
+            return Advanced(self.result(state))  # without the lease, which an answer may need
+        opening, seen = await self._prepare(command)
+        async with self._lease("advance") as journal:
             state = journal.state
-            self._execution = execution = self.new_execution(journal, self._builder)
+            with self._lock:
+                self._execution = execution = self.new_execution(journal, self._builder)
+                execution.cancelled = self._claim == "cancelled advance"
             if command:
-                self._log(journal, command, opening)
+                await self._log(journal, command, opening, seen)
             elif state.is_open and time.time() - state.time > _PAUSE_SECONDS:
-                self._log(journal, Resume())
+                await self._log(journal, Resume())
             if not state.is_open:
-                return Advanced(self.result())
+                return Advanced(self.result(state))
             if isinstance(command, Start):
-                self._given = state.run.started, command.options
+                assert opening
+                self._given = state.run.started, command.options, opening[1].output
             return await self._execute(execution, opening[1] if opening else None)
 
     async def submit(self, command: Command) -> ev.RunStarted:
         """Only log the command, and return the start of its run. `advance` does the work."""
-        if isinstance(command, Start) and (earlier := _started_by(command, self.state())):
-            return earlier
-        opening = self._opening(command) if isinstance(command, Start) else None
-        async with self._lease() as journal:
-            return self._log(journal, command, opening)
+        if not (seq := command.key and _run_of_repeat(command, await self.refresh())):
+            opening, seen = await self._prepare(command)
+            async with self._lease("write") as journal:
+                seq = await self._log(journal, command, opening, seen)
+        started: ev.Event = self._state.run.started
+        if started.seq != seq:  # a repeated command, whose run is no longer the latest
+            started = (await off_loop(self.store.read, self.session, seq - 1))[0]
+        assert isinstance(started, ev.RunStarted)
+        return started
 
     async def advance_as_worker(self, grace: float = 10) -> Result | None:
         """Like `advance`, but cancelling this task leaves the run open for another process.
@@ -137,36 +169,52 @@ class Runner:
 
     def cancel(self) -> None:
         """Stop the run, or withdraw its questions. Any thread may call this."""
-        with self._lock:
-            if not self.interrupt() and not self._journal:
-                with self.writing() as journal:
-                    if journal.state.run.started.seq and not journal.state.run.finished:
-                        _log_end(journal, _CANCELLED)
+        if not self.interrupt():
+            with self.writing() as journal:
+                _log_cancel(journal)
+
+    async def submit_cancel(self) -> None:
+        """Like `cancel`, without blocking the event loop."""
+        while self._claim == "write":
+            await asyncio.sleep(0.005)
+        if not self.interrupt():
+            async with self._lease("write") as journal:
+                _log_cancel(journal)
 
     def interrupt(self) -> bool:
         """Cancel the run if this runner is advancing it, and return whether it is."""
-        if execution := self._execution:
-            execution.cancelled, execution.leaving = True, False
-            if task := self._task:
-                execution.loop.call_soon_threadsafe(task.cancel)
-        return execution is not None
+        with self._lock:
+            if self._claim not in ("advance", "cancelled advance"):
+                return False
+            self._claim = "cancelled advance"
+            if execution := self._execution:
+                execution.cancelled, execution.leaving = True, False
+                if task := self._task:
+                    execution.loop.call_soon_threadsafe(task.cancel)
+            return True
+
+    def partial_text(self) -> str:
+        """Return what the model has streamed of a reply that this runner is waiting for."""
+        return execution.partial_text() if (execution := self._execution) else ""
 
     async def _execute(self, execution: Execution, spec: AgentSpec | None) -> Advanced:
         """Run the agent on a task of its own, which `cancel` can stop, and log how it ended."""
         caller = asyncio.current_task()
         assert caller
         journal, cancellations = execution.journal, caller.cancelling()
-        self._task = asyncio.ensure_future(self._run(execution, spec))
+        self._task = asyncio.ensure_future(self.run_once(execution, spec))
         try:
             outcome = await self._task
-        except asyncio.CancelledError:  # before its first line
+        except asyncio.CancelledError:  # the task was cancelled before it began
             outcome = _CANCELLED
         finally:
             self._task = None
         left_open = execution.leaving and outcome.status == "cancelled"
         if not left_open:
-            _log_end(journal, outcome)
+            _log_end(journal, outcome, execution.partial_text())
         await journal.commit()
+        if self._claim == "cancelled advance" and journal.state.run.pending:
+            _log_cancel(journal)  # the cancel came too late to stop the question
         if left_open or caller.cancelling() > cancellations:
             raise asyncio.CancelledError
         result = journal.state.result(self.session)
@@ -176,7 +224,7 @@ class Runner:
             replace(result, output=outcome.value if typed else None), outcome, execution
         )
 
-    async def _run(self, execution: Execution, spec: AgentSpec | None = None) -> Outcome:
+    async def run_once(self, execution: Execution, spec: AgentSpec | None = None) -> Outcome:
         """Run the agent's code from the top, and turn whatever stops it into an outcome."""
         journal, run = execution.journal, execution.journal.state.run
         try:
@@ -204,6 +252,17 @@ class Runner:
 
     # From a command to events
 
+    async def _prepare(
+        self, command: Command | None
+    ) -> tuple[tuple[ev.RunStarted, AgentSpec] | None, int]:
+        """Return a start's event and spec. For an answer, return the seq of the latest event.
+
+        A question that is asked while the answer waits for the lease must not get that answer.
+        """
+        if isinstance(command, Start):
+            return await off_loop(self._opening, command), 0
+        return None, (await self.refresh()).seq if command and command.answer else 0
+
     def _opening(self, start: Start) -> tuple[ev.RunStarted, AgentSpec]:
         """Check a request and read its skill and memories, before anything is logged."""
         spec = self._build_spec(_without_images(start.options))
@@ -214,71 +273,132 @@ class Runner:
     def _spec_of(self, started: ev.RunStarted) -> AgentSpec:
         """Build a run's spec from the options that this process was given, or else from the log."""
         if self._given and self._given[0] == started:
-            return self._build_spec(_without_images(self._given[1]))
+            spec = self._build_spec(_without_images(self._given[1]))
+            return dataclasses.replace(spec, output=self._given[2])
         spec, schema = self._build_spec(started.options), started.output_schema
         if schema == (spec.output and spec.output.schema):
             return spec
         return dataclasses.replace(spec, output=None if schema is None else OutputType(schema))
 
-    def _log(
+    async def _log(
         self,
         journal: Journal,
         command: Command,
         opening: tuple[ev.RunStarted, AgentSpec] | None = None,
-    ) -> ev.RunStarted:
-        if isinstance(command, Resume):  # not committed yet, so a `LogMismatch` uses up no answer
-            self._log_resume(journal, command.answer)
-        elif earlier := _started_by(command, journal.state):
+        seen: int = 0,
+    ) -> int:
+        state = journal.state
+        if earlier := _run_of_repeat(command, state):
             return earlier
-        else:
-            assert opening
-            self._log_start(journal, command, opening[0])
-            journal.flush()
-        return journal.state.run.started
+        if isinstance(command, Resume):  # not committed yet, so a `LogMismatch` uses up no answer
+            self._log_resume(journal, command, seen)
+            return state.run.started.seq
+        assert opening
+        self._log_start(journal, command, opening[0])
+        await journal.commit()
+        if state.seq >= state.checkpointed + checkpoint.INTERVAL:
+            state.checkpointed = state.seq
+            with contextlib.suppress(StoreError):  # it is only a cache
+                await off_loop(self.store.put_checkpoint, self.session, checkpoint.dump(state))
+        return state.run.started.seq
 
     def _log_start(self, journal: Journal, start: Start, started: ev.RunStarted) -> None:
         state, run = journal.state, journal.state.run
-        if start.replaces == "nothing" and (state.is_open or run.pending):
+        if start.previous == "ended" and (state.is_open or run.pending):
             raise SessionBusy(
                 f"Session {self.session!r} has a run under way. Wait for it, answer its "
                 "question, or cancel it."
             )
-        if run.pending and start.replaces == "waiting":
-            _log_end(journal, _CANCELLED)
+        # A turn that was stopped stays in the history. One that raised an error in `agent.run`
+        # does not, and leaves the conversation too, unless the model must know what it has done.
+        unfinished = bool(run.started.seq) and not run.finished
+        stopped = run.ended is None or run.ended.status == "cancelled"
+        keep = unfinished and (stopped or start.history is None)
+        drop = unfinished and not keep and not any(step.started for step in run.steps.values())
+        if run.pending and start.previous == "waiting":
+            _log_cancel(journal)
         if run.pending:
             raise ConfigError(
                 f"Session {self.session!r} is waiting for a person: {run.pending[0].question} "
                 "Approve, deny or cancel that before you send more."
             )
-        # A turn with no answer is not in `agent.history`. It stays in the conversation only if it
-        # started a tool, because the model must know what may have been done.
-        dropped = state.seq and not run.finished and not any(s.started for s in run.steps.values())
-        history = None if start.history == state.turns and not dropped else start.history
-        journal.add(replace(started, history=history, step=str(int(run.started.step) + 1)))
+        history = start.history
+        if history is not None and not drop and history == state.turns.messages:
+            history = None
+        step = str(int(run.started.step) + 1)
+        journal.add(replace(started, history=history, keeps_unfinished=keep, step=step))
 
-    def _log_resume(self, journal: Journal, answer: ev.HumanAnswered | None) -> None:
-        run = self.require(journal.state).run
-        waiting = [asked.step for asked in run.pending]
-        if answer is not None and not waiting:
-            raise ConfigError(f"Session {self.session!r} is not waiting for an answer.")
-        if answer is not None and answer.step and answer.step not in waiting:
-            raise ConfigError(
-                f"Step {answer.step} is not waiting; these are: {', '.join(waiting)}."
-            )
+    def _log_resume(self, journal: Journal, resume: Resume, seen: int) -> None:
+        run, answer = self.require(journal.state).run, resume.answer
+        asked = answer and self._question_for(answer, [q for q in run.pending if q.seq <= seen])
+        if not run.started.seq:
+            raise ConfigError(f"Session {self.session!r} was rewound to its start. Send a message.")
         if not run.finished:
-            journal.add(ev.RunResumed(self.settings, step=run.started.step))
-        if answer is not None:
-            journal.add(replace(answer, step=answer.step or waiting[0]))
+            request = _digest_of(resume) if resume.key else ""
+            journal.add(ev.RunResumed(self.settings, resume.key, request, step=run.started.step))
+        if answer and asked:
+            journal.add(
+                ev.HumanAnswered(answer.approved, answer.text, answer.result, step=asked.step)
+            )
 
-    # The state and the lease
+    def _question_for(self, answer: Answer, pending: list[ev.HumanAsked]) -> ev.HumanAsked:
+        """Find the question that an answer names. A step can be asked about twice; a seq cannot."""
+        if not pending:
+            raise ConfigError(f"Session {self.session!r} is not waiting for an answer.")
+        named = [
+            q for q in pending if answer.seq in (None, q.seq) and answer.step in (None, "", q.step)
+        ]
+        if not named:
+            what = f"Step {answer.step}" if answer.seq is None else f"Question {answer.seq}"
+            others = ", ".join(f"{asked.step} (seq {asked.seq})" for asked in pending)
+            raise ConfigError(
+                f"{what} is not waiting, so nothing was answered; these are: {others}."
+            )
+        if answer.result and named[0].kind != "unknown_outcome":
+            raise ConfigError(
+                f"Question {named[0].seq} is not about an unknown outcome. Approve or deny it."
+            )
+        return named[0]
+
+    # The state
 
     def state(self) -> State:
         """Return the state, with whatever other processes have written since the last call."""
+        while not (self._journal or self._fold(*self._read())):
+            pass
+        return self._state
+
+    async def refresh(self) -> State:
+        """Like `state`, without blocking the event loop. It waits for a commit in progress."""
+        while True:
+            if journal := self._journal:
+                if not journal.is_committing:
+                    return journal.state
+                await asyncio.sleep(0.002)
+            elif self._fold(*await off_loop(self._read)):
+                return self._state
+
+    def _read(self) -> tuple[State, int, State, list[ev.Event]]:
+        """Read what the state lacks. Return it with its seq, and the state to fold that into."""
         with self._lock:
-            if not self._journal:
-                known, self._state = self._state, State()  # if the fold fails, none of it is kept
-                self._state = _caught_up(known, self.store, self.session)
-            return self._state
+            known, seq, at = self._state, self._state.seq, self._state.time
+        if seq:
+            events = self.store.read(self.session, seq - 1)
+            same_log = events and events.pop(0).time == at  # else the session was deleted
+            if same_log and not any(isinstance(event, ev.Rewound) for event in events):
+                return known, seq, known, events
+        saved = self.store.get_checkpoint(self.session)
+        loaded = checkpoint.load(saved, self.store, self.session) if saved else None
+        return known, seq, *(loaded or (State(), self.store.read(self.session)))
+
+    def _fold(self, known: State, seq: int, into: State, events: list[ev.Event]) -> bool:
+        """Fold what was read. Return False if another reader or a writer came first."""
+        with self._lock:
+            if self._journal or self._state is not known or known.seq != seq:
+                return False
+            self._state = State()  # if the fold fails, none of it is kept
+            self._state = into.fold(events, self.session)
+            return True
 
     def require(self, state: State | None = None) -> State:
         """Return the state, or raise if there is no such session."""
@@ -286,109 +406,109 @@ class Runner:
             raise ConfigError(f"There is no session {self.session!r} in this store.")
         return state
 
-    def result(self) -> Result | None:
-        """Return how the latest run ended, with its typed output. None while it is open."""
-        state = self.state()
-        result, started = state.result(self.session), state.run.started
-        typed = result and result.status == "done" and started.output_schema is not None
-        if result and typed and (output := self._spec_of(started).output):
+    def result(self, state: State | None = None) -> Result | None:
+        """Return how the latest run ended, with its typed output. None until that is stored."""
+        run = (state := state or self.state()).run
+        if (journal := self._journal) and run.ended and run.ended.seq > journal.committed:
+            return None
+        result = state.result(self.session)
+        typed = result and result.status == "done" and run.started.output_schema is not None
+        if result and typed and (output := self._spec_of(run.started).output):
             return replace(result, output=output.parse(result.text))
         return result
+
+    # The lease
 
     @property
     def is_writing(self) -> bool:
         """Whether this runner holds the session's lease."""
         return self._journal is not None
 
+    @contextlib.asynccontextmanager
+    async def _lease(self, purpose: Literal["write", "advance"]) -> AsyncIterator[Journal]:
+        """Hold the lease, after waiting for a writer that is about to release it."""
+        held: list[bool] = []  # set on the thread that acquires, since a cancel may come meanwhile
+
+        def acquire() -> None:
+            self.store.acquire(self.session)
+            held.append(True)
+
+        if self._claim:
+            await asyncio.sleep(0.01)  # a stream that was dropped is closed by a task of its own
+        while self._claim and (self._claim != "advance" or self._is_ending):
+            await asyncio.sleep(0.005)
+        with self._claimed(purpose):
+            deadline = time.monotonic() + _RELEASE_SECONDS
+            try:
+                while not held:
+                    try:
+                        await off_loop(acquire)
+                    except SessionBusy:
+                        if (await self.refresh()).is_open or time.monotonic() > deadline:
+                            raise
+                        await asyncio.sleep(0.01)
+                await self.refresh()
+                with self._open_journal() as journal:
+                    yield journal
+                    await journal.commit()
+            finally:
+                if held:
+                    await off_loop(self.store.release, self.session)
+
     @contextlib.contextmanager
     def writing(self) -> Iterator[Journal]:
-        """Hold the lease. If the block fails, the events that it has not committed are dropped."""
-        with self._lock, contextlib.ExitStack() as on_failure:
+        """Hold the lease, in code that may block."""
+        with self._claimed("write"):
             self.store.acquire(self.session)
-            on_failure.callback(self.store.release, self.session)
-            self._journal = journal = Journal(self.store, self.session, self.state(), self.watchers)
-            on_failure.pop_all()
+            try:
+                self.state()
+                with self._open_journal() as journal:
+                    yield journal
+                    journal.flush()
+            finally:
+                self.store.release(self.session)
+
+    @property
+    def _is_ending(self) -> bool:
+        return self._execution is not None and self._task is None and not self._state.is_open
+
+    @contextlib.contextmanager
+    def _claimed(self, purpose: Literal["write", "advance"]) -> Iterator[None]:
+        with self._lock:
+            if self._claim:
+                raise held_elsewhere(self.session)
+            self._claim = purpose
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._claim, self._execution = "", None
+
+    @contextlib.contextmanager
+    def _open_journal(self) -> Iterator[Journal]:
+        """If the block ends with events that are not committed, the state is read again."""
+        with self._lock:
+            self._journal = journal = Journal(self.store, self.session, self._state, self.watchers)
         try:
             with journal.closing():
                 yield journal
-                journal.flush()
-        except BaseException:
-            self._state = State()
-            raise
         finally:
             with self._lock:
-                self._journal = self._execution = None
-                self.store.release(self.session)
+                stored = journal.committed == journal.state.seq
+                self._state, self._journal = journal.state if stored else State(), None
 
-    @contextlib.asynccontextmanager
-    async def _lease(self) -> AsyncIterator[Journal]:
-        """Like `writing`, but it waits for a writer that is about to release the lease."""
-        if self._journal:
-            await asyncio.sleep(0.01)  # a stream that was dropped is closed by a task of its own
-        while self._execution and self._execution.cancelled:
-            await asyncio.sleep(0.005)
-        deadline = time.monotonic() + _RELEASE_SECONDS
-        with contextlib.ExitStack() as stack:
-            while True:
-                try:
-                    journal = stack.enter_context(self.writing())
-                    break
-                except SessionBusy:
-                    if not self.state().run.ended or time.monotonic() > deadline:
-                        raise
-                    await asyncio.sleep(0.01)
-            yield journal
 
-    # Other changes to a log
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
 
-    def compact(self) -> None:
-        """Have the conversation summarised before the next request."""
-        with self.writing() as journal:
-            self.require(journal.state)
-            journal.add(ev.Noted(COMPACT, True))
 
-    @contextlib.contextmanager
-    def rewinding(self, to: int) -> Iterator[None]:
-        """Hold the lease while the block restores files, and then log the rewind."""
-        with self.writing() as journal:
-            yield
-            journal.add(ev.Rewound(to))
-            self._state = State()  # to be folded again
+def _after_fork() -> None:
+    """A forked child holds none of its parent's leases, and advances none of its runs."""
+    for runner in _runners:
+        runner._reset()
 
-    def fork(self, at: int | None, session: str) -> None:
-        """Copy the events up to number `at`, and their artifacts, into a new session."""
-        events = self.store.read(self.session)
-        if not events:
-            raise ConfigError(f"Session {self.session!r} is empty, so there is nothing to fork.")
-        if at is not None and not 1 <= at <= len(events):
-            raise ConfigError(
-                f"Session {self.session!r} has events 1 to {len(events)}; cannot fork at {at}."
-            )
-        with Runner(self.store, session).writing() as journal:
-            if journal.state.seq:
-                raise ConfigError(f"Session {session!r} already exists; choose another name.")
-            for event in events[:at]:
-                if isinstance(event, ev.ToolFinished) and event.artifact:
-                    text = self.store.get_artifact(self.session, event.artifact)
-                    self.store.put_artifact(session, event.artifact, text or "")
-                journal.copy(event)
-            journal.add(ev.Forked(self.session))
 
-    async def replay(self) -> None:
-        """Run today's code over each logged run. Raise `LogMismatch` at the first difference."""
-        self.require()
-        events, state = ev.without_rewound(self.store.read(self.session)), State()
-        starts = [i for i, event in enumerate(events) if isinstance(event, ev.RunStarted)]
-        for start, end in zip(starts, [*starts[1:], len(events)], strict=True):
-            run = state.fold(events[start:end], self.session).run
-            journal = ReplayJournal(self.store, self.session, state)
-            with journal.closing():
-                outcome = await self._run(Execution(journal, RequestBuilder()))
-                was, status, text = run.ended, outcome.status, clean(outcome.text)
-                must_match = run.finished or status == "failed"
-                if was and must_match and (was.status, was.text) != (status, text):
-                    detail = f"the run ended {was.status} with {was.text!r:.300}, and now {status}"
-                    journal.mismatch(run.started.step, f"{detail} with {text!r:.300}")
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def check_session_id(id: object) -> None:
@@ -396,30 +516,35 @@ def check_session_id(id: object) -> None:
         raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r:.80}.")
 
 
-def _caught_up(known: State, store: Store, session: str) -> State:
-    """Fold the new events. After a rewind, or if the session was deleted, fold the whole log."""
-    events = store.read(session, max(known.seq - 1, 0))
-    deleted = known.seq and not (events and events.pop(0).time == known.time)
-    if deleted or (known.seq and any(isinstance(event, ev.Rewound) for event in events)):
-        known, events = State(), store.read(session)
-    return known.fold(events, session)
+def _digest_of(command: Command) -> str:
+    return digest(clean(command.text if isinstance(command, Start) else repr(command.answer)))
 
 
-def _started_by(start: Start, state: State) -> ev.RunStarted | None:
-    """Return the run that an earlier command with the same idempotency key started."""
-    earlier = state.keys.get(start.key)
-    if earlier and earlier.input != clean(start.text):
-        raise ConfigError(f"The idempotency key {start.key!r} was already used for another input.")
-    return earlier
+def _run_of_repeat(command: Command, state: State) -> int | None:
+    """If a command with this idempotency key is already logged, return the seq of its run."""
+    kind, what = ("start", "input") if isinstance(command, Start) else ("resume", "answer")
+    if not (earlier := command.key and state.keys.get(f"{kind} {clean(command.key)}")):
+        return None
+    if earlier[1] != _digest_of(command):
+        raise ConfigError(
+            f"The idempotency key {command.key!r} was already used for another {what}."
+        )
+    return earlier[0]
 
 
 def _without_images(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "images"}
 
 
-def _log_end(journal: Journal, outcome: Outcome) -> None:
-    ended = ev.RunEnded(outcome.status, outcome.text, step=journal.state.run.started.step)
+def _log_cancel(journal: Journal) -> None:
+    if journal.state.run.started.seq and not journal.state.run.finished:
+        _log_end(journal, _CANCELLED)
+
+
+def _log_end(journal: Journal, outcome: Outcome, partial: str = "") -> None:
+    step = journal.state.run.started.step
+    ended = ev.RunEnded(outcome.status, outcome.text, partial=partial, step=step)
     if outcome.history is not None:
-        keep = shared_prefix(journal.state.turns, outcome.history)
+        keep = shared_prefix(journal.state.turns.messages, outcome.history)
         ended = replace(ended, keep=keep, turn=outcome.history[keep:])
     journal.add(ended)

@@ -14,8 +14,8 @@ from ..context.builder import Prompt, RequestBuilder
 from ..context.tool_selection import ToolSelector, VisibleTools
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
-from ..contracts.messages import BEFORE_REQUEST, LLMResponse, Message
-from ..contracts.model import Model, Request
+from ..contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall
+from ..contracts.model import Delta, Model, Request, Retrying, TextDelta
 from ..contracts.tools import ToolContext, ToolResponse
 from ..log.journal import Journal
 from ..log.state import ScopeUsage
@@ -26,6 +26,8 @@ from ..tools.results import to_plain
 from ..tools.schema import OutputType
 
 T = TypeVar("T")
+# For each other agent that an agent's code has run: its `history`, and the copy that is edited.
+OtherHistories = dict[int, tuple[list[Message], list[Message]]]
 
 
 class Source:
@@ -56,7 +58,9 @@ class AgentSpec:
     solve: Callable[[Any, str], Awaitable[Any]]  # takes a `Run` and the task
     model: Model
     instructions: str
-    tools: Iterable[Tool]  # read again at each step, since a tool may be switched off
+    tools: Callable[
+        [], Iterable[Tool]
+    ]  # called again at each step, since a tool may be switched off
     sources: Sequence[Source]
     policy: Policy
     output: OutputType | None
@@ -98,20 +102,36 @@ class Execution:
         self.loop = asyncio.get_running_loop()
         self.cancelled = False  # set from any thread; no call starts afterwards
         self.leaving = False  # it is cancelled only in this process, and the run stays open
+        self._streamed: dict[str, list[str]] = {}  # the text of each reply in progress
         self._in_flight: list[asyncio.Task[Any]] = []
 
     # Models and tools are called only here, so that a crash test can replace these two methods.
 
     async def call_model(self, key: str, model: Model, request: Request) -> LLMResponse:
-        notify = self.journal.notify
+        streamed = self._streamed[key] = []
+
+        def emit(delta: Delta) -> None:
+            if isinstance(delta, TextDelta):
+                streamed.append(delta.text)
+            elif isinstance(delta, Retrying):
+                streamed.clear()
+            self.journal.notify(replace(delta, step=key))
+
         with self.interruptible():
-            return await model.respond(request, lambda delta: notify(replace(delta, step=key)))
+            return await model.respond(request, emit)
 
     async def call_tool(
         self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
     ) -> ToolResponse:
         with self.interruptible():
             return await tool.execute_call(arguments, context)
+
+    def partial_text(self) -> str:
+        """Return what the model has streamed of the replies that are not in the log."""
+        run = self.journal.state.run
+        unfinished = (key for key in list(self._streamed) if not run.steps[key].ended)
+        texts = ("".join(self._streamed[key]) for key in unfinished if run.is_agents_own(key))
+        return "\n\n".join(filter(None, texts))
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled:
@@ -167,10 +187,13 @@ class Scope:
         self.agents: tuple[Scope, ...] = parent.agents if parent else ()
         if not same_agent:
             self.agents += (self,)
-        self.effects: asyncio.Lock = parent.effects if parent else asyncio.Lock()
+        # Held by a tool call that may not run beside others. The whole run shares it.
+        self.call_lock: asyncio.Lock = parent.call_lock if parent else asyncio.Lock()
         self.guidance: str = parent.guidance if parent and same_agent else input.guidance
         self.history: list[Message] | None = None  # a copy, once the agent's code has asked for it
+        self.other_histories: OtherHistories = {}
         self.last_prompt: Prompt | None = None
+        self.requested: Sequence[ToolCall] = ()  # the calls in the model's latest reply
         self.halt: BaseException | None = None  # what any further step here raises
         self.returned = False  # the tool that this scope belongs to has returned
         self.busy = False  # a model call or a loop is using the transcript
@@ -213,7 +236,7 @@ class Scope:
 
     def tools(self, variables: Variables) -> Iterable[Tool]:
         """Return all of the agent's tools, given the session's variables."""
-        tools = self.spec.tools
+        tools = self.spec.tools()
         for source in self.spec.sources:
             tools = source.add_tools(tools, self.input, variables)
         return tools

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import contextvars
 import difflib
-import hashlib
 import json
 import secrets
 import sys
@@ -31,22 +30,24 @@ from ..contracts.text import REDACTED, clean
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Halted, Suspended
 from ..log.loop_detection import WARNING
-from ..log.state import Step
+from ..log.state import State, Step, digest
 from ..log.transcript import NOT_RUN
 from ..log.variables import HAS_ARTIFACTS, UNTRUSTED, Variables, key_of_note
 from ..permission.policy import Verdict, strictest
-from ..threads import call_either
+from ..threads import ThreadTracker, call_either, tracker
 from ..tools.base import Tool
 from ..tools.results import to_failure, to_plain
-from . import budget
+from . import abandoned, budget
 from .model_call import call_model, window_for_results
 from .scope import Scope, current_scope
 
 _REPEATED = "repeated in one reply"
 _CLEANUP_SECONDS = 2  # for a cancelled tool to end its processes; after that it is abandoned
+_LATE_SECONDS = 5  # to wait on resume for an abandoned call, before a person is asked
 _SHORTEST_EXCERPT = 600  # characters, however small the window
 _SOURCES_NAMED = 5
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
+_LATE = "An earlier, equal call finished late. This is its result; it was not run again."
 _error = ToolResponse.error
 _CHECK_FIRST = {"retryable": False, "suggestion": "Check whether it took effect before you go on."}
 
@@ -65,6 +66,7 @@ def runs_in_parallel(tool: Tool | None) -> bool:
 class CallResult(NamedTuple):
     response: ToolResponse
     unknown: bool = False  # the call may or may not have taken effect
+    settles: str = ""  # the `effect` of an earlier call whose result this really is
 
 
 @dataclass
@@ -110,8 +112,17 @@ class ToolCallStep:
     @property
     def effect(self) -> str:
         """A digest that is equal for two valid calls that would do the same."""
-        text = json.dumps([self.call.name, self.meaning], sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:16]
+        return digest(json.dumps([self.call.name, self.meaning], sort_keys=True))
+
+    @property
+    def unknown_effect(self) -> str:
+        """This call's `effect`, if it or an equal call was started and has no known outcome."""
+        if self.logged.started:
+            return self.logged.started.effect
+        unknown = self.scope.state.unknown_effects
+        with contextlib.suppress(ToolError):  # invalid arguments are equal to nothing
+            return self.effect if unknown and self.tool and self.effect in unknown else ""
+        return ""
 
 
 async def call_tool(step: ToolCallStep) -> ToolResponse:
@@ -141,12 +152,16 @@ async def act(step: ToolCallStep) -> CallResult:
 
 
 async def _gate_and_run(step: ToolCallStep) -> CallResult:
-    logged, tool = step.logged, step.tool
-    if logged.question and logged.answer is None:
-        raise Suspended  # whatever today's policy says: resuming is never consent
+    logged, tool, answer = step.logged, step.tool, step.logged.answer
+    if logged.question and answer is None:
+        if logged.question.kind == "unknown_outcome" and (late := (await _late(step)).response):
+            return _result_of_earlier(step, late)
+        raise Suspended  # only a person can answer, even if today's policy would not ask
     step.window = await window_for_results(step.scope, step.key)
-    if logged.answer is not None and not logged.answer.approved:
-        reason = f" Their reason: {logged.answer.text}" if logged.answer.text else ""
+    if answer is not None and answer.result:
+        return CallResult(answer.result, settles=step.unknown_effect)
+    if answer is not None and not answer.approved:
+        reason = f" Their reason: {answer.text}" if answer.text else ""
         denial = f"The user denied this call.{reason}"
         return CallResult(_error(ToolErrorCode.PERMISSION_DENIED, denial), step.interrupted)
 
@@ -157,9 +172,21 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
         return CallResult(refusal, step.interrupted)
     assert tool
 
-    async with contextlib.nullcontext() if runs_in_parallel(tool) else step.scope.effects:
-        if logged.answer is not None:
+    async with contextlib.nullcontext() if runs_in_parallel(tool) else step.scope.call_lock:
+        running, late = await _late(step, _LATE_SECONDS if logged.started or answer else 0)
+        if late and (late.ok or answer is None):
+            return _result_of_earlier(step, late)
+        if list(abandoned.running.values()).count(tool.name) >= abandoned.MOST_FOR_A_TOOL:
+            message = (
+                f"{tool.name} was not run: {abandoned.MOST_FOR_A_TOOL} earlier calls of it are "
+                "still running after a time-out or a cancel. Try again once they have ended."
+            )
+            return CallResult(_error(ToolErrorCode.EXECUTION_ERROR, message), step.interrupted)
+        if answer is not None:
             pass  # a person has approved exactly this call
+        elif running:
+            why = "It is still running in the background, and a resume uses its result once it ends"
+            await _ask_about_unknown_outcome(step, why)
         elif not logged.started:
             try:
                 await _ask_if_needed(step, verdict)
@@ -194,7 +221,7 @@ def _judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolRespo
         message = f"{tool.name} may not run: {verdict.rule}."
         return verdict, _error(ToolErrorCode.PERMISSION_DENIED, message)
     repeated = not step.logged.verdict and scope.usage.repeats.already_warned(step.proposal)
-    if repeated and any(requested.name == call.name for requested in scope.usage.requested):
+    if repeated and any(requested.name == call.name for requested in scope.requested):
         return Verdict("deny", _REPEATED), _error(ToolErrorCode.INVALID_PARAM, WARNING)
     return verdict, None
 
@@ -238,10 +265,13 @@ async def _commit_start(step: ToolCallStep, tool: Tool) -> None:
 async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
     """Run the tool's own code under its time limit."""
     execution, context, seconds = step.scope.execution, CallContext(step), tool.timeout
+    started, threads = step.logged.started, ThreadTracker(tool)
+    assert started
     if not isinstance(tool, Delegation):  # a sub-agent checks the time itself, at each step
         seconds = budget.seconds_left(step.scope, seconds)
     inside = contextvars.copy_context()
     inside.run(current_scope.set, context.scope)
+    inside.run(tracker.set, threads)
     work = execution.call_tool(step.key, tool, step.call.arguments, context)
     task = asyncio.create_task(work, context=inside)
     try:
@@ -250,8 +280,8 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
         context.scope.halt = Halted()  # a thread that is left running takes no more steps
         context.scope.returned = in_time = task.done()
         if not in_time:
-            task.cancel()
-            await asyncio.wait([task], timeout=_CLEANUP_SECONDS)
+            await abandoned.abandon(step.scope.journal, started, task, threads)
+            await asyncio.wait([task], timeout=_CLEANUP_SECONDS if task.cancelling() else 0)
 
     if not in_time:  # a thread cannot be killed, so the call may still take effect
         message = f"{tool.name} did not finish within {seconds:.3g} seconds."
@@ -283,13 +313,24 @@ async def _replay(step: ToolCallStep) -> None:
         raise Suspended  # the log ends here
 
 
-# Ask a person
+# Unknown outcomes, and questions for a person
+
+
+async def _late(step: ToolCallStep, wait: float = 0) -> abandoned.Late:
+    """Look for a call with the same effect that was abandoned while it ran."""
+    started, effect = step.logged.started, step.unknown_effect
+    key = effect and (started.attempt if started else step.scope.state.unknown_effects[effect])
+    return await abandoned.look_up(step.scope.journal, key, wait) if key else abandoned.Late()
+
+
+def _result_of_earlier(step: ToolCallStep, late: ToolResponse) -> CallResult:
+    response = late if step.logged.started else replace(late, warning=_LATE)
+    return CallResult(response, settles=step.unknown_effect)
 
 
 async def _ask_if_needed(step: ToolCallStep, verdict: Verdict) -> None:
-    unknown = step.scope.state.unknown_effects
-    if unknown and step.effect in unknown:
-        await _ask_about_unknown_outcome(step, "An earlier, equal call was cut short")
+    if step.unknown_effect:
+        await _ask_about_unknown_outcome(step, "An earlier, equal call was cut short or rewound")
     if verdict.action == "ask":
         question = f"Run {step.call.name}? ({verdict.rule})"
         await _ask(step, "approval", question, await _preview(step))
@@ -314,7 +355,10 @@ async def _reconcile(step: ToolCallStep, tool: Tool) -> ToolResponse | None:
 
 
 async def _ask_about_unknown_outcome(step: ToolCallStep, why: str) -> None:
-    advice = "Check whether it took effect; approve to run it again, or deny to go on without"
+    advice = (
+        "Check whether it took effect; approve to run it again, resolve to give its result, "
+        "or deny to go on without"
+    )
     try:
         preview = await _preview(step)
     except ToolError as error:  # perhaps because the effect did happen
@@ -360,22 +404,23 @@ async def observe(step: ToolCallStep, result: CallResult) -> ToolResponse:
     """Log a call's result. That puts it in the conversation, after the reply that asked for it."""
     if isinstance(step.logged.ended, ev.ToolFinished):
         return step.logged.ended.response
-    return await step.scope.execution.in_flight(_finish(step, *result))
+    return await step.scope.execution.in_flight(_finish(step, result))
 
 
-async def _finish(step: ToolCallStep, response: ToolResponse, unknown: bool) -> ToolResponse:
-    scope, tool, artifact = step.scope, step.tool, ""
+async def _finish(step: ToolCallStep, result: CallResult) -> ToolResponse:
+    scope, tool, artifact, (response, unknown, settles) = step.scope, step.tool, "", result
     if unknown:
         info = {**(response.error_info or {}), **_CHECK_FIRST}
         response = replace(response, text=f"{response.text} {_UNKNOWN}", error_info=info)
-    if tool and tool.untrusted and step.logged.started:
+    if tool and tool.untrusted and (step.logged.started or settles):
         _mark_untrusted(step)
     if step.for_model:
         response, artifact = _cut(step, response)
         if scope.usage.repeats.is_repeat(step.proposal, response):
             response = replace(response, warning=WARNING)
     polling = bool(tool and tool.polling)
-    event = scope.journal.add(ev.ToolFinished(response, artifact, unknown, polling, step=step.key))
+    event = ev.ToolFinished(response, artifact, unknown, polling, settles, step=step.key)
+    event = scope.journal.add(event)
     await scope.journal.commit()
     return event.response
 
@@ -398,9 +443,8 @@ def _cut(step: ToolCallStep, response: ToolResponse) -> tuple[ToolResponse, str]
     if len(message) <= most:
         return response, ""
     whole = clean(whole_text(response))
-    artifact = f"result-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"
-    with journal.storing():
-        journal.store.put_artifact(journal.session, artifact, whole)
+    artifact = f"result-{digest(whole)[:10]}"
+    journal.add_artifact(artifact, whole)
     step.scope.note(HAS_ARTIFACTS, True)
     return excerpt(response, whole, artifact, most), artifact
 
@@ -411,7 +455,7 @@ class CallContext:
     def __init__(self, step: ToolCallStep) -> None:
         self._step, self.scope = step, step.scope.inner(step.key)
         if not isinstance(step.tool, Delegation):
-            self.scope.effects = asyncio.Lock()  # this call may hold the outer lock
+            self.scope.call_lock = asyncio.Lock()  # this call may hold the outer lock
         self.session = step.scope.journal.session
         self._noted: dict[str, Any] = {}  # logged with the result, since tools run on other threads
 
@@ -435,8 +479,11 @@ class CallContext:
             return caller.journal.store.get_artifact(self.session, name)
         replaced = bool(caller.last_prompt and caller.last_prompt.replaces)
         transcript = caller.state.transcript(caller.key, replaced)
-        # The latest reply is left out, or a search would find its own call.
-        return as_history(transcript.messages[: max(transcript.first_result - 1, 0)], name)
+        end = max(transcript.first_result - 1, 0)  # or a search would find its own call
+        if transcript.omitted:
+            log = caller.journal.store.read(self.session)
+            transcript = State().fold(log, self.session).transcript(caller.key, replaced)
+        return as_history(transcript.messages[:end], name)
 
     async def ask(self, prompt: str) -> str:
         question = Prompt(self.scope.spec.model, [Message("user", prompt)], replaces=True)

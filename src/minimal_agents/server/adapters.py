@@ -79,7 +79,7 @@ class OpenAIRoute:
         if last.role != "user":
             raise HTTPException(400, "The last message must be the user's.")
         history = [message for message in earlier if message.role != "tool" and message.content]
-        session = self._agent.session(hashlib.sha256(key.encode()).hexdigest()[:16])
+        session = self._service.opened_by(key)
         text = last.content or " ".join(image.marker for image in last.images)
         started = await self._service.submit(session, text, {"images": last.images}, key, history)
         head = {"id": f"chatcmpl-{session.id}", "created": int(started.time), "session": session.id}
@@ -184,9 +184,11 @@ def reply_text(result: Result) -> str:
     """Return the answer or, for a waiting run, a text that lists its pending questions."""
     if result.status != "waiting":
         return result.text
-    questions = "\n".join(f"- {ask.question}\n{ask.preview}".strip() for ask in result.pending)
+    questions = "\n".join(
+        f"- [seq {ask.seq}] {ask.question}\n{ask.preview}".strip() for ask in result.pending
+    )
     return (
         f"This run is waiting for a person.\n{questions}\n"
         f"Approve or deny it in session {result.session}: on the server's page, through its API, "
-        "or with `minimal-agents approve`."
+        f"or with `minimal-agents approve {result.session} --seq {result.pending[0].seq}`."
     )

@@ -1,8 +1,7 @@
 """The JSON API. Each route's docstring and body type go into the OpenAPI document."""
 
-import hashlib
 from collections.abc import AsyncIterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
@@ -17,6 +16,9 @@ from ..contracts.result import Result
 from ..core import Session
 from ..core.session import runner_of
 from ..log.views import SessionView
+from ..runtime import runner
+from ..stores.nonblocking import off_loop
+from ..tools.results import to_response
 from .http import data, idempotency_key, read, reply, stream
 from .service import Service
 
@@ -33,10 +35,22 @@ class Input(Resume):
     skill: str = ""
 
 
+_Seq = Annotated[int, Meta(ge=1, description="The seq of a pending question.")]
+
+
 class Answer(Resume):
-    # Required, or a request that is sent twice would answer a question that nobody has seen.
-    step: Annotated[str, Meta(min_length=1, description="The step of a pending question.")]
+    seq: _Seq | None = None
+    step: Annotated[str, Meta(description="Its step, if there is no seq. A step can recur.")] = ""
     text: Annotated[str, Meta(description="The answer's words, or the reason to deny.")] = ""
+
+    def __post_init__(self) -> None:
+        if not (self.seq or self.step):  # it could answer a question that nobody has seen
+            raise ValueError("Name the question by its `seq`, or by its `step`")
+
+
+class Resolution(Resume):
+    seq: _Seq
+    result: Annotated[Any, Meta(description="What the call returned: text or any JSON value.")]
 
 
 class Fork(Struct, forbid_unknown_fields=True):
@@ -44,7 +58,7 @@ class Fork(Struct, forbid_unknown_fields=True):
 
 
 class SessionStatus(Struct, kw_only=True):
-    """The status of a session's latest run: a result's status, or `running`."""
+    """The status of a session's latest run: a result's status, `running` or `rewound`."""
 
     id: str
     status: str
@@ -65,13 +79,11 @@ class Api:
     async def sessions(self, request: Request) -> Response:
         """List sessions, the latest first."""
         limit = _number(request.query_params.get("limit", "200"))
-        return reply(self._service.store.sessions()[:limit])
+        return reply(await off_loop(self._service.store.sessions, limit))
 
     async def start(self, request: Request) -> Response:
         """Start a session with its first input."""
-        key = idempotency_key(request)
-        id = hashlib.sha256(key.encode()).hexdigest()[:16] if key else None
-        return await self._input(request, self._service.agent.session(id))
+        return await self._input(request, self._service.opened_by(idempotency_key(request)))
 
     async def input(self, request: Request) -> Response:
         """Send input to a session, which is made if it is new."""
@@ -79,7 +91,7 @@ class Api:
 
     async def status(self, request: Request) -> Response:
         """The status of a session's latest run."""
-        return self._status_reply(self._session(request))
+        return await self._status_reply(await self._session(request))
 
     async def approve(self, request: Request) -> Response:
         """Say yes to a pending question."""
@@ -89,25 +101,32 @@ class Api:
         """Say no to a pending question."""
         return await self._answer(request, False)
 
+    async def resolve(self, request: Request) -> Response:
+        """Say that a call with an unknown outcome did happen, and give its result."""
+        session, given = await self._session(request), await read(request, Resolution)
+        answer = runner.Answer(False, seq=given.seq, result=to_response(given.result))
+        return await self._resume(request, session, answer, given.wait)
+
     async def resume(self, request: Request) -> Response:
         """Resume a run that failed, was cancelled or was interrupted. This approves nothing."""
-        return await self._resume(self._session(request), None, (await read(request, Resume)).wait)
+        session, given = await self._session(request), await read(request, Resume)
+        return await self._resume(request, session, None, given.wait)
 
     async def cancel(self, request: Request) -> Response:
         """Stop the run, or withdraw its questions."""
-        await self._service.cancel(session := self._session(request))
-        return self._status_reply(session)
+        session = await self._session(request)
+        await self._service.cancel(session, idempotency_key(request))
+        return await self._status_reply(session)
 
     async def fork(self, request: Request) -> Response:
         """Branch a session. The branch does nothing until it is resumed or given input."""
-        branch = self._session(request).fork((await read(request, Fork)).at)
-        if not branch.result:  # an open run would be picked up at the next start
-            branch.cancel()
-        return self._status_reply(branch, 201)
+        session, given = await self._session(request), await read(request, Fork)
+        branch = await self._service.fork(session, given.at, idempotency_key(request))
+        return await self._status_reply(branch, 201)
 
     async def events(self, request: Request) -> Response:
         """The log after `Last-Event-ID`, then live events and deltas, until the run stops."""
-        session, query = self._session(request), request.query_params
+        session, query = await self._session(request), request.query_params
         after = _number(request.headers.get("last-event-id") or query.get("after", "0"))
 
         async def lines() -> AsyncIterator[bytes]:
@@ -125,20 +144,20 @@ class Api:
 
     async def runs(self, request: Request) -> Response:
         """Runs with their steps, or only those that changed after the event `since`."""
-        session, since = self._session(request), _number(request.query_params.get("since", "0"))
-        view = self._views.pop(session.id, SessionView()).caught_up(session.events)
+        session, since = await self._session(request), request.query_params.get("since", "0")
+        view = await off_loop(self._views.pop(session.id, SessionView()).caught_up, session.events)
         self._views[session.id] = view
         if len(self._views) > _CACHED_VIEWS:
             del self._views[next(iter(self._views))]
-        return reply(view.changes(since))
+        return reply(view.changes(_number(since)))
 
     async def request(self, request: Request) -> Response:
         """Exactly what a model call was sent. Calls are counted from 1."""
-        session, number = self._session(request), _number(request.path_params["number"])
-        return reply(PastRequest(session.events(), number, session.id).to_dict())
+        session, number = await self._session(request), _number(request.path_params["number"])
+        return reply(PastRequest(await off_loop(session.events), number, session.id).to_dict())
 
-    def _session(self, request: Request) -> Session:
-        return self._service.session(request.path_params["id"])
+    async def _session(self, request: Request) -> Session:
+        return await self._service.session(request.path_params["id"])
 
     async def _input(self, request: Request, session: Session) -> Response:
         given = await read(request, Input)
@@ -147,29 +166,38 @@ class Api:
         return await self._accepted(session, started, given.wait)
 
     async def _answer(self, request: Request, approved: bool) -> Response:
-        session, given = self._session(request), await read(request, Answer)
-        answer = ev.HumanAnswered(approved, given.text, step=given.step)
-        return await self._resume(session, answer, given.wait)
+        session, given = await self._session(request), await read(request, Answer)
+        answer = runner.Answer(approved, given.text, given.seq, given.step)
+        return await self._resume(request, session, answer, given.wait)
 
     async def _resume(
-        self, session: Session, answer: ev.HumanAnswered | None, wait: bool
+        self, request: Request, session: Session, answer: runner.Answer | None, wait: bool
     ) -> Response:
+        command = runner.Resume(answer, idempotency_key(request))
         try:
-            await self._service.answer(session, answer)
+            started = await self._service.resume(session, command)
         except ConfigError as error:  # the request is valid, but the session's state has changed
             raise SessionBusy(str(error)) from None
-        return await self._accepted(session, runner_of(session).state().run.started, wait)
+        return await self._accepted(session, started, wait)
 
     async def _accepted(self, session: Session, started: ev.RunStarted, wait: bool) -> Response:
         if not wait:
-            return self._status_reply(session, 202)
+            return await self._status_reply(session, 202)
         return reply(_of(await self._service.outcome(session, started)))
 
-    def _status_reply(self, session: Session, code: int = 200) -> Response:
-        fault = self._service.fault_of(session.id)
-        status = SessionStatus(id=session.id, status="failed" if fault else "running", text=fault)
-        status = _of(result) if (result := session.result) else status
-        status.writable = self._service.may_write(session)
+    async def _status_reply(self, session: Session, code: int = 200) -> Response:
+        state, fault = await runner_of(session).refresh(), self._service.fault_of(session.id)
+        if result := state.result(session.id):
+            status = _of(result)
+        elif state.is_open:
+            status = SessionStatus(
+                id=session.id, status="failed" if fault else "running", text=fault
+            )
+        else:
+            pending = state.run.pending
+            name = "waiting" if pending else "rewound"
+            status = SessionStatus(id=session.id, status=name, pending=pending)
+        status.writable = self._service.may_write(state)
         return reply(status, code)
 
 

@@ -24,12 +24,12 @@ from ..contracts.text import keep_secret
 from ..core import AgentBase
 from ..log.views import RunChanges
 from .adapters import Completion, OpenAIRoute, mcp_server
-from .api import Answer, Api, Fork, Input, Resume, SessionStatus
+from .api import Answer, Api, Fork, Input, Resolution, Resume, SessionStatus
 from .http import Guard, failure, reply
 from .service import Service
 
 _OPTIONS = {
-    "Idempotency-Key": ("header", "string", "Input that is sent again with it starts nothing."),
+    "Idempotency-Key": ("header", "string", "A request that is sent again changes nothing."),
     "Last-Event-ID": ("header", "integer", "The last event that the client has."),
     "after": ("query", "integer", "The same, for a client that cannot set headers."),
     "follow": ("query", "boolean", "Stay open for later runs too."),
@@ -150,11 +150,12 @@ def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
         Operation("GET", "/api/sessions", api.sessions, None, list[SessionInfo], ["limit"]),
         Operation("POST", "/api/sessions", api.start, Input, SessionStatus, keyed),
         Operation("POST", f"{one}/input", api.input, Input, SessionStatus, keyed),
-        Operation("POST", f"{one}/approve", api.approve, Answer, SessionStatus),
-        Operation("POST", f"{one}/deny", api.deny, Answer, SessionStatus),
-        Operation("POST", f"{one}/resume", api.resume, Resume, SessionStatus),
-        Operation("POST", f"{one}/cancel", api.cancel, None, SessionStatus),
-        Operation("POST", f"{one}/fork", api.fork, Fork, SessionStatus),
+        Operation("POST", f"{one}/approve", api.approve, Answer, SessionStatus, keyed),
+        Operation("POST", f"{one}/deny", api.deny, Answer, SessionStatus, keyed),
+        Operation("POST", f"{one}/resolve", api.resolve, Resolution, SessionStatus, keyed),
+        Operation("POST", f"{one}/resume", api.resume, Resume, SessionStatus, keyed),
+        Operation("POST", f"{one}/cancel", api.cancel, None, SessionStatus, keyed),
+        Operation("POST", f"{one}/fork", api.fork, Fork, SessionStatus, keyed),
         Operation("GET", f"{one}/events", api.events, None, AnyEvent | Delta, resumable, sse),
         Operation("GET", f"{one}/runs", api.runs, None, RunChanges, ["since"]),
         Operation("GET", f"{one}/requests/{{number}}", api.request),

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import hashlib
+import itertools
 import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..contracts import events as ev
-from ..contracts.errors import AgentError, ConfigError, SessionBusy
+from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.messages import Message
 from ..contracts.model import Delta
 from ..contracts.result import Result
@@ -16,11 +18,14 @@ from ..core.agent_base import add_observer, store_of
 from ..core.session import belongs, runner_of
 from ..log.state import State
 from ..runtime.runner import Resume, Start
+from ..stores.nonblocking import off_loop
+from ..threads import in_thread
 
 if TYPE_CHECKING:
     from ..temporal import Workers
 
 _POLL_SECONDS = 0.3  # for events that another process writes
+_RETRIES, _RETRY_SECONDS = 150, 2  # while the store is locked or down
 _SERVED = "served"
 _RESTRICTIONS = ("deny", "ask", "hide")
 
@@ -52,12 +57,11 @@ class Service:
 
     async def open(self) -> None:
         """Resume the runs that a server left unfinished, but not those of a terminal."""
-        for id in [info.id for info in self.store.sessions() if info.status == "interrupted"]:
+        for id in [info.id for info in await off_loop(self.store.sessions, None, "interrupted")]:
             try:
-                session = self.agent.session(id)
-                logged = runner_of(session).state().run.started.settings
-                served = logged.get(_SERVED) or not self._settings
-                if served and self.may_write(session) and not self._other_strategy(session):
+                state = await runner_of(self.agent.session(id)).refresh()
+                served = state.run.started.settings.get(_SERVED) or not self._settings
+                if served and self.may_write(state) and not self._other_strategy(state):
                     await self._dispatcher.wake(id)
             except AgentError as error:
                 logging.getLogger("minimal_agents").error("Session %s is left: %s", id, error)
@@ -67,18 +71,19 @@ class Service:
         await self._local.close()
         self._closed = True
 
-    def session(self, id: str) -> Session:
+    async def session(self, id: str) -> Session:
         session = self.agent.session(id)
-        if not runner_of(session).state().seq:
+        if not (await runner_of(session).refresh()).seq:
             raise NotFound(f"There is no session {id!r}.")
         return session
 
-    def may_write(self, session: Session) -> bool:
+    def may_write(self, state: State) -> bool:
         """Whether this server may continue a session. It must not loosen the terminal's rules."""
-        theirs, ours = runner_of(session).state().run.started.settings, self._settings
+        theirs, ours = state.run.started.settings, self._settings
         keeps = all({*theirs.get(key, ())} <= {*ours.get(key, ())} for key in _RESTRICTIONS)
         keeps &= theirs.get("mode") != "read-only" or ours.get("mode") == "read-only"
-        return belongs(session, ours) and bool(keeps or theirs.get(_SERVED))
+        ours_too = belongs(state.run.started, self.agent.name, ours)
+        return ours_too and bool(keeps or theirs.get(_SERVED))
 
     def fault_of(self, id: str) -> str:
         return self._local.faults.get(id, "")
@@ -93,40 +98,58 @@ class Service:
     ) -> ev.RunStarted:
         if not text.strip():
             raise ConfigError("The input is empty.")
-        runner = runner_of(self._writable(session))
-        started = await runner.submit(Start(text, options, key, history))
+        await self._require_writable(session)
+        started = await runner_of(session).submit(Start(text, options, key, history))
         await self._dispatcher.wake(session.id)
         return started
 
-    async def answer(self, session: Session, answer: ev.HumanAnswered | None) -> None:
-        self._writable(session)
-        if strategy := self._other_strategy(session):
+    async def resume(self, session: Session, command: Resume) -> ev.RunStarted:
+        if strategy := self._other_strategy(await self._require_writable(session)):
             raise SessionBusy(
                 f"This run began with the {strategy} strategy, and the server uses another. Go on "
                 f"with `minimal-agents approve`, `deny` or `resume` and the id {session.id}."
             )
-        await runner_of(session).submit(Resume(answer))
+        started = await runner_of(session).submit(command)
         await self._dispatcher.wake(session.id)
+        return started
 
-    async def cancel(self, session: Session) -> None:
-        await self._dispatcher.cancel(self._writable(session).id)
+    async def cancel(self, session: Session, key: str = "") -> None:
+        """A cancel may log nothing, or be logged by a worker. So its key is kept as an artifact."""
+        await self._require_writable(session)
+        name = f"cancel {_id_from(key)}"
+        repeated = await off_loop(self.store.get_artifact, session.id, name)
+        if not repeated:
+            await self._dispatcher.cancel(session.id)
+            if key:
+                await off_loop(self.store.put_artifact, session.id, name, "done")
 
-    def _other_strategy(self, session: Session) -> str:
+    async def fork(self, session: Session, at: int | None, key: str = "") -> Session:
+        branch = self.opened_by(key and f"fork {session.id} {key}")
+        if not (await runner_of(branch).refresh()).seq:
+            await in_thread(session.fork, at, id=branch.id)
+            if (await runner_of(branch).refresh()).is_open:  # the next start would pick it up
+                await runner_of(branch).submit_cancel()
+        return branch
+
+    def opened_by(self, key: str) -> Session:
+        """Return a new session, which is the same one for each request that has this key."""
+        return self.agent.session(_id_from(key) if key else None)
+
+    def _other_strategy(self, state: State) -> str:
         """Return an unfinished run's strategy if it differs from this agent's."""
-        run = runner_of(session).state().run
-        began: str = run.started.settings.get("began_as", "")
-        return "" if run.finished or began == self._settings.get("began_as") else began
+        began: str = state.run.started.settings.get("began_as", "")
+        return "" if state.run.finished or began == self._settings.get("began_as") else began
 
-    def _writable(self, session: Session) -> Session:
+    async def _require_writable(self, session: Session) -> State:
         if self._closing:
             raise Stopping("The server is stopping. Send this again once it is back.")
-        if not self.may_write(session):
+        if not self.may_write(state := await runner_of(session).refresh()):
             raise SessionBusy(
                 f"Session {session.id!r} belongs to another agent or workspace, or has stricter "
                 "rules. Continue it there."
             )
         runner_of(session).settings = self._settings
-        return session
+        return state
 
     async def follow(
         self, session: Session, after: int = 0, forever: bool = False
@@ -135,7 +158,11 @@ class Service:
         live: asyncio.Queue[ev.Event | Delta] = asyncio.Queue()
         with session.watch(live.put_nowait):
             replies = self._unfinished.get(session.id, {}).values()
-            backlog = [*session.events(after), *(delta for reply in replies for delta in reply)]
+            deltas = [delta for reply in replies for delta in reply]
+            stored = await off_loop(session.events, after)
+            newer = [live.get_nowait() for _ in range(live.qsize())]  # they came during the read
+            first = next((item.seq for item in newer if isinstance(item, ev.Event)), None)
+            backlog = [*(e for e in stored if not first or e.seq < first), *deltas, *newer]
             while True:
                 for item in backlog:
                     if isinstance(item, ev.Event):
@@ -143,14 +170,19 @@ class Service:
                             continue
                         after = item.seq
                     yield item
-                if live.empty() and (self._closed or not (forever or self._busy(session, after))):
+                ended = self._closed or not (forever or await self._busy(session, after, live))
+                if ended and live.empty():
                     return
                 backlog = await self._next(session, live, after)
                 if not backlog:
                     yield None
 
-    def _busy(self, session: Session, after: int) -> bool:
-        state = runner_of(session).state()
+    async def _busy(
+        self, session: Session, after: int, live: asyncio.Queue[ev.Event | Delta]
+    ) -> bool:
+        if not live.empty():
+            return True
+        state = await runner_of(session).refresh()
         if state.seq > after and not runner_of(session).is_writing:
             return True
         return state.is_open and not self.fault_of(session.id)
@@ -163,18 +195,18 @@ class Service:
                 item = await live.get()
             if not isinstance(item, ev.Event) or item.seq <= after + 1:
                 return [item]
-        return [*session.events(after)]
+        return [*await off_loop(session.events, after)]
 
     async def outcome(self, session: Session, started: ev.RunStarted) -> Result:
         """Wait until a run ends or needs a person. It need not be the session's latest run."""
-        if runner_of(session).state().run.started.seq == started.seq:
+        if (await runner_of(session).refresh()).run.started.seq == started.seq:
             async with contextlib.aclosing(self.follow(session, started.seq)) as items:
                 async for item in items:
                     if isinstance(item, ev.RunStarted):
                         break
-        state = runner_of(session).state()
+        state = await runner_of(session).refresh()
         if state.run.started.seq != started.seq:
-            log = session.events()
+            log = await off_loop(session.events)
             later = (e.seq for e in log[started.seq :] if isinstance(e, ev.RunStarted | ev.Rewound))
             state = State().fold(log[: next(later, len(log) + 1) - 1], session.id)
         if result := state.result(session.id):
@@ -208,7 +240,7 @@ class LocalDispatcher:
             self._tasks[session] = asyncio.create_task(self._advance(self._agent.session(session)))
 
     async def cancel(self, session: str) -> None:
-        self._agent.session(session).cancel()
+        await runner_of(self._agent.session(session)).submit_cancel()
         self.faults.pop(session, None)
         if task := self._tasks.get(session):
             await asyncio.wait([task], timeout=5)
@@ -222,8 +254,7 @@ class LocalDispatcher:
 
     async def _advance(self, session: Session) -> None:
         try:
-            while runner_of(session).state().is_open:  # the next input may have come meanwhile
-                await runner_of(session).advance_as_worker()
+            await _advance_while_open(session)
         except SessionBusy:
             pass  # another process has it
         except AgentError as error:
@@ -231,3 +262,22 @@ class LocalDispatcher:
             logging.getLogger("minimal_agents").error("Session %s stopped: %s", session.id, error)
         finally:
             del self._tasks[session.id]
+
+
+async def _advance_while_open(session: Session) -> None:
+    """Go on by itself after an outage of the store. That is safe, as resuming is never consent."""
+    runner = runner_of(session)
+    for failures in itertools.count():
+        try:
+            while (await runner.refresh()).is_open:  # the next input may have come meanwhile
+                await runner.advance_as_worker()
+            return
+        except StoreError as error:
+            if isinstance(error, SessionBusy) or failures == _RETRIES:
+                raise
+            logging.getLogger("minimal_agents").warning("Session %s waits: %s", session.id, error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _id_from(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:16]

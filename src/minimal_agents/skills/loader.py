@@ -11,7 +11,7 @@ from ..contracts.errors import ConfigError
 from ..search import TextIndex, normalise
 from .skill import Skill
 
-Source = str | os.PathLike[str] | Skill
+SkillOrPath = str | os.PathLike[str] | Skill
 _MAX_CHAIN = 50
 
 
@@ -26,7 +26,7 @@ class SkillLoader:
 
     _more_keywords: tuple[tuple[str, Sequence[str]], ...] = ()
 
-    def __init__(self, *sources: Source, skills_dir: Source | None = None) -> None:
+    def __init__(self, *sources: SkillOrPath, skills_dir: SkillOrPath | None = None) -> None:
         self.sources = sources if skills_dir is None else (skills_dir, *sources)
         for source in self.sources:
             if not isinstance(source, str | os.PathLike | Skill):

@@ -20,10 +20,10 @@ from ..runtime.tool_call import CallContext
 from ..search import best_match
 from ..threads import in_thread
 from ..tools.base import Tool, ToolParameter
-from .loader import SkillLoader, Source
+from .loader import SkillLoader, SkillOrPath
 from .skill import Skill
 
-Skills = Source | Iterable[Source] | SkillLoader | None
+Skills = SkillOrPath | Iterable[SkillOrPath] | SkillLoader | None
 
 _COMMAND = re.compile(r"\s*/(\S+)\s*(.*)", re.DOTALL)
 _NO_INPUT = "(the user's request, and what this skill's tools return)"

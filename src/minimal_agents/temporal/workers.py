@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -23,7 +23,9 @@ from ..contracts.result import Result
 from ..core import AgentBase, Session
 from ..core.agent_base import store_of
 from ..core.session import belongs, runner_of
-from ..runtime.runner import Resume, Start
+from ..runtime.runner import Answer, Resume, Start
+from ..stores.nonblocking import off_loop
+from ..tools.results import to_response
 from .workflow import SessionWorkflow
 
 _POLL_SECONDS, _POLLS_A_CHECK = 0.2, 25
@@ -68,13 +70,21 @@ class Workers:
         await runner_of(self._agent.session(session)).submit(Start(text, options, key))
         await self.wake(session)
 
-    async def approve(self, session: str, step: str, *, answer: str = "") -> None:
-        """Say yes to the pending question at `step`, and wake a worker."""
-        await self._answer(session, ev.HumanAnswered(True, answer, step=step))
+    async def approve(
+        self, session: str, step: str, *, answer: str = "", seq: int | None = None
+    ) -> None:
+        """Say yes to the question at `step`. With its `seq`, a stale answer is refused."""
+        await self._answer(session, Answer(True, answer, seq, step))
 
-    async def deny(self, session: str, step: str, *, reason: str = "") -> None:
-        """Say no to the pending question at `step`, and wake a worker."""
-        await self._answer(session, ev.HumanAnswered(False, reason, step=step))
+    async def deny(
+        self, session: str, step: str, *, reason: str = "", seq: int | None = None
+    ) -> None:
+        """Say no to a pending question, which is named as for `approve`."""
+        await self._answer(session, Answer(False, reason, seq, step))
+
+    async def resolve(self, session: str, result: Any, *, seq: int) -> None:
+        """Say that a call with an unknown outcome did happen, and returned `result`."""
+        await self._answer(session, Answer(False, seq=seq, result=to_response(result)))
 
     async def resume(self, session: str) -> None:
         """Have a worker go on with a run that failed or was cancelled. It approves nothing."""
@@ -82,11 +92,12 @@ class Workers:
 
     async def result(self, session: str) -> Result:
         """Wait until the latest run ends, or needs a person."""
-        conversation = self._agent.session(session)
-        runner_of(conversation).require()
+        runner = runner_of(self._agent.session(session))
         for poll in itertools.count(1):
-            if result := conversation.result:
+            if result := runner.result(state := runner.require(await runner.refresh())):
                 return result
+            if not (state.is_open or runner.is_writing):
+                raise AgentError(f"Session {session!r} was rewound. Resume it, or send a message.")
             if poll % _POLLS_A_CHECK == 0 and not await self._keep_going(session):
                 break
             await asyncio.sleep(_POLL_SECONDS)
@@ -94,10 +105,10 @@ class Workers:
 
     async def cancel(self, session: str) -> None:
         """Stop the run on whichever worker has it, or withdraw its questions."""
-        conversation = self._agent.session(session)
-        seen = runner_of(conversation).require().seq
+        runner = runner_of(self._agent.session(session))
+        seen = runner.require(await runner.refresh()).seq
         try:
-            conversation.cancel()
+            await runner.submit_cancel()
         except SessionBusy:
             await self._signal(session, "cancel", seen)
             with contextlib.suppress(TimeoutError):
@@ -109,7 +120,7 @@ class Workers:
         """Have a worker look at the session. It is harmless if there is nothing to do."""
         await self._signal(session, "wake")
 
-    async def _answer(self, session: str, answer: ev.HumanAnswered | None) -> None:
+    async def _answer(self, session: str, answer: Answer | None) -> None:
         await runner_of(self._agent.session(session)).submit(Resume(answer))
         await self.wake(session)
 
@@ -175,7 +186,7 @@ class Activities:
     @activity.defn
     async def advance(self, session_id: str) -> bool:
         """Advance a session's open run, and return whether it now waits for a person."""
-        with self._opened(session_id) as session:
+        async with self._opened(session_id) as session:
             work = asyncio.ensure_future(runner_of(session).advance_as_worker())
             try:
                 while not (await asyncio.wait([work], timeout=_BEAT_SECONDS))[0]:
@@ -192,21 +203,21 @@ class Activities:
     @activity.defn
     async def cancel(self, session_id: str, seen: int) -> None:
         """Cancel the run that was open at event `seen`, but not its resumption or the next run."""
-        with self._opened(session_id) as session:
-            if not any(map(_outdates_a_cancel, session.events(seen))):
-                session.cancel()
+        async with self._opened(session_id) as session:
+            if not any(map(_outdates_a_cancel, await off_loop(session.events, seen))):
+                await runner_of(session).submit_cancel()
 
-    @contextlib.contextmanager
-    def _opened(self, id: str) -> Iterator[Session]:
+    @contextlib.asynccontextmanager
+    async def _opened(self, id: str) -> AsyncIterator[Session]:
         """Open a session. Temporal gets only an error's type, as its text may be private."""
         try:
             session = self._agent.session(id)
-            if not (state := runner_of(session).state()).seq:
+            if not (state := await runner_of(session).refresh()).seq:
                 raise ConfigError("It is not in this worker's store.")
             places = (
                 self._settings if state.run.started.settings else {}
             )  # only the command logs any
-            if not belongs(session, places):
+            if not belongs(state.run.started, self._agent.name, places):
                 raise ConfigError("It was begun with another agent, folder or workspace.")
             yield session
             return

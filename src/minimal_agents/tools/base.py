@@ -19,7 +19,7 @@ from ..contracts.tools import (
     ToolResponse,
     ToolSpec,
 )
-from ..threads import call_either
+from ..threads import call_either, call_for
 from .results import to_failure, to_plain, to_response
 from .schema import Checker, Schema, brief
 
@@ -177,7 +177,7 @@ class Tool:
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         """Run with validated arguments. Override this instead of `run` to get the context."""
-        return await call_either(self.run, self._with_defaults(values))
+        return await call_for(self, self.run, self._with_defaults(values))
 
     def _rename(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments

@@ -5,7 +5,6 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ...contracts import events as ev
@@ -21,9 +20,9 @@ from ...permission.policy import Policy, command_of
 from ...permission.rules import literal
 from ...providers.connect import is_bare_name
 from ...threads import block_on
-from ..commands.run import SessionCall, open_session, report, session_arguments
+from ..commands.run import SessionCall, answer_from, open_session, report, session_arguments
 from ..commands.sessions import describe_rewind
-from ..output import NO, YES, answers, describe_usage, is_consent, one_line, print_text, say
+from ..output import YES, answers, describe_usage, one_line, print_text, say
 from ..settings import store_for
 from .terminal import Keyboard, LiveView, View
 
@@ -115,7 +114,7 @@ def _talk(chat: Chat) -> int:
 
 def _recap(chat: Chat) -> None:
     state = runner_of(chat.session).state()
-    for turn in state.turns[-2:]:
+    for turn in state.turns.messages[-2:]:
         chat.view.recap(turn)
     if state.seq and not (state.run.finished or state.run.pending):
         chat.view.inform("The last turn did not finish. /resume goes on with it.")
@@ -166,18 +165,17 @@ def _ask_user(chat: Chat, asked: ev.HumanAsked) -> SessionCall:
     if rules:
         chat.view.inform(f"Always means, for this session: allow {', '.join(rules)}")
     words = " [words]" if asked.kind == "question" else ""
-    choices = f"(y)es{words}, (n)o [reason]{', (a)lways' if rules else ''}: "
+    resolve = ", (r)esolve RESULT" if asked.kind == "unknown_outcome" else ""
+    choices = f"(y)es{words}, (n)o [reason]{resolve}{', (a)lways' if rules else ''}: "
     while True:
         reply = _REPLY.match(chat.keyboard.line(choices))
         assert reply  # it matches the empty string
         word, rest = reply[1].lower(), reply[2]
-        if word in NO:
-            return partial(Session.deny, reason=rest, step=asked.step)
         if rules and not rest and word in ("a", "always", "总是"):
             _allow(chat, rules)
-        elif not is_consent(word, rest, asked):
-            continue
-        return partial(Session.approve, step=asked.step, answer=rest)
+            word = "yes"
+        if answer := answer_from(word, rest, asked):
+            return answer
 
 
 def _rules_for(chat: Chat, asked: ev.HumanAsked) -> list[str]:

@@ -21,8 +21,8 @@ from ...threads import block_on
 from ..loading import open_agent
 from ..output import (
     NO,
+    YES,
     describe_usage,
-    is_consent,
     print_json,
     print_text,
     question_of,
@@ -50,11 +50,17 @@ def resume(arguments: Namespace) -> int:
 
 
 def approve(arguments: Namespace) -> int:
-    return _advance(arguments, lambda s: s.approve(arguments.step, answer=arguments.answer))
+    step, seq = arguments.step, arguments.seq
+    return _advance(arguments, lambda s: s.approve(step, answer=arguments.answer, seq=seq))
 
 
 def deny(arguments: Namespace) -> int:
-    return _advance(arguments, lambda s: s.deny(arguments.reason, step=arguments.step))
+    step, seq = arguments.step, arguments.seq
+    return _advance(arguments, lambda s: s.deny(arguments.reason, step=step, seq=seq))
+
+
+def resolve(arguments: Namespace) -> int:
+    return _advance(arguments, lambda s: s.resolve(arguments.result, seq=arguments.seq))
 
 
 def replay(arguments: Namespace) -> int:
@@ -104,23 +110,32 @@ def _advance(arguments: Namespace, begin: SessionCall, new: bool = False) -> int
         try:
             result = block_on(begin(session))
             while result.pending and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
-                if (answer := _ask(session, result.pending[0])) is None:
+                if (answer := _ask(result.pending[0])) is None:
                     break
-                result = block_on(answer)
+                result = block_on(answer(session))
         except KeyboardInterrupt:
             report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
             raise
         return report(arguments, result)
 
 
-def _ask(session: Session, asked: ev.HumanAsked) -> Coroutine[Any, Any, Result] | None:
-    say(f"{question_of(asked)}\nType y, or n and a reason if you like. Enter decides later.")
+def _ask(asked: ev.HumanAsked) -> SessionCall | None:
+    happened = " If it did happen, type r and its result." * (asked.kind == "unknown_outcome")
+    choices = f"Type y, or n and a reason if you like.{happened} Enter decides later."
+    say(f"{question_of(asked)}\n{choices}")
     word, _, rest = sys.stdin.readline().strip().partition(" ")
-    if is_consent(word, rest, asked):
-        return session.approve(asked.step, answer=rest)
+    return answer_from(word, rest, asked) or (_ask(asked) if word else None)
+
+
+def answer_from(word: str, rest: str, asked: ev.HumanAsked) -> SessionCall | None:
+    """Read a typed reply. "Yes, but" approves no call: only a question takes words with a yes."""
+    if word.lower() in YES and (not rest or asked.kind == "question"):
+        return lambda session: session.approve(answer=rest, seq=asked.seq)
     if word.lower() in NO:
-        return session.deny(rest, step=asked.step)
-    return _ask(session, asked) if word else None
+        return lambda session: session.deny(rest, seq=asked.seq)
+    if word.lower() in ("r", "resolve") and rest and asked.kind == "unknown_outcome":
+        return lambda session: session.resolve(rest, seq=asked.seq)
+    return None
 
 
 def session_arguments(session: str, arguments: Namespace) -> str:
@@ -139,7 +154,10 @@ def report(arguments: Namespace, result: Result) -> int:
         case "waiting":
             for asked in result.pending:
                 say(f"Waiting at step {asked.step}: {question_of(asked)}")
-            say(f"Answer with: minimal-agents approve {where}  (or deny)")
+                named = f"{where} --seq {asked.seq}"
+                say(f"Answer with: minimal-agents approve {named}  (or deny)")
+                if asked.kind == "unknown_outcome":
+                    say(f"If it did happen: minimal-agents resolve {named} RESULT")
         case "failed":
             say(f"Error: {result.text}")
             say(f"Try again with: minimal-agents resume {where} [--model SPEC] [--base-url URL]")

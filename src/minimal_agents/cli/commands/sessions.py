@@ -11,6 +11,7 @@ from ...context.past_request import PastRequest
 from ...contracts import events as ev
 from ...contracts.errors import ConfigError
 from ...core import rewind as rewinding
+from ...runtime import branches
 from ...runtime.runner import Runner
 from ..output import YES, describe, one_line, print_json, print_result, print_text, say
 from ..settings import log_of, store_for
@@ -66,7 +67,7 @@ def _show_request(request: PastRequest, arguments: Namespace) -> None:
 
 def fork(arguments: Namespace) -> None:
     branch = uuid.uuid4().hex[:12]
-    _runner(arguments).fork(arguments.at, branch)
+    branches.fork(_runner(arguments), arguments.at, branch)
     print_result(arguments, {"id": branch, "session": branch}, branch)
 
 

@@ -65,7 +65,7 @@ export function question(asked, answer) {
   const colour = (line) => (detail.includes("\n@@") && { "+": "added", "-": "removed" }[line[0]]) || "";
   const words = make("input");
   words.placeholder = words.ariaLabel = word(asked.kind === "question" ? "words" : "reason");
-  const reply = (action) => () => answer(action, { step: asked.step, text: words.value });
+  const reply = (action) => () => answer(action, { seq: asked.seq, text: words.value });
   return make(
     "div.question",
     make("p", visible(asked.question)),

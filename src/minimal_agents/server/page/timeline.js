@@ -15,7 +15,7 @@ function labelOf(step) {
   const failed = resultOf(step)?.status === "error" || step.outcome?.type === "model_failed";
   const name = kind === "tool" ? callLine(opened) : (opened.model ?? opened.name ?? opened.question ?? opened.reason);
   const verdict = judged && (judged.action === "deny" ? "denied" : judged.action);
-  const tags = [decision, verdict, answer && (answer.approved ? "approved" : "denied")];
+  const tags = [decision, verdict, answer && (answer.result ? "resolved" : answer.approved ? "approved" : "denied")];
   return [failed ? "failed" : kind, name, tags.filter(Boolean).map((tag) => make("span.tag", word(tag)))];
 }
 

@@ -43,6 +43,7 @@ const TABLE = {
   allow: ["allow", "允许"],
   ask: ["ask", "询问"],
   approved: ["approved", "已批准"],
+  resolved: ["resolved", "已确认结果"],
   denied: ["denied", "已拒绝"],
   finish: ["finish", "结束"],
   "call tools": ["call tools", "调用工具"],

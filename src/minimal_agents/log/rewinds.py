@@ -1,0 +1,46 @@
+"""What happened in the world outlasts a rewind: effects, idempotency keys and money spent."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..contracts import events as ev
+from ..contracts.messages import Usage
+
+
+@dataclass
+class Outlasting:
+    """These facts, read from every event of a log, the rewound ones included."""
+
+    unknown_effects: dict[str, str] = field(default_factory=dict)  # as in `State`
+    keyed: list[tuple[ev.RunStarted | ev.RunResumed, int]] = field(default_factory=list)
+    spent: dict[int, Usage] = field(default_factory=lambda: defaultdict(Usage))  # by a run's seq
+
+
+def outlasting(events: Sequence[ev.Event]) -> Outlasting:
+    facts, runs, starts = Outlasting(), [0], dict[str, list[ev.ToolStarted]]()
+    unknown = facts.unknown_effects
+    for event in events:
+        match event:
+            case ev.RunStarted() | ev.RunResumed():
+                runs += [event.seq] if isinstance(event, ev.RunStarted) else []
+                facts.keyed += [(event, runs[-1])] if event.key else []
+            case ev.ModelAnswered():
+                facts.spent[runs[-1]] += event.response.usage
+            case ev.ToolStarted() if event.effect:
+                starts.setdefault(event.step, []).append(event)
+                unknown[event.effect] = event.attempt
+            case ev.ToolFinished() if not event.unknown:
+                unknown.pop(event.settles, None)
+                for start in starts.get(event.step, [])[-1:]:
+                    unknown.pop(start.effect, None)
+            case ev.Rewound():  # step keys are used again afterwards, for other calls
+                runs = [seq for seq in runs if seq <= event.to]
+                starts = {
+                    key: [s for s in some if s.seq <= event.to] for key, some in starts.items()
+                }
+                for effect in event.undone:
+                    unknown.pop(effect, None)
+                for effect in event.lasting:
+                    unknown.setdefault(effect, "")
+    return facts

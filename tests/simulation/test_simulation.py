@@ -1,0 +1,69 @@
+"""Runs seeded histories. For the long mode, set HISTORIES: `HISTORIES=10000 scripts/test ...`."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from minimal_agents.log import checkpoint, state
+from minimal_agents.log.rewinds import Outlasting
+from minimal_agents.runtime import abandoned, tool_call
+from minimal_agents.runtime.runner import Runner
+from minimal_agents.stores.postgres.store import PostgresStore
+from minimal_agents.stores.sqlite.store import SQLiteStore
+from tests.simulation.history import History
+
+HISTORIES = int(os.environ.get("HISTORIES", "200"))
+ON_POSTGRES = HISTORIES // 5
+
+
+@pytest.fixture(autouse=True)
+def in_miniature(monkeypatch):
+    monkeypatch.setattr(tool_call, "_LATE_SECONDS", 0)
+    monkeypatch.setattr(checkpoint, "INTERVAL", 10)
+
+
+@pytest.fixture
+def on_sqlite(tmp_path):
+    return [SQLiteStore(tmp_path / "s.db") for _ in range(2)]
+
+
+async def play(seeds, stores):
+    for seed in seeds:
+        await History(seed, stores).play()
+
+
+@pytest.mark.timeout(120 + HISTORIES)
+async def test_histories_on_sqlite(on_sqlite):
+    await play(range(ON_POSTGRES, HISTORIES), on_sqlite)
+
+
+@pytest.mark.timeout(120 + HISTORIES)
+async def test_histories_on_postgres(postgres):
+    url = postgres.new_database()
+    await play(range(ON_POSTGRES), [PostgresStore(url) for _ in range(2)])
+
+
+def answers_ignore_their_seq(monkeypatch):
+    find = Runner._question_for
+    monkeypatch.setattr(Runner, "_question_for", lambda r, a, p: find(r, replace(a, seq=None), p))
+
+
+def abandoned_calls_are_not_looked_for(monkeypatch):
+    async def nothing(*_):
+        return abandoned.Late()
+
+    monkeypatch.setattr(abandoned, "look_up", nothing)
+
+
+def a_rewind_forgets(monkeypatch):
+    monkeypatch.setattr(state, "outlasting", lambda events: Outlasting())
+
+
+@pytest.mark.parametrize(
+    "fault", [answers_ignore_their_seq, abandoned_calls_are_not_looked_for, a_rewind_forgets]
+)
+async def test_it_finds_a_missing_safeguard_by_itself(fault, on_sqlite, monkeypatch):
+    fault(monkeypatch)
+    with pytest.raises(AssertionError, match=r"landed \d+ times|logged again"):
+        await play(range(500), on_sqlite)
