@@ -29,6 +29,7 @@ PROGRAMS = [
     Program("bwrap", conda="bubblewrap", debian="bubblewrap", platforms=("linux",)),
     Program("chromium", debian="chromium", platforms=("linux",)),
     Program("initdb", conda="postgresql"),
+    Program("pgbouncer", debian="pgbouncer", platforms=("linux",)),
     Program("temporal", conda="temporalio-cli"),
     Program("git", conda="git", debian="git"),
     Program("mcp-server-everything", npm="@modelcontextprotocol/server-everything@2026.8.31"),

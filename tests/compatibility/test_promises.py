@@ -1,6 +1,5 @@
-"""store-1.db was written in format 1. Never write it again: add a file for a new format."""
+"""What earlier releases made public or stored still works."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -23,8 +22,8 @@ def test_what_is_public_is_listed_and_documented():
 
 
 @pytest.fixture
-def store(tmp_path):
-    return shutil.copy(Path(__file__).with_name("store-1.db"), tmp_path)
+def store(old_store):
+    return old_store
 
 
 def shop(store, paid, *replies):

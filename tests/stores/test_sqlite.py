@@ -75,3 +75,20 @@ async def test_a_full_disk_stops_the_run_before_its_effect_and_it_resumes(tmp_pa
     agent._session_store._database._connection.execute("PRAGMA max_page_count = 10000")
     assert (await session.resume()).text == "ok"
     assert len(written) == 1
+
+
+@pytest.mark.parametrize("status", [None, "interrupted", "waiting"])
+def test_listing_takes_no_more_instructions_in_a_large_store(tmp_path, status):
+    def instructions(size):
+        store, counted = SQLiteStore(path := tmp_path / f"{size}.db"), []
+        change(
+            path,
+            f"""WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < {size})
+            INSERT INTO sessions SELECT i, NULL, 1, CASE i WHEN 1 THEN 'running'
+                WHEN 2 THEN 'waiting' ELSE 'done' END, '', i FROM n""",
+        )
+        store._database._connection.set_progress_handler(lambda: counted.append(1), 1)
+        assert len(store.sessions(1, status)) == 1
+        return len(counted)
+
+    assert instructions(5000) == instructions(5)

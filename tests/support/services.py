@@ -1,4 +1,4 @@
-"""Real PostgreSQL and Temporal servers on loopback, which a test may kill and start again."""
+"""Real PostgreSQL, PgBouncer and Temporal servers on loopback, which a test may restart."""
 
 import os
 import shutil
@@ -94,6 +94,29 @@ class Postgres(_Service):
         with psycopg.connect(f"{self.url}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{self.url}/{name}"
+
+
+class PgBouncer(_Service):
+    """Transaction pooling in front of a server. Clients take turns on two connections."""
+
+    def __init__(self, postgres):
+        self.postgres = postgres
+
+    def prepare(self):
+        program = require(shutil.which("pgbouncer"), "PgBouncer is missing")
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.postgres.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            "default_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        self.line, self.options = [program, "pgbouncer.ini"], {"cwd": self.folder}
+        if os.geteuid() == 0:  # which it refuses to run as
+            os.chown(self.folder, NOBODY, NOBODY)
+            self.options["user"] = NOBODY
+        self.url = f"postgresql://test@127.0.0.1:{self.port}"
+
+    is_up = Postgres.is_up
 
 
 class Temporal(_Service):

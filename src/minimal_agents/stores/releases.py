@@ -17,6 +17,10 @@ class ReleaseQueue:
 
     def __init__(self, release: Callable[..., None]) -> None:
         self._release = weakref.WeakMethod(release)
+        self.reset()
+
+    def reset(self) -> None:
+        """Start empty, as a new queue and a forked child do."""
         self._lock = threading.Lock()
         self.pending: deque[tuple[str, ...]] = deque()
 

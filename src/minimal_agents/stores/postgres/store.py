@@ -100,7 +100,8 @@ class PostgresStore:
         self._writer = WriterLock(folder, "minimal-agents-writer-")
         self._tokens: dict[str, str] = {}  # of the leases that are held or being acquired
         self._numbers = itertools.count()
-        weakref.finalize(self, _close, self._pool, self._writer, self._tokens)
+        self._releases = ReleaseQueue(self._release)
+        weakref.finalize(self, _close, self._pool, self._writer, self._tokens, self._releases)
         self._reset()
         _stores.add(self)
         migrate(self._pool)
@@ -109,7 +110,7 @@ class PostgresStore:
         """Start with no leases and no connections, as a new store and a forked child do."""
         self._pool.reset()
         self._tokens.clear()
-        self._releases = ReleaseQueue(self._release)
+        self._releases.reset()
         self._lock, self._renewing = threading.Lock(), False
 
     def _dead_writers(self, deadline: Deadline) -> list[int]:
@@ -244,9 +245,10 @@ def _renew_leases(reference: "weakref.ref[PostgresStore]", interval: float) -> N
         time.sleep(pause)
 
 
-def _close(pool: Pool, writer: WriterLock, tokens: dict[str, str]) -> None:
+def _close(pool: Pool, writer: WriterLock, tokens: dict[str, str], releases: ReleaseQueue) -> None:
     pool.close()
-    writer.close(remove=not tokens)  # the unlocked file proves that those leases are free
+    # If leases remain in the store, the unlocked file is the proof that they are free.
+    writer.close(remove=not tokens and not releases.pending)
 
 
 def _after_fork_in_child() -> None:
