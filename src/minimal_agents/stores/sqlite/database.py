@@ -46,7 +46,7 @@ class Database:
         """Lock the connection and begin a transaction, waiting for other writers if need be."""
         deadline: Deadline | None = None
         while True:
-            if self._lock.acquire(timeout=deadline.remaining() if deadline else 0):
+            if self._lock.acquire(True, deadline.remaining() if deadline else 0):
                 try:
                     return self._begin(write)
                 except BaseException as error:

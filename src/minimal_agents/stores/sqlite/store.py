@@ -35,6 +35,7 @@ class SQLiteStore:
         self._database = Database(self.path)
         weakref.finalize(self, self._database.close)
         self.files = self._database.files
+        self._writing = self._transaction()  # reused by `append`, which runs four times a step
         self._writer_lock = WriterLock(self.files[-1]) if self.path else None
         if self._writer_lock:
             weakref.finalize(self, self._writer_lock.close)
@@ -44,6 +45,7 @@ class SQLiteStore:
 
     def _reset(self) -> None:
         """Start with no leases, as a new store and a forked child do."""
+        self._writer = str(self._writer_lock.id) if self._writer_lock else "this process"
         self._held: set[str] = set()
         self._releases = ReleaseQueue(self._release_again)
         self._syncing = threading.Lock()
@@ -55,10 +57,6 @@ class SQLiteStore:
 
     def _transaction(self, write: bool = True, seconds: float | None = None) -> Transaction:
         return Transaction(self._database, write, seconds)
-
-    @property
-    def _writer(self) -> str:
-        return str(self._writer_lock.id) if self._writer_lock else "this process"
 
     @property
     def records(self) -> SQLiteRecords:
@@ -121,7 +119,7 @@ class SQLiteStore:
         rows = [(session, event.seq, encode(event)) for event in events]
         first, last = events[0], events[-1]
         head = (last.seq, last.time, status, title, session, self._writer, first.seq - 1)
-        with self._transaction() as db:
+        with self._writing as db:
             if session not in self._held or not db.execute(_ADVANCE, head).rowcount:
                 raise taken_over(session)
             db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
@@ -224,6 +222,7 @@ class SQLiteStore:
 
 
 def _after_fork_in_child() -> None:
+    # `WriterLock` registered its handler first, so each store already has a new writer id.
     for store in _stores:
         store._reset()
 
