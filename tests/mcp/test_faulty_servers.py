@@ -4,7 +4,9 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -270,3 +272,48 @@ def test_keys_are_kept_secret_and_other_settings_are_not():
     )
     shown = redact("tok-8d1f0c7e55aa qry-8d1f0c7e55aa hdr-8d1f0c7e55aa /etc/shop/key.pem")
     assert "8d1f" not in shown and "key.pem" in shown
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "length"),
+    [
+        ("application/json", b'{"jsonrpc": "2.0", "res', None),
+        ("application/json", b'{"jsonrpc": "2.0", "res', 100),
+        ("text/event-stream", b'data: {"jsonrpc": "2.0", "res\n\n', None),
+        ("text/event-stream", b": working\n\n", None),
+        ("text/html", b"<p>Please wait", None),
+    ],
+)
+async def test_a_reply_that_is_cut_over_http_is_an_unknown_outcome(kind, body, length):
+    paid = []
+
+    class Shop(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if request["method"] == "tools/call":
+                paid.append(1)
+                return self.answer(kind, body, length)
+            about = {"serverInfo": {"name": "shop", "version": "1"}, "capabilities": {"tools": {}}}
+            result = {
+                "initialize": {"protocolVersion": "2025-06-18", **about},
+                "tools/list": {"tools": [{"name": "pay", "inputSchema": {"type": "object"}}]},
+            }.get(request["method"])
+            reply = {"result": result} if result else {"error": {"code": -32601, "message": "No"}}
+            reply |= {"jsonrpc": "2.0", "id": request.get("id")}
+            return self.answer("application/json", json.dumps(reply).encode(), None)
+
+        def answer(self, kind, body, length):
+            self.send_response(200)
+            self.send_header("Content-Type", kind)
+            if length:
+                self.send_header("Content-Length", str(length))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Shop) as shop:
+        threading.Thread(target=shop.serve_forever, args=[0.01], daemon=True).start()
+        with connect_servers([{"url": f"http://127.0.0.1:{shop.server_port}/mcp"}]) as servers:
+            llm = ScriptedLLMBackend([{"tool_calls": [{"name": "mcp_pay", "arguments": {}}]}] * 2)
+            result = await MinimalAgent("a", llm, tools=servers.tools).session().send("Go")
+        shop.shutdown()
+    assert ([asked.kind for asked in result.pending], paid) == (["unknown_outcome"], [1])

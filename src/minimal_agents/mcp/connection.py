@@ -18,6 +18,8 @@ from ..threads import background_loop, block_on, in_thread
 Request = Callable[[Any], Awaitable[Any]]  # given the SDK's client
 
 _CLOSE_SECONDS = 3
+# How the SDK reports, as if the server had said so, a reply that was cut or is not MCP.
+_UNREADABLE = ("Failed to parse", "Unexpected content type")
 _links: set["_Link"] = set()
 
 
@@ -147,6 +149,9 @@ class Connection:
         except sdk.ConnectionClosedError:
             pass
         except sdk.MCPError as error:
+            if str(error).startswith(_UNREADABLE):
+                message = f"{server} gave an answer that cannot be read: {error}"
+                raise ConnectionError(redact(message)) from None
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, redact(f"{server}: {error}")) from None
         except ValueError as error:
             raise ConnectionError(f"{server} gave an answer that cannot be read: {error}") from None

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+import re
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
@@ -22,6 +23,25 @@ _CODES = {
     PermissionError: ToolErrorCode.PERMISSION_DENIED,
     TimeoutError: ToolErrorCode.TIMEOUT,
 }
+
+# Exceptions are matched by class name, since every client library has classes of its own.
+_LOST = re.compile(
+    r"Timeout|Connection(Error|Closed|Lost|Reset)|Disconnect|(Read|Write|Protocol|Payload)Error"
+    r"|IncompleteRead|ChunkedEncoding|DecodingError|BadStatusLine|BadHttpMessage|SSLError"
+    r"|EOFError|EndOfStream|BrokenResource"
+)
+_NOT_SENT = re.compile(
+    r"Refused|gaierror|Connect(or)?Error|(Connect|Connection|Pool)Timeout|NewConnectionError"
+    r"|CertVerification|LocalProtocolError"
+)
+# Python's own clients raise the same errors in every phase, so only the traceback tells.
+_CONNECTING = {
+    ("socket", "create_connection"),
+    ("ssl", "do_handshake"),
+    ("http.client", "connect"),
+}
+_DATABASE_LOST = re.compile(r"(?i)server closed the conn|consuming input failed|lost connection")
+_GATEWAY_GAVE_UP = (502, 504)
 
 
 def to_plain(value: Any) -> Any:
@@ -106,24 +126,79 @@ def to_response(value: Any) -> ToolResponse:
 
 def to_failure(error: BaseException) -> ToolResponse:
     """An exception as an error response, with the line that raised it kept for the log."""
+    unknown = _outcome_is_unknown(error)
     if isinstance(error, ToolError):
         response = error.response
     else:
         codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
         code = next(codes, ToolErrorCode.EXECUTION_ERROR)
         message = f"{type(error).__name__}: {to_plain(error)}".removesuffix(": ")
-        retryable = _is_cut_off(error) or isinstance(error, ConnectionError)
-        response = ToolResponse.error(code, message, retryable=retryable)
+        response = ToolResponse.error(code, message, retryable=unknown or _looks_lost(error))
     info = dict(response.error_info or {})
-    if _is_cut_off(error):
-        info["cut_off"] = True  # the connection was lost, so the effect may have happened
     for frame, line in traceback.walk_tb(error.__traceback__):
         info["where"] = f"{frame.f_code.co_filename}:{line}"
-    return to_response(structs.replace(response, error_info=info))
+    response = to_response(structs.replace(response, error_info=info))
+    return cut_off(response) if unknown else response
 
 
-def _is_cut_off(error: BaseException) -> bool:
-    """Match by class name, since HTTP and database clients have exception classes of their own."""
-    names = " ".join(kind.__name__ for kind in type(error).__mro__)
-    signs = ("Timeout", "ConnectionError", "Disconnect", "ReadError", "RemoteProtocolError")
-    return any(sign in names for sign in signs) and "Refused" not in names
+def cut_off(failure: ToolResponse) -> ToolResponse:
+    """Mark a failure whose effect may have happened, so that an equal unsafe call asks first."""
+    return structs.replace(failure, error_info={**(failure.error_info or {}), "cut_off": True})
+
+
+def _outcome_is_unknown(error: BaseException) -> bool:
+    """Whether any error in the chain of causes says that a request went out and got no reply.
+
+    A failure to connect accounts for the errors that wrap it, and for the system error that it
+    wraps. It does not account for an earlier attempt, during whose handling it was raised.
+    """
+    waiting, seen = [(error, False)], set[tuple[int, bool]]()
+    while waiting:
+        error, connecting = waiting.pop()
+        if (id(error), connecting) in seen:
+            continue
+        seen.add((id(error), connecting))
+        system = isinstance(error, OSError) and type(error).__module__ in ("builtins", "ssl")
+        accounted = (connecting and system) or any(map(_sent_nothing, _with_wrapped(error)))
+        if _looks_lost(error) and not accounted:
+            return True
+        connecting = not system and (connecting or _sent_nothing(error))
+        causes = [*_wrapped(error), error.__context__]
+        waiting += [(cause, connecting) for cause in causes if cause is not None]
+    return False
+
+
+def _wrapped(error: BaseException) -> list[BaseException]:
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    held = (error.__cause__, vars(error).get("reason"), *error.args, *members)
+    return [inner for inner in held if isinstance(inner, BaseException)]
+
+
+def _with_wrapped(error: BaseException) -> Iterator[BaseException]:
+    waiting, seen = [error], set[int]()
+    while waiting:
+        if id(error := waiting.pop()) not in seen:
+            seen.add(id(error))
+            waiting += _wrapped(error)
+            yield error
+
+
+def _looks_lost(error: BaseException) -> bool:
+    names, fields = _class_names(error), vars(error)
+    response_status = getattr(fields.get("response"), "status_code", None)
+    statuses = (fields.get("code"), fields.get("status"), response_status)
+    return bool(
+        _LOST.search(names)
+        or any(isinstance(status, int) and status in _GATEWAY_GAVE_UP for status in statuses)
+        or ("OperationalError" in names and _DATABASE_LOST.search(as_text(to_plain(error))))
+    )
+
+
+def _sent_nothing(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    places = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames)
+    return bool(_NOT_SENT.search(_class_names(error))) or not _CONNECTING.isdisjoint(places)
+
+
+def _class_names(error: BaseException) -> str:
+    return " ".join(kind.__name__ for kind in type(error).__mro__)

@@ -15,6 +15,7 @@ from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExamp
 from ....decoding import Decoded
 from ....threads import in_thread
 from ...base import Tool
+from ...results import cut_off
 from ...schema import Schema
 from ..files.snapshots import Snapshots, name_of
 from ..files.workspace import Workspace
@@ -42,6 +43,8 @@ _UNATTENDED = {
 
 KEPT_BYTES = 100_000  # at each end of the output
 _DRAIN_SECONDS = 0.5
+# Ended by SIGHUP, SIGINT, SIGKILL or SIGTERM. A shell and the sandbox report 128 plus the signal.
+_KILLED = {code for number in (1, 2, 9, 15) for code in (-number, 128 + number)}
 
 
 def command_tool(
@@ -122,7 +125,10 @@ class _CommandTool(Tool):
         if code is None:
             message = f"Stopped after {seconds:g} seconds. Output so far:\n{output}"
             advice = "Run less at once, or give a larger timeout."
-            return ToolResponse.error(ToolErrorCode.TIMEOUT, message, suggestion=advice)
+            return cut_off(ToolResponse.error(ToolErrorCode.TIMEOUT, message, suggestion=advice))
+        if code in _KILLED:
+            message = f"Killed by signal {abs(code) % 128}. Output so far:\n{output}"
+            return cut_off(ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message))
         return ToolResponse.success(f"Exit code {code}\n{output}".removesuffix("\n"))
 
     def _confinement(self, cleanup: contextlib.ExitStack) -> list[str]:
