@@ -75,7 +75,69 @@ WORDS = st.lists(st.text("a ;&|'\"\\$`>(#\n", min_size=1, max_size=5), min_size=
 @given(st.lists(WORDS, min_size=1, max_size=3), st.sampled_from([";", "&&", " | ", "\n"]))
 def test_quoted_words_never_split_a_command_and_separators_always_do(commands, separator):
     parsed = shell.parse(separator.join(map(shlex.join, commands)))
-    assert parsed == ([" ".join(words) for words in commands], True)
+    assert parsed == (commands, True)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "command", "expected"),
+    [
+        ("pytest *", r"pytest\ /../bin/rm x", "ask"),
+        ("pytest *", '"pytest /../bin/rm" x', "ask"),
+        ("pytest *", "'pytest '", "ask"),
+        ("pytest *", "'pytest' -k 'a and b'", "allow"),
+        ("python run.py *", "python 'run.py evil'", "ask"),
+        ("git -C repo log *", "git -C 'repo log' push", "ask"),
+        ("PATH=bin/ pytest *", "PATH='bin/ pytest' rm x", "ask"),
+        ("pytest -q", "'pytest -q'", "ask"),
+        ("/opt/My Tools/lint *", "'/opt/My Tools/lint' a", "allow"),
+        (r"cat My\ Notes/*", "cat 'My Notes/a'", "allow"),
+        (r"cat My\ Notes/*", "cat My Notes/a", "ask"),
+        # As chat stores them.
+        ("command=git commit -m fix the bug", "git commit -m 'fix the bug'", "allow"),
+        (r"command=grep a \* b f", "grep 'a * b' f", "allow"),
+        (r"command=echo a\ b", r"echo 'a\ b'", "allow"),
+        ("command=./my tools/run a", "'./my tools/run' a", "allow"),
+    ],
+)
+def test_an_allow_rule_matches_words(pattern, command, expected):
+    assert action(run_command, {"command": command}, allow=[f"run_command({pattern})"]) == expected
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "X='a b' rm x",
+        ">log rm x",
+        "2> log rm x",
+        "A=1 sh -c 'true; rm x'",
+        "flock . rm x",
+        "trap 'rm x' EXIT",
+        "cat 'My Notes/a'",
+    ],
+)
+def test_a_deny_rule_finds_the_program_after_other_words(command):
+    deny = ["run_command(rm *)", r"run_command(cat My\ Notes/*)"]
+    assert action(run_command, {"command": command}, mode="auto", deny=deny) == "deny"
+
+
+PIECES = st.lists(st.sampled_from(["a", "b", "-c", "d/e", "f=g"]), min_size=1, max_size=3)
+
+
+@settings(derandomize=True, database=None, max_examples=500, deadline=None)
+@given(PIECES, PIECES, st.data())
+def test_quoting_never_slips_past_an_allow_rule_or_a_deny_rule(start, rest, data):
+    gaps = st.sampled_from([" ", " ", "  ", "\t", "\\ ", "' '", '" "'])
+    first, *others = [*start, *rest]
+    command = first + "".join(data.draw(gaps) + piece for piece in others)
+    words, arguments = shlex.split(command), {"command": command}
+    rule = [f"run_command(command={' '.join(start)} *)"]
+    same_words = words[: len(start)] == start
+    # A rule may also spell out a program's path that has spaces in it.
+    path = first == "d/e" and "=" not in words[0] and words[0].count(" ") < len(start)
+    spelled = path and [*words[0].split(" "), *words[1:]][: len(start)] == start
+    assert (action(run_command, arguments, allow=rule) == "allow") == (same_words or spelled)
+    assert action(run_command, arguments, mode="auto", deny=rule) == "deny"
+    assert action(run_command, arguments, mode="auto", ask=rule) == "ask"
 
 
 @pytest.mark.parametrize(

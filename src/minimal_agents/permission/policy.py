@@ -88,12 +88,11 @@ def _matching_any_part(rules: Sequence[Rule], tool: Gated, arguments: Arguments)
 def _matching_every_part(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
     """Return the rules that together match the call and every part of its command, if any do."""
     rules = [rule for rule in rules if rule.covers(tool)]
-    calls = [arguments]
-    if (command := command_of(tool, arguments)) is not None:
-        parts, understood = shell.parse(command)
-        if understood and parts:
-            calls = [{**arguments, "command": part} for part in parts]
-        else:
-            rules = [rule for rule in rules if rule.pattern is None]
-    used = [next((rule.text for rule in rules if rule.fits(call)), "") for call in calls]
+    command = command_of(tool, arguments)
+    if command is None:
+        return next((rule.text for rule in rules if rule.fits(arguments)), "")
+    parts, understood = shell.parse(command)
+    if not (understood and parts):
+        return next((rule.text for rule in rules if rule.pattern is None), "")
+    used = [next((r.text for r in rules if r.fits_words(arguments, words)), "") for words in parts]
     return ", ".join(dict.fromkeys(used)) if all(used) else ""

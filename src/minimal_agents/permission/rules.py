@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,9 @@ from ..contracts.text import as_text
 from ..contracts.tools import Gated
 
 _RULE = re.compile(r"(?P<zone>zone:)?(?P<name>[^\s()]+)(?:\((?P<pattern>.+)\))?", re.DOTALL)
+_WILDCARD = re.compile(r"(?<!\\)\*")
+_PROGRAM_PATH = re.compile(r"[^ =]*/[^=]*")
+_INNER_SPACE = "\0"  # stands for a space inside a word; no command can hold this character
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,41 @@ class Rule:
         return any(_matches(self.name, name) for name in names)
 
     def fits(self, arguments: Mapping[str, Any]) -> bool:
-        """A pattern is for the argument that it names, or else for the first."""
+        """Whether the pattern matches the text of its argument."""
         if self.pattern is None:
             return True
-        name, _, pattern = self.pattern.partition("=")
-        if name not in arguments:
-            name, pattern = next(iter(arguments), ""), self.pattern
-        return name in arguments and _matches(pattern, as_text(arguments[name]))
+        name, pattern = self._subject(arguments)
+        forms = {pattern, pattern.replace("\\ ", " ")} if name == "command" else {pattern}
+        return name in arguments and any(_matches(f, as_text(arguments[name])) for f in forms)
+
+    def fits_words(self, arguments: Mapping[str, Any], words: Sequence[str]) -> bool:
+        """Like `fits` for one simple command, but a space in the pattern must separate words."""
+        name, pattern = self._subject(arguments)
+        if self.pattern is None or name != "command":
+            return self.fits(arguments)
+        text = " ".join(
+            word if _spells_out(pattern, word, place) else word.replace(" ", _INNER_SPACE)
+            for place, word in enumerate(words)
+        )
+        return _matches(pattern, text) or _matches(pattern.replace("\\ ", _INNER_SPACE), text)
+
+    def _subject(self, arguments: Mapping[str, Any]) -> tuple[str, str]:
+        """Return the argument that the pattern names, or else the first, and its pattern."""
+        name, _, pattern = (self.pattern or "").partition("=")
+        if name in arguments:
+            return name, pattern
+        return next(iter(arguments), ""), self.pattern or ""
+
+
+def _spells_out(pattern: str, word: str, place: int) -> bool:
+    """Whether the pattern's plain spaces may stand for those inside this word.
+
+    They may in a program's path, and in the arguments of a pattern with no wildcard, which is how
+    chat stores a quoted argument. Before a wildcard, joining words would change what follows them.
+    """
+    if place == 0:
+        return bool(_PROGRAM_PATH.fullmatch(word)) and f"{pattern} ".startswith(f"{literal(word)} ")
+    return not _WILDCARD.search(pattern) and f" {literal(word)} " in f" {pattern} "
 
 
 def read_rule(text: str) -> Rule:

@@ -15,18 +15,25 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _EXPANDS = re.compile(r"[$`\\]")
-_ASSIGNMENT = re.compile(r"\w+=")
+_ASSIGNMENT = re.compile(r"\w+\+?=")
+_REDIRECTION = re.compile(r"\d*[<>]+")
 # Words that run what follows them.
 _WRAPPERS = re.compile(
     r"sudo|doas|env|command|builtin|exec|eval|nohup|nice|time|timeout|xargs|find|watch|setsid"
-    r"|stdbuf|busybox|(ba|da|z|k)?sh|if|then|elif|else|while|until|do|!"
+    r"|ionice|chrt|taskset|flock|trap|stdbuf|busybox|(ba|da|z|k)?sh"
+    r"|if|then|elif|else|while|until|do|!"
 )
 _MAX_WORDS_AFTER_A_WRAPPER = 50
 
 
 class Command(NamedTuple):
-    parts: list[str]  # each simple command, unquoted, with single spaces
+    words: list[list[str]]  # of each simple command, unquoted
     understood: bool  # it has no substitution, file redirection, group or comment
+
+    @property
+    def parts(self) -> list[str]:
+        """Each simple command as one text, with single spaces between its words."""
+        return [" ".join(words) for words in self.words]
 
 
 def parse(command: str) -> Command:
@@ -45,13 +52,14 @@ def parse(command: str) -> Command:
             parts[-1].append("")
         parts[-1][-1] += token[kind]
         in_word = True
-    return Command([" ".join(words) for words in parts if words], understood)
+    return Command([words for words in parts if words], understood)
 
 
 def possible_commands(command: str) -> set[str]:
     """Return every piece that might run as a command. Deny and ask rules check them all."""
-    parts, understood = parse(command)
-    found = set(parts)
+    parsed = parse(command)
+    parts = {*parsed.parts, *(" ".join(_from_program(words)) for words in parsed.words)} - {""}
+    found, understood = set(parts), parsed.understood
     for part in parts:
         wraps = _WRAPPERS.fullmatch(part.partition(" ")[0].rpartition("/")[2])
         for piece in [part] if understood and not wraps else re.split(r"[;&|\n`(){}]", part):
@@ -62,3 +70,13 @@ def possible_commands(command: str) -> set[str]:
             for start in range(min(len(words), _MAX_WORDS_AFTER_A_WRAPPER if runs else 1)):
                 found.add(" ".join([words[start].rpartition("/")[2], *words[start + 1 :]]))
     return found
+
+
+def _from_program(words: list[str]) -> list[str]:
+    """Leave out the assignments and redirections that come before the program's name."""
+    start = 0
+    while start < len(words) and (
+        _ASSIGNMENT.match(words[start]) or _REDIRECTION.match(words[start])
+    ):
+        start += 2 if _REDIRECTION.fullmatch(words[start]) else 1
+    return words[start:]
