@@ -62,6 +62,37 @@ def test_rows_and_time_are_limited(path, monkeypatch):
     assert query(path, ENDLESS + "SELECT max(i) FROM n").error_info["code"] == "timeout"
 
 
+def text_of(size):
+    return f"printf('%.*c', {size}, 'x')"
+
+
+@pytest.mark.parametrize(
+    ("sql", "why"),
+    [
+        ("SELECT " + ",".join([text_of(15_000_000)] * 12), "128 MiB of memory"),
+        ("SELECT " + ",".join([text_of(3_000_000)] * 2), "4,000,000 characters"),
+        ("SELECT zeroblob(20000000)", "16 MiB"),
+        ("SELECT 1" + " " * 100_000, "limit of 100,000"),
+    ],
+    ids=["memory", "row", "value", "query"],
+)
+def test_a_query_past_a_size_limit_is_refused(path, sql, why):
+    assert why in query(path, sql).text
+
+
+def test_one_long_function_call_is_stopped_too(path, monkeypatch):
+    monkeypatch.setattr(database, "_SECONDS", 0.5)
+    sql = f"SELECT instr({text_of(8_000_000)}, {text_of(4_000_000)} || 'y')"
+    assert query(path, sql).error_info["code"] == "timeout"
+
+
+def test_short_rows_cannot_be_padded_past_the_limit(tmp_path):
+    wide = ",".join(f"c{n}" for n in range(500)) + "\n" + ("1," * 499 + "1\n") * 200
+    (tmp_path / "a.csv").write_text(wide + "1\n" * 40_000)
+    with pytest.raises(ConfigError, match="20,000,000 cells"):
+        database_tool(tmp_path / "a.csv")
+
+
 @pytest.mark.parametrize("column", ["area", '"area"'])
 def test_a_wrong_name_lists_the_right_ones(path, column):
     advice = query(path, f"SELECT {column} FROM orders").error_info["suggestion"]

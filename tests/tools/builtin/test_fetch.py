@@ -83,8 +83,18 @@ async def test_a_gbk_page_becomes_readable_text_after_one_lookup(site):
         ("<div>" * 5000, "The page has 5,002 levels of nesting, over the limit of 200."),
         ("<table><tr>" + "<td colspan=1000>" * 101, "elements, over the limit of 100,000."),
         ("<ol>" + "<li>x" * 5001, "list items and header rows, over the limit of 5,000."),
+        ("<blockquote>" * 100 + "<pre>" + "a\n" * 30_000, "over the limit of 10,000,000."),
     ],
-    ids=["empty cell", "list numbers", "markup", "deep", "too deep", "too wide", "too long"],
+    ids=[
+        "empty cell",
+        "list numbers",
+        "markup",
+        "deep",
+        "too deep",
+        "too wide",
+        "too long",
+        "indented",
+    ],
 )
 async def test_html_keeps_its_structure_within_limits(site, page, wanted):
     site.reply = {"text": page, "content_type": "text/html"}

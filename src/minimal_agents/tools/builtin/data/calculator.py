@@ -19,7 +19,7 @@ _MAX_DIGITS = 3_000
 _MAX_BITS = int(_MAX_DIGITS * math.log2(10))
 _EXACT_IN_FLOAT = 2**53
 
-_NUMBER = r"(?<![\w.])(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
+_NUMBER = r"(?<![\w.])(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?"
 _UNITS = {"百": 2, "千": 3, "万": 4, "亿": 8}
 _SPELLINGS = {
     r"^(请|帮我)*(计算|算一下|算)?:?\s*=?|(等于|是)?(多少|几)?[\s=?。]*$": "",
@@ -120,7 +120,7 @@ def _normalise(expression: str) -> str:
     if not re.search(r"\b(min|max|sum|pow|round|comb|gcd|log) ?\(", text):  # commas part arguments
         grouped = r"(?<![\d.,])[1-9]\d{0,2}(,\d{3})+(?![\d,])"
         text = re.sub(grouped, lambda found: found[0].replace(",", ""), text)
-    with_unit = r"(\d+\.?\d*) ?([百千万亿]+)"
+    with_unit = r"(?<!\d)(\d++\.?\d*+) ?([百千万亿]+)"
     text = re.sub(with_unit, lambda n: f"({n[1]}e{sum(map(_UNITS.__getitem__, n[2]))})", text)
     for pattern, replacement in _SPELLINGS.items():
         text = re.sub(pattern, replacement, text)

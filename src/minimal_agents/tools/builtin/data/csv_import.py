@@ -16,6 +16,8 @@ from ....decoding import decode
 
 _MAX_BYTES = 32 * 2**20
 _MAX_COLUMNS = 500
+_MAX_ROWS = 2_000_000
+_MAX_CELLS = 20_000_000  # with the empty ones that fill short rows
 _SAMPLE = 200  # rows
 _FENCE = re.compile(r"\A```\w*|(?<=\n)```\s*\Z")
 _UNIT_CELL = re.compile(r"[-$€£¥%元]|[(\[（]\D{1,8}[)\]）]")
@@ -101,6 +103,8 @@ def _rows(text: str) -> tuple[list[Row], str]:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
                 rows.append((line, cells))
+            if len(rows) > _MAX_ROWS:
+                raise ValueError(f"it has over {_MAX_ROWS:,} rows. Import it into a SQLite file")
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}. Close each quote, and double inner ones") from None
@@ -123,6 +127,8 @@ def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[s
     fuller = _filled(first) < _filled(second) and not any(map(_is_value, second))
     at += fuller and any(map(_is_value, third))  # a title of several cells
     header, remarks = rows[at][1], []
+    if len(header) * len(rows) > _MAX_CELLS:
+        raise ValueError(f"it has over {_MAX_CELLS:,} cells. Import it into a SQLite file")
     dropped, short, doubtful = rows[:at], [], []
     body: list[Row] = []
     has_values = any(_is_value(cell) and not re.fullmatch(r"(19|20)\d\d", cell) for cell in header)

@@ -2,14 +2,14 @@
 
 import difflib
 import functools
+import marshal
 import os
 import re
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
-import uuid
-import weakref
-from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -19,35 +19,22 @@ from ....contracts.text import as_text
 from ....contracts.tools import ToolError, ToolErrorCode, ToolExample
 from ...base import Tool
 from ...function import tool
-from ...results import to_plain
+from . import query_process
 from .csv_import import Remarks, import_csv
 
-_MAX_ROWS = 100
-_MAX_CHARACTERS = 1_000_000
-_MAX_VALUE_BYTES = 16 * 2**20
+_MAX_SQL = 100_000  # characters
 _SECONDS = 10.0
 _EXAMPLE_SECONDS = 0.2
 _PURPOSE = "Answer any question about this data with a SQLite SELECT."
 
-_READING = {
-    sqlite3.SQLITE_SELECT,
-    sqlite3.SQLITE_READ,
-    sqlite3.SQLITE_FUNCTION,
-    sqlite3.SQLITE_RECURSIVE,
-}
-_INSPECTING = {
-    "table_info",
-    "table_xinfo",
-    "table_list",
-    "index_list",
-    "index_info",
-    "foreign_key_list",
-    "data_version",  # full-text tables ask for it
+_OVER_A_LIMIT = {  # by SQLite's message
+    "out of memory": f"The query needs over {query_process.MAX_MEMORY >> 20} MiB of memory.",
+    "string or blob too big": f"A value is over {query_process.MAX_VALUE_BYTES >> 20} MiB.",
+    "row too big": f"A row has over {query_process.MAX_ROW_CHARACTERS:,} characters.",
+    "disk I/O error": "The disk failed, or the query needs a temporary file of over "
+    f"{query_process.MAX_TEMPORARY_BYTES >> 30} GiB.",
 }
 _CSV = {".csv", ".tsv", ".tab", ".txt"}
-_QUOTED = re.compile(
-    r"""(?is)'[^']*'|`[^`]*`|\[.*?]|--[^\n]*|/\*.*?\*/|(?:=|<>|\bLIKE)\s*"[^"]*"(?!")|"((?:[^"]|"")*)\""""
-)
 _EXAMPLE = ToolExample(
     {"sql": "SELECT colour FROM kite GROUP BY colour ORDER BY COUNT(*) DESC LIMIT 1"},
     task="Which colour of kite is the most common?",
@@ -75,9 +62,8 @@ class _Database:
         self._files = [path for path in self._paths if path not in self._sheets]
         self._described: tuple[object, str] = (None, "")
         self._imported = _version([])
-        self._memory, self._lock = "", threading.Lock()
+        self._memory, self._lock = b"", threading.Lock()
         self._remarks: Remarks = {}
-        self._release: Callable[[], object] = lambda: None
         self.tool = self.query_database
         self._import()
         try:
@@ -90,24 +76,21 @@ class _Database:
         self.tool.examples = (_EXAMPLE, *self._live_examples())
 
     def _import(self) -> None:
-        """Load the CSV files, if they changed, into a database that lasts while it is open."""
+        """Load the CSV files, if they changed, into one serialized database."""
         if (version := _version(self._sheets)) == self._imported:
             return
-        uri, remarks = f"file:{uuid.uuid4().hex}?mode=memory&cache=shared", {}
-        keeper = sqlite3.connect(uri, uri=True, check_same_thread=False)
-        for path in self._sheets:
-            try:
-                remarks.update(import_csv(path, keeper))
-            except (ValueError, OSError, sqlite3.Error) as error:
-                keeper.close()
-                raise ConfigError(f"{path} cannot be read as a table: {error}.") from None
-        self._memory, self._remarks, self._imported = uri, remarks, version
-        self._release()
-        self._release = weakref.finalize(self, keeper.close)
+        remarks: Remarks = {}
+        with closing(sqlite3.connect(":memory:")) as connection:
+            for path in self._sheets:
+                try:
+                    remarks.update(import_csv(path, connection))
+                except (ValueError, OSError, sqlite3.Error) as error:
+                    raise ConfigError(f"{path} cannot be read as a table: {error}.") from None
+            self._memory, self._remarks, self._imported = connection.serialize(), remarks, version
 
     def _describe(self, wait: float = 0.05) -> str:
         """Called every turn, on the event loop, so it opens the files only after a change."""
-        version = _version(self._paths), self._memory
+        version = _version(self._paths), self._imported
         if version != self._described[0]:
             # The count may be wrong now, and a new one at each write would spoil prompt caches.
             self.tool.examples = (_EXAMPLE,)
@@ -124,7 +107,7 @@ class _Database:
                 table = next(iter(_tables_in(connection)))
                 connection.set_progress_handler(lambda: time.monotonic() > deadline, 1_000)
                 sql = f"SELECT COUNT(*) FROM {table}"
-                found = _fetch(connection.execute(sql))
+                found = query_process.fetch(connection.execute(sql))
         except (sqlite3.Error, StopIteration):
             return []
         records, count = f"{table.lower()} records", found["rows"][0][0]
@@ -133,37 +116,22 @@ class _Database:
 
     @tool(risk="read", zone="data", description=_describe, examples=[_EXAMPLE])
     def query_database(self, sql: str) -> dict[str, Any]:
+        if len(sql) > _MAX_SQL:
+            message = f"The query has {len(sql):,} characters, over the limit of {_MAX_SQL:,}."
+            raise ToolError(ToolErrorCode.INVALID_PARAM, message)
         with self._lock:
             self._import()
-            connection = self._connect(_SECONDS / 2)
-        refused, read, deadline = [], set(), time.monotonic() + _SECONDS
-
-        def authorize(action: int, subject: str | None, column: str | None, *_: str | None) -> int:
-            read.update([(str(subject).lower(), column), (str(subject).lower(), "")])
-            if action in _READING:
-                return sqlite3.SQLITE_OK
-            if action == sqlite3.SQLITE_PRAGMA and str(subject).lower() in _INSPECTING:
-                return sqlite3.SQLITE_OK
-            if action == sqlite3.SQLITE_UPDATE and subject == "sqlite_master":
-                return sqlite3.SQLITE_IGNORE  # SQLite asks this when it opens a virtual table
-            refused.append(action)
-            return sqlite3.SQLITE_DENY
-
-        with closing(connection):
-            connection.set_authorizer(authorize)
-            connection.set_progress_handler(lambda: time.monotonic() > deadline, 1_000)
-            try:
-                found = _fetch(connection.execute(_strict(sql)))
-            except sqlite3.Error as error:
-                if refused:
-                    message = "The database is read-only. Only SELECT and WITH queries run."
-                    raise ToolError(ToolErrorCode.PERMISSION_DENIED, message) from None
-                if str(error) == "interrupted":
-                    message = f"The query ran for over {_SECONDS:g} seconds."
-                    raise ToolError(ToolErrorCode.TIMEOUT, message) from None
-                connection.set_progress_handler(None, 0)
-                connection.set_authorizer(None)
-                raise _explain(error, sql, connection) from None
+        answer = _run_query(sql, [*map(_uri, self._files)], self._memory)
+        if error := answer.get("error"):
+            if error == "not authorized":
+                message = "The database is read-only. Only SELECT and WITH queries run."
+                raise ToolError(ToolErrorCode.PERMISSION_DENIED, message)
+            if limit := _OVER_A_LIMIT.get(error):
+                advice = "Select less at once: fewer rows or columns, or substr() of long values."
+                raise ToolError(ToolErrorCode.INVALID_PARAM, limit, suggestion=advice)
+            with closing(self._connect(_SECONDS / 2)) as connection:
+                raise _explain(error, sql, connection)
+        found, read = answer["found"], answer["read"]
         remarks = [
             f"{table}.{column} {remark}" if column else f"{table}: {remark}"
             for (table, column), remark in self._remarks.items()
@@ -172,14 +140,22 @@ class _Database:
         return {"file_notes": remarks, **found} if remarks else found
 
     def _connect(self, wait: float) -> sqlite3.Connection:
-        first, *others = [*map(_uri, self._files), *filter(None, [self._memory])]
-        connection = sqlite3.connect(first, timeout=wait, uri=True, isolation_level=None)
-        for number, uri in enumerate(others, 2):
-            connection.execute(f"ATTACH ? AS db{number}", [uri])
-        connection.execute("PRAGMA query_only = ON")
-        connection.text_factory = lambda raw: raw.decode(errors="replace")
-        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_VALUE_BYTES)
-        return connection
+        return query_process.connect([*map(_uri, self._files)], self._memory, wait)
+
+
+def _run_query(sql: str, uris: list[str], sheets: bytes) -> Any:
+    line = [sys.executable, "-I", "-S", query_process.__file__]
+    request = marshal.dumps((sql, uris, sheets, _SECONDS))
+    try:
+        done = subprocess.run(line, input=request, capture_output=True, timeout=_SECONDS)
+    except subprocess.TimeoutExpired:
+        message = f"The query ran for over {_SECONDS:g} seconds."
+        raise ToolError(ToolErrorCode.TIMEOUT, message) from None
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip()[-300:]
+        message = f"The query's process ended with code {done.returncode}. {cause}"
+        raise ToolError(ToolErrorCode.EXECUTION_ERROR, message.strip())
+    return marshal.loads(done.stdout)
 
 
 def _version(paths: list[Path]) -> object:
@@ -195,32 +171,8 @@ def _uri(path: Path) -> str:
     return f"{path.as_uri()}?mode=ro"
 
 
-def _strict(sql: str) -> str:
-    """SQLite takes a misspelt name in double quotes for a string, in silence. Not in backticks."""
-
-    def requote(found: re.Match[str]) -> str:
-        return "`" + found[1].replace('""', '"').replace("`", "``") + "`" if found[1] else found[0]
-
-    return _QUOTED.sub(requote, sql)
-
-
-def _fetch(cursor: sqlite3.Cursor) -> dict[str, Any]:
-    if cursor.description is None:
-        raise sqlite3.OperationalError("there is no query")
-    columns = [column[0] for column in cursor.description]
-    rows: list[Any] = []
-    size, more = 0, {}
-    for row in cursor:
-        if len(rows) == _MAX_ROWS or size > _MAX_CHARACTERS:
-            more = {"note": "There are more rows. Use COUNT, GROUP BY, WHERE or OFFSET."}
-            break
-        rows.append(to_plain(row))
-        size += len(str(rows[-1]))
-    return {"columns": columns, **more, "rows": rows, "row_count": len(rows)}
-
-
-def _explain(error: sqlite3.Error, sql: str, connection: sqlite3.Connection) -> ToolError:
-    message, advice = str(error), "Correct the SQL and call again."
+def _explain(message: str, sql: str, connection: sqlite3.Connection) -> ToolError:
+    advice = "Correct the SQL and call again."
     if "is locked" in message:
         advice = "Another program is writing to it. Try again."
         return ToolError(ToolErrorCode.TIMEOUT, message, suggestion=advice, retryable=True)

@@ -29,9 +29,11 @@ _EXAMPLE = ToolExample(
 _MAX_DEPTH = 200  # the converter is recursive
 _MAX_ELEMENTS = 100_000
 _MAX_NUMBERED = 5_000  # the converter takes quadratic time on numbered lists and header rows
+_MAX_ADDED = 10_000_000  # characters by which the Markdown may outgrow the page
 _DECLARED = re.compile(rb"""(?i)<(?:meta[^<>]+charset|\?xml[^<>]+encoding)\s*=\s*["']?([\w-]+)""")
 # Pages that declare these mean their supersets, or (Latin-1) are a server's untouched default.
 _MEANT = {"gb2312": "gb18030", "gbk": "gb18030", "x-gbk": "gb18030", "iso-8859-1": ""}
+_INDENTING = {"blockquote", "ol", "li", "dd"}
 _UNSEEN = ["script", "style", "template", "svg", "nav", "img", "video"]
 
 
@@ -163,25 +165,33 @@ def _page_text(raw: bytes, kind: str, charset: str | None, url: str) -> str:
     return text + decoded.notice if text else "The page has no text. It may need JavaScript."
 
 
+def _check_limit(count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise _failure(f"The page has {count:,} {what}, over the limit of {limit:,}.")
+
+
 def _markdown(html: str, url: str) -> str:
     from bs4 import BeautifulSoup
     from markdownify import MarkdownConverter
 
+    _check_limit(len(re.findall("<[a-zA-Z]", html)), "elements", _MAX_ELEMENTS)  # parsing is slow
     # Python's own parser nests the cells and items whose end tags a page leaves out.
     page = BeautifulSoup(f"<!doctype html>{html}", "lxml")
-    size, depths = 0, {id(page): 0}
+    size, added, depths, indents = 0, 0, {id(page): 0}, {id(page): 0}
     for tag in page.find_all(True):
         depths[id(tag)] = depths[id(tag.parent)] + 1
+        # Every line in a list or a quote is indented, and every link gets the page's address.
+        indent = 4 + len(str(tag.get("start", ""))) if tag.name in _INDENTING else 0
+        indents[id(tag)] = indent = indents[id(tag.parent)] + indent
+        lines = 1 + sum(text.count("\n") for text in tag.children if isinstance(text, str))
+        added += lines * indent + len(url) * (tag.name == "a")
         span = str(tag.get("colspan", ""))
         size += max(1, min(1000, int(span))) if span.isdecimal() else 1
     numbered = len(page.select("ol > li, thead > tr"))
-    for what, count, limit in (
-        ("levels of nesting", max(depths.values()), _MAX_DEPTH),
-        ("elements", size, _MAX_ELEMENTS),
-        ("numbered list items and header rows", numbered, _MAX_NUMBERED),
-    ):
-        if count > limit:
-            raise _failure(f"The page has {count:,} {what}, over the limit of {limit:,}.")
+    _check_limit(max(depths.values()), "levels of nesting", _MAX_DEPTH)
+    _check_limit(size, "elements", _MAX_ELEMENTS)
+    _check_limit(numbered, "numbered list items and header rows", _MAX_NUMBERED)
+    _check_limit(added, "characters of indentation and link addresses", _MAX_ADDED)
     for tag in page.find_all(_UNSEEN):
         tag.extract()
     for link in page.find_all("a", href=True):
