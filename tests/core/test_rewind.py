@@ -1,7 +1,10 @@
 import asyncio
+import json
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -149,6 +152,66 @@ def test_the_state_before_a_call_survives_a_crash(root):
     plan.apply()
     assert (root / "a").read_bytes() == b"one\r\n"
     assert plan.kept == [root / "b", root / "mine"]
+
+
+def killed_at(root, store, calls, point):
+    """Run the calls in a process that dies just before or after its nth atomic replacement."""
+    program = """if True:
+        import asyncio, itertools, json, os, sys
+        from minimal_agents.tools.builtin import file_tools
+        from tests.support.scripts import scripted
+        root, store, calls, point = sys.argv[1:]
+        replace, points = os.replace, itertools.count()
+        def maybe_die():
+            if next(points) == int(point):
+                os._exit(9)
+        os.replace = lambda *paths: (maybe_die(), replace(*paths), maybe_die())
+        agent, _ = scripted([*json.loads(calls), "."], file_tools(root), store=store, mode="auto")
+        asyncio.run(agent.session("s").send("Go"))"""
+    line = [sys.executable, "-c", program, root, store, json.dumps(calls), str(point)]
+    assert subprocess.run(line, cwd=Path(__file__).parents[2]).returncode == 9
+
+
+@pytest.mark.parametrize("point", range(1, 10))  # a write replaces four records and the file
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_rewind_is_exact_wherever_a_write_was_killed(root, tmp_path, point, resumed):
+    before, store = tree(root), tmp_path / "s.db"
+    path = "a" if resumed else "new/deep/b"
+    killed_at(root, store, [call("write_file", path=path, content="two")], point)
+    next_edit = call("edit_file", path=path, old="two", new="three")
+    session = agent_for(root, [next_edit, "Done."], store).session("s")
+    assert not list(root.rglob("*.tmp"))
+    if resumed:
+        assert asyncio.run(session.resume()).status == "done"
+        assert (root / path).read_text() == "three"
+    report = session.rewind()
+    assert (report.kept, report.cannot_undo, tree(root)) == ([], [], before)
+
+
+def test_an_edit_just_after_a_crash_is_the_users(root, tmp_path):
+    killed_at(root, tmp_path / "s.db", [EDIT], 7)
+    assert (root / "a").read_bytes() == b"two\r\n"
+    (root / "a").write_text("mine")
+    report = agent_for(root, [], tmp_path / "s.db").session("s").rewind()
+    assert (report.kept, (root / "a").read_text()) == ([str(root / "a")], "mine")
+
+
+def test_a_killed_command_is_undone_with_the_edits_after_it(root, tmp_path):
+    program = """if True:
+        import asyncio, sys
+        from tests.core.test_rewind import agent_for, call
+        script = "echo two > a; kill -9 $PPID"
+        agent = agent_for(sys.argv[1], [call("shell", script=script)], sys.argv[2])
+        asyncio.run(agent.session("s").send("Go"))"""
+    line = [sys.executable, "-c", program, root, tmp_path / "s.db"]
+    assert subprocess.run(line, cwd=Path(__file__).parents[2]).returncode == -9
+    time.sleep(1.1)  # a change from now on cannot be the command's
+    edit = call("edit_file", path="a", old="two", new="three")
+    session = agent_for(root, [edit, "Done."], tmp_path / "s.db").session("s")
+    asyncio.run(session.resume())
+    asyncio.run(session.deny())
+    assert (root / "a").read_text() == "three\n"
+    assert (session.rewind().kept, (root / "a").read_bytes()) == ([], b"one\r\n")
 
 
 def test_read_only_folders_go_and_come_back_for_an_ordinary_user(root, tmp_path):

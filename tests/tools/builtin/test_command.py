@@ -264,3 +264,27 @@ def test_a_rule_sees_the_command_whichever_argument_the_model_sends_first(root):
     agent.run("Go")
     assert "the rule deny" in results(backend)[0]["text"]
     assert (root / "a").exists()
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+@pytest.mark.parametrize("ending", ["sleep 60", "kill -9 $$"])
+async def test_a_command_that_was_cut_short_is_not_repeated_unasked(boxed, root, ending, sandbox):
+    pay = call("run_command", command=f"echo paid >> ledger; {ending}", timeout=1)
+    agent, _ = scripted([pay, pay], [boxed(sandbox=sandbox)], mode="auto")
+    (asked,) = (await agent.session().send("Go")).pending
+    assert (asked.kind, (root / "ledger").read_text()) == ("unknown_outcome", "paid\n")
+
+
+def test_a_placeholder_goes_after_a_kill_but_not_while_it_is_in_use(boxed, root):
+    program = """if True:
+        from minimal_agents.tools.builtin import command_tool
+        from minimal_agents.tools.direct import run_directly
+        tool = command_tool(".", read_only=["agent/tools"])
+        run_directly(tool, {"command": "touch ready; sleep 60"})"""
+    with subprocess.Popen([sys.executable, "-c", program], cwd=root) as first:
+        wait_for(root / "ready")
+        run(boxed(read_only=["agent/tools"]), "true")
+        in_use = (root / "agent/tools").is_dir()
+        first.kill()
+    boxed()
+    assert (in_use, os.listdir(root)) == (True, ["ready"])

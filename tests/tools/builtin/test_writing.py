@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 from minimal_agents.contracts.tools import ToolError
 from minimal_agents.tools import ToolRegistry
 from minimal_agents.tools.builtin import file_tools
+from minimal_agents.tools.builtin.files import disk
 from minimal_agents.tools.builtin.files.disk import diff, edited
 from minimal_agents.tools.builtin.files.workspace import Workspace
 from minimal_agents.tools.direct import DirectContext
+from tests.support.scripts import call, results, scripted
 
 KEY = "-----BEGIN PRIVATE KEY-----\n" + "A" * 64
 
@@ -116,6 +118,79 @@ def test_a_file_changed_since_the_preview_is_not_overwritten(tmp_path, tools):
     (tmp_path / "a").write_text("mine")
     assert not asyncio.run(write.execute_call(arguments, context)).ok
     assert (tmp_path / "a").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "proposed",
+    [
+        call("write_file", path="shown/a", content="new"),
+        call("edit_file", path="shown/a", old="same", new="new"),
+        call("read_file", path="shown/a"),
+    ],
+)
+@pytest.mark.parametrize("change", ["file", "folder", "repointed", "workspace"])
+async def test_an_approval_covers_only_the_target_that_was_shown(tmp_path, proposed, change):
+    root = tmp_path / "work"
+    for name in ("work/first/a", "work/other/a", "elsewhere/shown/a"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("same")
+    if change == "repointed":
+        (root / "shown").symlink_to("first")
+    else:
+        (root / "first").rename(root / "shown")
+
+    def opened(root, replies):
+        config = {"store": tmp_path / "s.db", "ask": ["read_file(shown/*)", "read_file(first/*)"]}
+        agent, backend = scripted(replies, file_tools(root), **config)
+        return agent.session("s"), backend
+
+    seen = call("read_file", path="other/a")
+    assert (await opened(root, [seen, proposed])[0].send("Go")).status == "waiting"
+    if change == "file":
+        (root / "shown/a").unlink()
+        (root / "shown/a").symlink_to("../other/a")
+    elif change == "workspace":
+        root = tmp_path / "elsewhere"
+    else:
+        (root / "shown").rename(root / "moved")
+        (root / "shown").symlink_to("other")
+    session, backend = opened(root, ["Done."])
+    await session.approve()
+    assert "another place than the one that was shown" in results(backend)[-1]["text"]
+    assert (root / "shown/a").read_text() == "same"
+
+
+async def test_a_new_approval_covers_the_new_target(tmp_path):
+    write = call("write_file", path="a", content="new")
+    look = call("read_file", path="a")
+    session = scripted([write, look, write, "Done."], file_tools(tmp_path))[0].session()
+    await session.send("Go")
+    (tmp_path / "b").write_text("old")
+    (tmp_path / "a").symlink_to("b")
+    assert "+++ b" in (await session.approve()).pending[0].preview
+    assert (tmp_path / "b").read_text() == "old"
+    await session.approve()
+    assert (tmp_path / "b").read_text() == "new"
+
+
+def test_a_diff_that_takes_too_long_is_given_up(monkeypatch):
+    monkeypatch.setattr(disk, "_DIFF_SECONDS", -1)
+    assert diff("a", b"x\n", b"y\n").endswith("too many to compare]\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "why"),
+    [
+        ("read_file", {"path": "a"}, "limit of 2,000,000"),
+        ("write_file", {"path": "a", "content": ""}, "limit of 2,000,000"),
+        ("list_files", {"path": "*a" * 7}, "6 wildcards"),
+        ("search", {"pattern": "(?x)((a{ 300}){ 300}){#\n300}"}, "at most 100000"),
+        ("search", {"pattern": "(?R)"}, "no recursion"),
+    ],
+)
+def test_work_past_a_limit_is_refused(tmp_path, tools, name, arguments, why):
+    (tmp_path / "a").write_text("\n" * 2_000_001)
+    assert why in tools.execute_tool(name, arguments).text
 
 
 def test_a_diff_numbers_its_lines_from_the_top_of_the_file():

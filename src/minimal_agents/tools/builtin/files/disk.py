@@ -6,11 +6,14 @@ import difflib
 import os
 import re
 import stat
+import time
 from codecs import BOM_UTF16_BE, BOM_UTF32_BE
 from pathlib import Path
+from typing import Any
 
 from ....contracts.tools import ToolError, ToolErrorCode
 from ....decoding import Decoded, decode
+from .markers import marked
 
 MAX_FILE_BYTES = 32 * 2**20
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[\w+/]{40}|[\w-]+: )")
@@ -18,7 +21,9 @@ _OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", 
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_MAX_LINES = 2_000_000
 _MAX_DIFF_LINES = 20_000
+_DIFF_SECONDS = 2.0
 
 
 def read_bytes(real: str | Path, label: str) -> bytes:
@@ -54,6 +59,17 @@ def as_text(raw: bytes, label: str, encoding: str = "") -> Decoded:
     return Decoded(decoded.text.replace("\r\n", "\n").replace("\r", "\n"), decoded.encoding)
 
 
+def check_lines(text: str, label: str) -> None:
+    """Refuse a text with so many lines that a list of them would take too much memory."""
+    if (count := _count_lines(text)) > _MAX_LINES:
+        message = f"{label} has {count:,} lines, over the limit of {_MAX_LINES:,}."
+        raise ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion="Use search or a command.")
+
+
+def _count_lines(text: str) -> int:
+    return text.count("\n") + text.count("\r") - text.count("\r\n")
+
+
 def holds_key(raw: bytes) -> bool:
     raw = raw.replace(b"\0", b"")  # UTF-16
     return b"PRIVATE KEY" in raw and bool(_PRIVATE_KEY.search(raw.decode("latin-1")))
@@ -68,7 +84,8 @@ def replace_file(real: Path, raw: bytes, mode: int | None = None) -> None:
     """Write all of it or none. An existing file keeps its owner, and its mode if none is given."""
     real.parent.mkdir(parents=True, exist_ok=True)
     draft = real.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
+    with marked("draft", draft), contextlib.ExitStack() as cleanup:
+        cleanup.callback(draft.unlink, missing_ok=True)
         with open(draft, "xb") as file:
             with contextlib.suppress(OSError, AttributeError):  # a new file, or not ours to give
                 status = real.stat()
@@ -80,8 +97,6 @@ def replace_file(real: Path, raw: bytes, mode: int | None = None) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def hidden_error(path: str) -> ToolError:
@@ -124,18 +139,37 @@ def diff(path: str, before: bytes | None, after: bytes | None, encoding: str = "
     header += f"+++ {'/dev/null' if after is None else path}\n"
     if old is None or new is None:
         return f"{header}[Binary data]\n"
+    if max(_count_lines(old.text), _count_lines(new.text)) > _MAX_LINES:
+        return f"{header}[Over {_MAX_LINES:,} lines: too many to compare]\n"
     a, b = _LINE.findall(old.text), _LINE.findall(new.text)
     # Comparing is quadratic at worst, so the lines that both start and end with are left out.
     skip = max(_common_prefix(a, b) - 3, 0)
     tail = max(_common_prefix(a[skip:][::-1], b[skip:][::-1]) - 3, 0)
     a, b = a[skip : len(a) - tail], b[skip : len(b) - tail]
+    too_many = f"{header}[{len(a)} lines become {len(b)}: too many to compare]\n"
     if min(len(a), len(b)) > _MAX_DIFF_LINES:
-        return f"{header}[{len(a)} lines become {len(b)}: too many to compare]\n"
-    lines = list(difflib.unified_diff(a, b))[2:]
+        return too_many
+    try:
+        lines = list(difflib.unified_diff(_TimedLines(a), b))[2:]
+    except TimeoutError:
+        return too_many
     for index, line in enumerate(lines):
         if line.startswith("@@"):
             lines[index] = re.sub(r"(?<=[-+])\d+", lambda n: str(int(n[0]) + skip), line)
     return header + "".join(line.rstrip("\r\n") + "\n" for line in lines)
+
+
+class _TimedLines(list[str]):
+    """Lines that cannot be read after a deadline, since difflib has no time limit of its own."""
+
+    def __init__(self, lines: list[str]) -> None:
+        super().__init__(lines)
+        self._deadline = time.monotonic() + _DIFF_SECONDS
+
+    def __getitem__(self, index: Any) -> Any:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+        return super().__getitem__(index)
 
 
 def _common_prefix(a: list[str], b: list[str]) -> int:

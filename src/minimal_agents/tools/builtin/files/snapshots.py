@@ -1,6 +1,7 @@
 """Records what each tool call changed in a workspace, and undoes those changes on a rewind.
 
-A call has a file KEY.open with the state before it, which becomes KEY.json with what it changed.
+A command has a file KEY.open with the state before it, which becomes KEY.json with what it changed.
+A write knows its change in advance, so it saves KEY.json first, and a crash cannot lose any of it.
 File contents go into our own git object store. Without git, no contents are stored.
 """
 
@@ -13,21 +14,22 @@ import shutil
 import stat
 import subprocess
 import time
-from collections.abc import AsyncIterator, Container, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ....contracts.errors import ConfigError
-from ....contracts.tools import ToolError
 from ....paths import home
 from ....threads import in_thread
 from .disk import MAX_FILE_BYTES, contents, diff, holds_key, replace_file, stamp
+from .markers import abandoned, marked, remove_leftovers
 from .workspace import Workspace
 
 _BUDGET = {False: 2**30, True: 64 * 2**20}  # bytes copied at once, by whether git ignores them
 _LEAST_COST = 8192  # of one file, so that the budget limits their number too
 _HEARTBEAT = 0.5  # seconds
+_ANY_MODE = -1  # of what a write is about to make
 
 
 class Entry(NamedTuple):
@@ -57,33 +59,30 @@ class Snapshots:
         self._pruned = ""
 
     @contextlib.asynccontextmanager
-    async def around(
-        self, key: str, paths: Sequence[str | Path] | None = None
-    ) -> AsyncIterator[None]:
-        """Record what the block does to `paths`, or to the whole workspace."""
+    async def around(self, key: str) -> AsyncIterator[None]:
+        """Record what the block does to the workspace."""
         if not key:
             yield
             return
-        record = await in_thread(self._open, key, paths)
-        heartbeat = asyncio.create_task(_heartbeat(_file(key, "open")))
-        try:
-            yield
-        finally:
-            heartbeat.cancel()
-            with contextlib.suppress(OSError):  # the record stays open, as after a crash
-                await in_thread(self._close, key, record)
+        with marked("call", key):
+            record = await in_thread(self._open, key)
+            heartbeat = asyncio.create_task(_heartbeat(_file(key, "open")))
+            try:
+                yield
+            finally:
+                heartbeat.cancel()
+                with contextlib.suppress(OSError):  # the record stays open, as after a crash
+                    await in_thread(self._close, key, record)
 
-    def _open(self, key: str, paths: Sequence[str | Path] | None) -> dict[str, Any]:
+    def _open(self, key: str) -> dict[str, Any]:
         workspace = self._workspace
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        _save(key, "json", _changes(key))  # closes an earlier try
-        named = None if paths is None else list(self._with_parents(paths))
+        begin(key)
         _save(key, "open", None)  # holds off pruning
         record = {
             "root": str(workspace.root),
             "hidden": [(isinstance(entry, str), str(entry)) for entry in workspace.hidden],
-            "paths": named,
-            "before": self._scan(named),
+            "paths": None,  # the first release recorded a write in this way too, with its paths
+            "before": self._scan(None),
         }
         _save(key, "open", record)
         return record
@@ -102,12 +101,6 @@ class Snapshots:
                 stayed = old[0] == new.kind == "folder"  # its time changes with its children
                 late = until and now and not stayed and int(now.split()[2]) / 1e9 > until
                 yield os.path.join(record["root"], path), old, _LATER if late else new
-
-    def _with_parents(self, paths: Sequence[str | Path]) -> Iterator[str]:
-        for path in paths:
-            with contextlib.suppress(ToolError):
-                inner = self._workspace.writable(str(path)).relative_to(self._workspace.root)
-                yield from (part.as_posix() for part in (inner, *inner.parents[:-1]))
 
     def _scan(self, paths: list[str] | None, uncopied: Container[str] = ()) -> _Scan:
         """Copy the files, except those that match `uncopied`: they may be moved secrets."""
@@ -161,8 +154,56 @@ def _examine(real: str | Path, status: os.stat_result, limit: int) -> tuple[Entr
     return Entry("uncopied", mode, stamp(status)), None
 
 
+def begin(key: str) -> None:
+    """Start the record of a call, after those of crashed calls and of its own earlier try."""
+    _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    _recover()
+    _finish(key)
+
+
+def write(key: str, real: Path, before: bytes | None, after: bytes) -> None:
+    """Replace a file's bytes, as part of a call that has begun."""
+    copied = not holds_key(after)
+    old = ABSENT if before is None else Entry("file", _mode(real), name_of(before))
+    new = Entry("file", _ANY_MODE, name_of(after)) if copied else _CLOSED
+    folders = [folder for folder in real.parents if not folder.exists()]
+    planned = [(real, old, new), *((f, ABSENT, Entry("folder", _ANY_MODE)) for f in folders)]
+    earlier = _changes(key)
+    _save(key, "open", None)  # holds off pruning
+    _put_blobs([raw for raw in (before, after if copied else None) if raw is not None])
+    _save(key, "json", [*earlier, *((str(path), *entries) for path, *entries in planned)])
+    _file(key, "open").unlink()
+    try:
+        replace_file(real, after)
+    except OSError:
+        del planned[0]
+        raise
+    finally:
+        with contextlib.suppress(OSError):  # the plan stands, as after a crash
+            made = [(str(p), a, b._replace(mode=_mode(p))) for p, a, b in planned if p.exists()]
+            _save(key, "json", [*earlier, *made])
+
+
+def _mode(path: Path) -> int:
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def _recover() -> None:
+    """Finish the records of crashed commands, before later calls change the same files."""
+    remove_leftovers()
+    for key in abandoned("call"):
+        if _file(key, "open").exists():
+            _finish(key)
+
+
+def _finish(key: str) -> None:
+    _save(key, "json", _changes(key))
+    _file(key, "open").unlink(missing_ok=True)
+
+
 def changes_of(key: str) -> list[Change] | None:
-    """What a call changed, in order. None if it was not a call that keeps snapshots."""
+    """What a call changed or was about to, in order. None if the call keeps no snapshots."""
+    _recover()
     if not _file(key, "json").exists():
         return None
     return [Change(Path(path), Entry(*old), Entry(*new)) for path, old, new in _changes(key)]
@@ -248,6 +289,7 @@ class Restoration:
     def _plan(self, path: Path, history: list[Change]) -> None:
         goal = now = _entry_at(path)
         for _, before, after in reversed(history):
+            after = after._replace(mode=goal.mode) if after.mode == _ANY_MODE else after
             if goal == history[0].before and goal != after:
                 break  # already undone
             # An uncopied file is never removed: it may be the only copy of one that was moved.

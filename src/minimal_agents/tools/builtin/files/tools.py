@@ -1,6 +1,7 @@
 """The tools that read, list, search, write and edit a workspace's files."""
 
 import contextlib
+import json
 import math
 import os
 import re
@@ -15,8 +16,9 @@ from ....decoding import Decoded
 from ....threads import in_thread
 from ...base import Tool
 from ...function import FunctionTool
-from .disk import MAX_FILE_BYTES, as_text, diff, edited, read_bytes, replace_file
-from .snapshots import Snapshots, changes_of, name_of
+from . import snapshots
+from .disk import MAX_FILE_BYTES, as_text, check_lines, diff, edited, read_bytes, replace_file
+from .snapshots import name_of
 from .workspace import Paths, Patterns, Workspace
 
 _PAGE = 8_000
@@ -25,6 +27,8 @@ _MAX_MATCHES = 50
 _MAX_LINE = 200
 _MAX_PATTERN = 1_000
 _MAX_REPEATS = 100_000
+_MAX_WILDCARDS = 6  # matching a glob takes time exponential in their number
+_RECURSION = re.compile(r"(?<!\\)\(\?(?:R|[-+]?\d|&|P[>&])")
 _SEARCH_SECONDS = 20.0
 _SECONDS_PER_FILE = 2.0
 
@@ -77,9 +81,9 @@ def file_tools(workspace: str | Path, *, hidden: Paths = (), read_only: Paths = 
     place = Workspace(workspace, hidden, read_only)
     files = _Files(place)
     return [
-        _FileTool(place, files.read_file, risk="read", examples=[_READ, _READ_TABLE]),
-        _FileTool(place, files.list_files, risk="read", examples=[_LIST]),
-        _FileTool(place, files.search, risk="read", examples=[_SEARCH]),
+        _Reader(place, files.read_file, risk="read", examples=[_READ, _READ_TABLE]),
+        _Reader(place, files.list_files, risk="read", examples=[_LIST]),
+        _Reader(place, files.search, risk="read", examples=[_SEARCH]),
         *_writers(place),
     ]
 
@@ -100,6 +104,7 @@ class _Files:
         real = self._workspace.find(path)
         raw = read_bytes(real, path)
         decoded = as_text(raw, path, encoding)
+        check_lines(decoded.text, path)
         _remember(context, real, raw)
         if not decoded.text:
             return ToolResponse.success("[The file is empty]")
@@ -167,6 +172,9 @@ class _Files:
         """The entries that a file, a folder or a glob stands for."""
         workspace = self._workspace
         if re.search(r"[*?\[]", path) and not os.path.exists(glob := workspace.resolve(path)):
+            if len(re.findall(r"\*\*?", path)) > _MAX_WILDCARDS:
+                message = f"A glob may have {_MAX_WILDCARDS} wildcards (* or **)."
+                raise ToolError(ToolErrorCode.INVALID_PARAM, message)
             wanted = Patterns([workspace.relative(glob)])
             return filter(wanted.verdict, workspace.walk(workspace.root))
         real = workspace.find(path)
@@ -177,10 +185,15 @@ def _compile(pattern: str) -> list[Any]:
     """The pattern as a regular expression and as plain text, since models send either."""
     import regex
 
-    # Compiling has no time limit, and unrolls counted repeats.
-    repeats = (int(count) or 1 for count in re.findall(r"\{(\d+)", pattern[:_MAX_PATTERN]))
-    if not 0 < len(pattern) <= _MAX_PATTERN or math.prod(repeats) > _MAX_REPEATS:
-        message = f"pattern must have 1 to {_MAX_PATTERN} characters, and no huge {{n}} counts."
+    # Compiling has no time limit, and unrolls counted repeats. Recursion has no memory limit.
+    start = pattern[:_MAX_PATTERN]
+    forms = start, re.sub(r"\s|#.*", "", start), re.sub(r"\s|(?<=[{\d\s])#.*", "", start)  # (?x)
+    repeats = max(math.prod(int(n) or 1 for n in re.findall(r"\{(\d+)", form)) for form in forms)
+    if not 0 < len(pattern) <= _MAX_PATTERN or repeats > _MAX_REPEATS or _RECURSION.search(start):
+        message = (
+            f"pattern must have 1 to {_MAX_PATTERN} characters, no recursion, and {{n}} counts "
+            f"that multiply to at most {_MAX_REPEATS}."
+        )
         raise ToolError(ToolErrorCode.INVALID_PARAM, message)
     flags = regex.MULTILINE | regex.IGNORECASE
     literal = regex.escape(pattern, literal_spaces=True)
@@ -235,6 +248,34 @@ class _FileTool(FunctionTool[..., Any]):
             meaning["path"] = self._workspace.relative(self._workspace.resolve(meaning["path"]))
         return meaning
 
+    def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
+        values = self._prepare(arguments)
+        context.note(self._target_key(values), str(self._workspace.resolve(values.get("path", ""))))
+        return ""
+
+    def _check_target(self, values: dict[str, Any], context: ToolContext) -> None:
+        """Refuse an approved call whose path no longer leads where it did in the preview."""
+        if shown := context.noted(key := self._target_key(values)):
+            context.note(key, None)  # an approval is for one call
+            if shown != str(self._workspace.resolve(path := values.get("path", ""))):
+                raise _leads_elsewhere(path)
+
+    def _target_key(self, values: dict[str, Any]) -> str:
+        call = json.dumps([self.name, {k: v for k, v in values.items() if v}], sort_keys=True)
+        return f"target:{_version(call.encode())}"
+
+
+class _Reader(_FileTool):
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
+        self._check_target(values, context)
+        return await super().run_in_context(values, context)
+
+
+def _leads_elsewhere(path: str) -> ToolError:
+    message = f"{path} now leads to another place than the one that was shown. Nothing was done."
+    advice = "Look at where it leads now, and call again only if that is what the user wants."
+    return ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
+
 
 def _remember(context: ToolContext, real: Path, raw: bytes | None) -> None:
     """Note the version of a file that the model, or a person asked to approve, has seen."""
@@ -251,17 +292,22 @@ class _Writer(_FileTool):
         real, before = self._read(values := self._prepare(arguments), context)
         after, decoded = _apply(before, values)
         _remember(context, real, before)
+        super().preview_call(arguments, context)
         return diff(self._workspace.relative(real), before, after, decoded.encoding)
 
     async def change(self, context: ToolContext, **values: str) -> ToolResponse:
-        key = context.idempotency_key if context.session else ""  # only a session can rewind
-        async with Snapshots(self._workspace).around(key, [values["path"]]):
-            return await in_thread(self._write, values, context)
+        return await in_thread(self._write, values, context)
 
     def _write(self, values: dict[str, str], context: ToolContext) -> ToolResponse:
+        key = context.idempotency_key if context.session else ""  # only a session can rewind
+        if key:
+            snapshots.begin(key)
+        self._check_target(values, context)
         real, before = self._read(values, context)
         after, decoded = _apply(before, values)
-        if before != after:
+        if before != after and key:
+            snapshots.write(key, real, before, after)
+        elif before != after:
             replace_file(real, after)
         return self._report(context, real, before, after, decoded)
 
@@ -279,6 +325,10 @@ class _Writer(_FileTool):
         before = read_bytes(real, path)
         if not os.access(real, os.W_OK):
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, f"{path} is marked read-only.")
+        # A path that was seen as a file of its own may have become a link to an unseen file.
+        written = os.path.normpath(self._workspace.root / path)
+        if context.noted(f"file:{written}") and not context.noted(f"file:{real}"):
+            raise _leads_elsewhere(path)
         if context.noted(f"file:{real}") not in (None, _version(before)):
             message = f"{path} has changed since it was last read. Nothing was written."
             advice = "Call read_file on it, then try again."
@@ -287,13 +337,15 @@ class _Writer(_FileTool):
 
     def _reconcile(self, context: ToolContext, **values: str) -> ToolResponse | None:
         real = self._workspace.writable(values["path"])
-        changes = [c for c in changes_of(context.idempotency_key) or () if c.path == real]
-        if not changes:
+        changes = [c for c in snapshots.changes_of(context.idempotency_key) or () if c.path == real]
+        now = read_bytes(real, values["path"]) if real.exists() else None
+        if not changes or changes[-1].before.content == ("" if now is None else name_of(now)):
             return None
-        before, now = changes[0].before.read(), read_bytes(real, values["path"])
+        before = changes[-1].before.read()
         after, decoded = _apply(before, values)
         if now != after:
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, "Something else has changed the file.")
+        self._check_target(values, context)
         return self._report(context, real, before, after, decoded)
 
     def _report(
@@ -330,6 +382,8 @@ def _apply(before: bytes | None, values: dict[str, str]) -> tuple[bytes, Decoded
     """Return the file's bytes after this call, and how its old bytes were decoded."""
     decoded = as_text(before or b"", values["path"], values.get("encoding", ""))
     new = values["new"] if "old" in values else values["content"]
+    check_lines(decoded.text, values["path"])
+    check_lines(new, "The new text")
     after = edited(before or b"", decoded.encoding, values.get("old"), new)
     if len(after) > MAX_FILE_BYTES:
         message = f"The file would be over the limit of {MAX_FILE_BYTES // 2**20} MiB."

@@ -16,6 +16,7 @@ from ....contracts.errors import ConfigError
 from ....contracts.tools import ToolError, ToolErrorCode
 from ....paths import home
 from .disk import as_text, contents, hidden_error, holds_key, read_bytes, stamp
+from .markers import remove_leftovers
 
 Paths = Sequence[str | Path]
 
@@ -55,6 +56,7 @@ class Workspace:
                 f"The workspace {self.root} is itself hidden, or is MINIMAL_AGENTS_HOME. "
                 "Work in another folder."
             )
+        remove_leftovers()
 
     def resolve(self, path: str) -> Path:
         """The real location of a path that the model may use, whether or not it exists."""

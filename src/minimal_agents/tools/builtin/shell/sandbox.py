@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .... import paths
 from ....contracts.tools import ToolError, ToolErrorCode
+from ..files.markers import lock_folder, marked, remove_leftovers
 from ..files.workspace import Workspace
 
 # No --new-session: the caller starts one, and a second would leave the group that it kills.
@@ -108,6 +109,7 @@ class Sandbox:
         if any(root.is_relative_to(real(p)) for p in read_only):
             locked = {root}
         locked = _outermost(locked)
+        cleanup.callback(remove_leftovers)
         for path in locked:
             _reserve(path, cleanup)
 
@@ -155,24 +157,10 @@ def _reserve(path: Path, cleanup: contextlib.ExitStack) -> None:
     """Only what exists can be mounted, so an empty folder holds a missing path's place."""
     for folder in (*reversed(path.parents), path):
         if not os.path.lexists(folder):
+            cleanup.enter_context(marked("placeholder", folder, keep=True))
             folder.mkdir()
-            cleanup.callback(_release, folder)
     if path.is_dir():
-        _lock(path, cleanup, exclusive=False)
-
-
-def _release(folder: Path) -> None:
-    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-        _lock(folder, held, exclusive=True)  # a running command may still have it mounted
-        folder.rmdir()
-
-
-def _lock(folder: Path, held: contextlib.ExitStack, *, exclusive: bool) -> None:
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    held.callback(os.close, descriptor)
-    fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        lock_folder(path, cleanup, exclusive=False)  # so that nobody removes it meanwhile
 
 
 def _submodule_configs(git: Path) -> list[Path]:
