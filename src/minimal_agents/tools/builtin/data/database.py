@@ -19,6 +19,7 @@ from ....contracts.text import as_text
 from ....contracts.tools import ToolError, ToolErrorCode, ToolExample
 from ...base import Tool
 from ...function import tool
+from ..store_files import belongs_to_store
 from . import query_process
 from .csv_import import Remarks, import_csv
 
@@ -75,8 +76,17 @@ class _Database:
             ) from None
         self.tool.examples = (_EXAMPLE, *self._live_examples())
 
+    def _refuse_stores(self) -> None:
+        """Checked before each use, since a file can become a store after the tool was made."""
+        for path in filter(belongs_to_store, self._paths):
+            raise ConfigError(
+                f"{path} belongs to a session store, which tools may not read. "
+                "Keep the data and the store in separate files."
+            )
+
     def _import(self) -> None:
         """Load the CSV files, if they changed, into one serialized database."""
+        self._refuse_stores()
         if (version := _version(self._sheets)) == self._imported:
             return
         remarks: Remarks = {}
@@ -140,6 +150,7 @@ class _Database:
         return {"file_notes": remarks, **found} if remarks else found
 
     def _connect(self, wait: float) -> sqlite3.Connection:
+        self._refuse_stores()
         return query_process.connect([*map(_uri, self._files)], self._memory, wait)
 
 

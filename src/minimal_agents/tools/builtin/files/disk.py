@@ -13,6 +13,7 @@ from typing import Any
 
 from ....contracts.tools import ToolError, ToolErrorCode
 from ....decoding import Decoded, decode
+from ..store_files import is_open_store
 from .markers import marked
 
 MAX_FILE_BYTES = 32 * 2**20
@@ -39,6 +40,8 @@ def read_bytes(real: str | Path, label: str) -> bytes:
 
 
 def contents(real: str | Path) -> bytes:
+    if is_open_store(real):
+        raise PermissionError(f"{real} belongs to a session store.")
     with open(os.open(real, os.O_RDONLY | _OPEN_FLAGS), "rb", buffering=0) as file:
         return file.readall()
 

@@ -22,6 +22,7 @@ from urllib.parse import quote
 from ....contracts.errors import ConfigError
 from ....paths import home
 from ....threads import in_thread
+from ..store_files import belongs_to_store
 from .disk import MAX_FILE_BYTES, contents, diff, holds_key, replace_file, stamp
 from .markers import abandoned, marked, remove_leftovers
 from .workspace import Workspace
@@ -275,7 +276,8 @@ class Restoration:
         for change in changes:
             histories.setdefault(change.path, []).append(change)
         for path, history in sorted(histories.items()):
-            self._plan(path, history)
+            if not belongs_to_store(path):
+                self._plan(path, history)
         files = {e for step in self.steps.values() for e in step if e.kind == "file"}
         self._copies = _get_blobs(entry.content for entry in files)
         for path, (now, goal) in reversed(list(self.steps.items())):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ....contracts.errors import ConfigError
 from ....contracts.tools import ToolError, ToolErrorCode
 from ....paths import home
+from ..store_files import StoreFinder, belongs_to_store
 from .disk import as_text, contents, hidden_error, holds_key, read_bytes, stamp
 from .markers import remove_leftovers
 
@@ -75,6 +76,9 @@ class Workspace:
             written.is_relative_to(self.root) and self._is_hidden(written)
         ):
             raise hidden_error(path)
+        if belongs_to_store(real):
+            message = f"{path} is hidden, as it belongs to a session store."
+            raise ToolError(ToolErrorCode.PERMISSION_DENIED, message)
         return real
 
     def writable(self, path: str) -> Path:
@@ -153,6 +157,7 @@ class Workspace:
         """
         start = "" if folder == self.root else f"{self.relative(folder)}/"
         waiting = deque([(start, _inherited_ignores(folder, self.root), False)])
+        finder = StoreFinder()
         while waiting:
             prefix, ignores, within_ignored = waiting.popleft()
             try:
@@ -162,10 +167,11 @@ class Workspace:
                 continue
             if ".gitignore" in entries and not within_ignored:
                 ignores = ignores.adding(self.root / prefix / ".gitignore")
+            stores = finder.among(entries)
             for name, entry in sorted(entries.items()):
                 slash = "/" * entry.is_dir(follow_symlinks=False)
                 path = prefix + name + slash
-                closed = name == ".git" or self._hides(path)
+                closed = name == ".git" or name in stores or self._hides(path)
                 ignored = within_ignored or ignores.match(name + slash)
                 wanted = slash and not closed and (enter_ignored or not ignored)
                 if wanted and self._real(path) == self.root / path:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .... import paths
 from ....contracts.tools import ToolError, ToolErrorCode
+from ....stores.sqlite.database import open_files
 from ..files.markers import lock_folder, marked, remove_leftovers
 from ..files.workspace import Workspace
 
@@ -95,7 +96,7 @@ class Sandbox:
         secrets, read_only = self._workspace.protected()
         secrets += [p for git in read_only if git.name == ".git" for p in _submodule_configs(git)]
         read_only += self._workspace.read_only  # which may not exist yet
-        named = [*secrets, *self._hidden, state, *map(Path, _NOT_TOOLCHAINS)]
+        named = [*secrets, *self._hidden, *open_files(), state, *map(Path, _NOT_TOOLCHAINS)]
         # A hidden folder around the workspace hides only the neighbours.
         around = {p for p in map(real, named) if p in root.parents}
         hidden = _outermost(p for p in map(real, named) if p not in around and os.path.exists(p))
