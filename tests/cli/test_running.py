@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import socket
 import sqlite3
@@ -136,3 +137,18 @@ def test_cancel_withdraws_a_question(tmp_path):
         assert command("cancel", "s").returncode == 0
         assert command("run", "Hi", *flags, cwd=tmp_path).stdout == "Hello.\n"
     assert not (tmp_path / "a").exists()
+
+
+def test_the_printed_answer_names_its_question_and_a_person_can_give_a_result(tmp_path):
+    slow = call("run_command", command="echo paid >> ledger; sleep 5", timeout=0.3)
+    longer = call("run_command", command="echo paid >> ledger; sleep 5", timeout=9)
+    with ModelServer([slow, longer, "Paid."]) as server:
+        flags = "--session", "s", "--no-sandbox", *served_by(server)
+        waiting = command("run", "pay", *flags, cwd=tmp_path)
+        approve = re.search(r"minimal-agents (approve s --seq \d+)", waiting.stderr)[1].split()
+        unknown = command(*approve)
+        assert (unknown.returncode, command(*approve).returncode) == (3, 2)
+        resolve = re.search(r"minimal-agents (resolve s --seq \d+)", unknown.stderr)[1].split()
+        assert command(*resolve, "receipt 7").stdout == "Paid.\n"
+    assert "receipt 7" in server.requests[-1]["messages"][-1]["content"]
+    assert (tmp_path / "ledger").read_text() == "paid\n"

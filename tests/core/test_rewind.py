@@ -177,7 +177,8 @@ def killed_at(root, store, calls, point):
 def test_a_rewind_is_exact_wherever_a_write_was_killed(root, tmp_path, point, resumed):
     before, store = tree(root), tmp_path / "s.db"
     path = "a" if resumed else "new/deep/b"
-    killed_at(root, store, [call("write_file", path=path, content="two")], point)
+    read, write = call("read_file", path="a"), call("write_file", path=path, content="two")
+    killed_at(root, store, [read, write], point)
     next_edit = call("edit_file", path=path, old="two", new="three")
     session = agent_for(root, [next_edit, "Done."], store).session("s")
     assert not list(root.rglob("*.tmp"))

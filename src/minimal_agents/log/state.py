@@ -18,6 +18,8 @@ from .transcript import INTERRUPTED, Transcript, Turns
 from .variables import SKILL, THINKING, Variables
 
 StepEnd = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
+_ModelEvent = ev.ModelAsked | ev.ModelAnswered | ev.ModelFailed | ev.Decided
+_ToolEvent = ev.ToolProposed | ev.ToolJudged | ev.ToolStarted | ev.ToolFinished
 
 _MOST_PARTIAL_TEXT = 8000  # characters of an unfinished run's text that stay in the history
 
@@ -194,9 +196,9 @@ class State:
 
     def apply(self, event: ev.Event) -> None:
         match event:
-            case ev.ModelAsked() | ev.ModelAnswered() | ev.ModelFailed() | ev.Decided():
+            case _ if isinstance(event, _ModelEvent):  # one test costs less than four patterns
                 self._model(event)
-            case ev.ToolProposed() | ev.ToolJudged() | ev.ToolStarted() | ev.ToolFinished():
+            case _ if isinstance(event, _ToolEvent):
                 self._tool(event)
             case ev.RunStarted() | ev.RunResumed() | ev.RunEnded():
                 self._run(event)
@@ -317,7 +319,7 @@ class State:
             self.conversation.messages.append(Message("user", self.run.started.input))
             self.run.input_appended = True
 
-    def _model(self, event: ev.ModelAsked | ev.ModelAnswered | ev.ModelFailed | ev.Decided) -> None:
+    def _model(self, event: _ModelEvent) -> None:
         run, step, scope = self.run, self._step(event), parent_of(event.step)
         assert isinstance(step.opened, ev.ModelAsked)
         transcript = self.transcript(scope, step.opened.keep is not None)
@@ -342,9 +344,7 @@ class State:
             case ev.Decided():
                 step.decision = event.decision
 
-    def _tool(
-        self, event: ev.ToolProposed | ev.ToolJudged | ev.ToolStarted | ev.ToolFinished
-    ) -> None:
+    def _tool(self, event: _ToolEvent) -> None:
         step, scope = self._step(event), parent_of(event.step)
         call = step.opened
         assert isinstance(call, ev.ToolProposed)
@@ -368,7 +368,8 @@ class State:
                 if f"{event.step}.1" in self.run.steps:
                     self.run.withdraw_questions(event.step)
                 if call.slot is not None:
-                    self.transcript(scope).set_result(call.slot, event.response)
+                    text, images = event.response.to_message(), event.response.images
+                    self.transcript(scope).set_result(call.slot, text, images)
                 if call.by == "model" and not event.polling:
                     wrote = bool(step.started and not step.started.reads_only and event.response.ok)
                     self.run.usage[scope].repeats.count(call, event.response, wrote)

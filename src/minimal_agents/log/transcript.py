@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..contracts.events import Compacted, ModelAsked, RunStarted
-from ..contracts.messages import LLMResponse, Message
+from ..contracts.messages import Image, LLMResponse, Message
 from ..contracts.tools import ToolErrorCode, ToolResponse
 
 NOT_RUN = ToolResponse.error(
@@ -22,7 +22,7 @@ INTERRUPTED = ToolResponse.error(
     ToolErrorCode.EXECUTION_ERROR,
     "This call was interrupted, so its outcome is unknown.",
     suggestion="Check whether it took effect before you go on.",
-)
+).to_message()
 
 
 class Turns:
@@ -96,12 +96,10 @@ class Transcript:
         self.first_result = len(self.messages)
         self.messages += [Message("tool", _NOT_RUN, c.name, c.id) for c in response.tool_calls]
 
-    def set_result(self, slot: int, result: ToolResponse) -> None:
+    def set_result(self, slot: int, text: str, images: tuple[Image, ...] = ()) -> None:
         """Put in the result of the latest reply's call number `slot`."""
         position = self.first_result + slot
-        self.messages[position] = replace(
-            self.messages[position], content=result.to_message(), images=result.images
-        )
+        self.messages[position] = replace(self.messages[position], content=text, images=images)
 
     def compact(self, event: Compacted) -> None:
         self.compaction, self.compacted_by = event, (self.measured, self.overflowed)

@@ -228,9 +228,10 @@ class Runner:
         """Run the agent's code from the top, and turn whatever stops it into an outcome."""
         journal, run = execution.journal, execution.journal.state.run
         try:
-            with execution.interruptible():
-                spec = spec or self._spec_of(run.started)
-                outcome = await run_agent(Scope(execution, run.started.step, spec, run.started))
+            scope = Scope(
+                execution, run.started.step, spec or self._spec_of(run.started), run.started
+            )
+            outcome = await execution.interruptible(run_agent(scope))
         except (Suspended, Halted):
             outcome = Outcome("waiting", "")
         except asyncio.CancelledError:

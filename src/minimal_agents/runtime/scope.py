@@ -1,8 +1,7 @@
 """What every step is taken in: an agent's spec, one execution of its code, and a scope."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -117,14 +116,12 @@ class Execution:
                 streamed.clear()
             self.journal.notify(replace(delta, step=key))
 
-        with self.interruptible():
-            return await model.respond(request, emit)
+        return await self.interruptible(model.respond(request, emit))
 
     async def call_tool(
         self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
     ) -> ToolResponse:
-        with self.interruptible():
-            return await tool.execute_call(arguments, context)
+        return await self.interruptible(tool.execute_call(arguments, context))
 
     def partial_text(self) -> str:
         """Return what the model has streamed of the replies that are not in the log."""
@@ -137,11 +134,10 @@ class Execution:
         if self.cancelled:
             raise asyncio.CancelledError
 
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
+    async def interruptible(self, work: Awaitable[T]) -> T:
         """Turn a `KeyboardInterrupt` in a user's code into a cancel, which spares the loop."""
         try:
-            yield
+            return await work
         except KeyboardInterrupt:
             self.cancelled = True
             raise asyncio.CancelledError from None

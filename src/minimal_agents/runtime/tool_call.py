@@ -111,17 +111,25 @@ class ToolCallStep:
 
     @property
     def effect(self) -> str:
-        """A digest that is equal for two valid calls that would do the same."""
-        return digest(json.dumps([self.call.name, self.meaning], sort_keys=True))
+        """A digest that is equal for two valid calls that would do the same.
+
+        A built-in tool may list arguments that do not count, such as a command's time limit.
+        """
+        ignored = getattr(self.tool, "incidental_arguments", ())
+        return self._digest({k: v for k, v in self.meaning.items() if k not in ignored})
+
+    def _digest(self, meaning: dict[str, Any]) -> str:
+        return digest(json.dumps([self.call.name, meaning], sort_keys=True))
 
     @property
     def unknown_effect(self) -> str:
         """This call's `effect`, if it or an equal call was started and has no known outcome."""
         if self.logged.started:
             return self.logged.started.effect
-        unknown = self.scope.state.unknown_effects
-        with contextlib.suppress(ToolError):  # invalid arguments are equal to nothing
-            return self.effect if unknown and self.tool and self.effect in unknown else ""
+        if self.tool and (unknown := self.scope.state.unknown_effects):
+            with contextlib.suppress(ToolError):  # invalid arguments are equal to nothing
+                digests = self.effect, self._digest(self.meaning)  # format 1 counts every argument
+                return next((effect for effect in digests if effect in unknown), "")
         return ""
 
 
@@ -347,7 +355,10 @@ async def _reconcile(step: ToolCallStep, tool: Tool) -> ToolResponse | None:
     if tool.reconcile:
         try:
             async with asyncio.timeout(tool.timeout):
-                return await tool.reconcile_call(step.call.arguments, CallContext(step))
+                context = CallContext(step)
+                found = await tool.reconcile_call(step.call.arguments, context)
+            context.log_notes()
+            return found
         except Exception as error:
             why += f", and its reconcile function failed ({error!r})"
     await _ask_about_unknown_outcome(step, why)

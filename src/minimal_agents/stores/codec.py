@@ -14,6 +14,7 @@ FORMAT_VERSION = 2
 
 E = TypeVar("E", bound=Event)
 
+_OF_A_RUN = (RunStarted, RunResumed, RunEnded)
 _encoder = msgspec.json.Encoder(enc_hook=repr)
 _decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
 
@@ -57,7 +58,7 @@ def summary_of(events: Iterable[Event]) -> tuple[str | None, str | None]:
     status: str | None = None
     title = None
     for event in events:
-        if isinstance(event, RunStarted | RunResumed | RunEnded):
+        if isinstance(event, _OF_A_RUN):
             status = event.status if isinstance(event, RunEnded) else "running"
         elif isinstance(event, Rewound):
             status = "rewound"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -77,8 +78,20 @@ class Checker:
             cause = str(error).partition("\n")[0]
             raise ConfigError(f"The JSON Schema cannot be used: {cause}") from None
 
+    @cached_property
+    def _texts(self) -> set[str]:
+        """The properties that may be strings."""
+        is_plain = self._forms(self.schema) == [self.schema]
+        fields = self.schema.get("properties", {}) if is_plain else {}
+        return {name for name, node in fields.items() if _allows(self._forms(node), "string")}
+
     def read(self, value: Any) -> Any:
         """Correct two common slips: JSON inside a string, and null for "not given"."""
+        if isinstance(value, dict) and all(
+            isinstance(item, int | float) or (isinstance(item, str) and key in self._texts)
+            for key, item in value.items()
+        ):
+            return dict(value)  # the usual case, in which neither slip is possible
         return self._read(value, self._forms(self.schema))
 
     def faults(self, value: Any) -> list[str]:

@@ -73,6 +73,8 @@ class EncodedHistory:
         return blocks
 
     def _append(self, blocks: list[bytes], messages: list[Message], start: int, end: int) -> None:
+        if start == end:
+            return
         turns = self._repaired(messages, start, end)
         items = b",".join(encode(item) for turn in turns for item in self._items(turn))
         if items and blocks and len(blocks[-1]) < _BLOCK_BYTES:

@@ -64,6 +64,7 @@ def command_tool(
 class _CommandTool(Tool):
     risk = "execute"
     zone = "commands"
+    incidental_arguments = ("timeout",)  # with another one, it is still the same command
     timeout = _MAX_SECONDS + 120  # the command's own limit comes first, and keeps its output
     examples = (
         ToolExample(
