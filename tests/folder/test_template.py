@@ -62,6 +62,29 @@ def test_a_failed_case_is_named_and_fails_the_run(folder):
     assert done.stdout.splitlines()[:2] == ["ok   a", "FAIL b"]
 
 
+def test_cases_that_need_a_server_are_skipped_unless_it_is_connected(folder):
+    cases = "- {input: 现在几点, tools: mcp_get_current_time}\n- {input: a uuid}\n- {input: hello}"
+    (folder / "cases.yaml").write_text(cases, "utf-8")
+    with ModelServer(lambda body: "Fine.") as server:
+        line = [folder / "agent.py", "--test", "--no-examples", *served_by(server)]
+        whole = python(*line, "--mcp")
+        (folder / "mcp_server.py").write_text("open('started', 'w')")
+        partial = python(*line)
+    assert (whole.returncode, partial.returncode) == (0, 0)
+    assert "3 of 3 passed (100%)." in whole.stdout
+    assert (
+        "skip 现在几点\n    It needs the MCP tool mcp_get_current_time. Add --mcp" in partial.stdout
+    )
+    assert "1 of 1 passed (100%), 2 skipped." in partial.stdout
+    assert not (folder / "started").exists()
+
+
+def test_without_the_package_the_script_says_how_to_get_it(folder):
+    done = python("-I", "-S", folder / "agent.py")
+    assert done.returncode == 1
+    assert "pip install" in done.stderr and "Traceback" not in done.stderr
+
+
 def test_notes_are_searched_in_chinese(folder):
     (folder / "notes" / "报销.txt").write_bytes(
         "别的事。\r\n\r\n报销要在周五前提交。".encode("gbk")

@@ -74,8 +74,8 @@ def test_noise_a_full_stderr_and_a_long_line_do_no_harm(noisy):
     ("result", "ok", "said", "data"),
     [
         ({"content": [], "structuredContent": {"n": 1}}, True, '{"n": 1}', {"n": 1}),
-        ({"content": [text('{"n":1}')], "structuredContent": {"n": 1}}, True, '{"n":1}', {}),
-        ({"content": [text("5")], "structuredContent": {"result": 5}}, True, "5", {}),
+        ({"content": [text('{"n":1}')], "structuredContent": {"n": 1}}, True, '{"n":1}', {"n": 1}),
+        ({"content": [text("5")], "structuredContent": {"result": 5}}, True, "5", {"result": 5}),
         (
             {"content": [text("no")], "structuredContent": {"n": 1}, "isError": True},
             False,
@@ -85,9 +85,21 @@ def test_noise_a_full_stderr_and_a_long_line_do_no_harm(noisy):
         ({"content": []}, True, "The tool returned nothing.", {}),
     ],
 )
-def test_every_part_of_a_result_is_kept_once(noisy, result, ok, said, data):
+def test_every_part_of_a_result_is_kept(noisy, result, ok, said, data):
     response = noisy.call_tool("answer", result)
     assert (response.ok, response.text, response.data) == (ok, said, data)
+
+
+def test_the_model_gets_a_list_as_data_and_a_long_value_only_once(noisy):
+    def message(texts, value):
+        result = {"content": list(map(text, texts)), "structuredContent": {"result": value}}
+        return json.loads(noisy.call_tool("answer", result).to_message())
+
+    assert message(["北京", "上海"], ["北京", "上海"])["data"] == {"result": ["北京", "上海"]}
+    rows = [{"city": "北京", "n": n} for n in range(200)]
+    texts = [json.dumps(row, indent=2, ensure_ascii=False) for row in rows]
+    assert message(texts, rows) == {"status": "success", "data": {"result": rows}}
+    assert "And more" in message([*texts, "And more"], rows)["text"]
 
 
 def test_a_malformed_result_is_an_unknown_outcome_and_the_server_stays(noisy):

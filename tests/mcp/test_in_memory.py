@@ -22,3 +22,30 @@ def test_a_handlers_dict_reaches_the_model_whole(parameters):
     assert backend.calls[1]["messages"][-1]["content"] == (
         '{"status": "success", "text": "你好", "data": {"text": "你好", "n": 1}}'
     )
+
+
+def annotated(text: dict):
+    return text["text"]
+
+
+@pytest.mark.parametrize(
+    ("handler", "parameters"),
+    [
+        (lambda text: text, TEXT),
+        (lambda text: text, {"type": "object", "properties": TEXT}),
+        (lambda text: text, [ToolParameter("text")]),
+        (lambda text: text, None),
+        (lambda text="", end="": text + end, TEXT),
+        (lambda *, text: text, TEXT),
+        (lambda **named: named["text"], TEXT),
+        (lambda: "你好", None),
+        (lambda given, text="": given["text"], TEXT),
+        (annotated, TEXT),
+    ],
+)
+def test_a_handler_gets_named_arguments_or_one_dict(handler, parameters):
+    client, registry = InMemoryMCPClient(), ToolRegistry()
+    client.register_tool("echo", "Echo", handler, parameters)
+    register_mcp_tools(client, registry)
+    takes_none = not handler.__code__.co_varnames
+    assert registry.execute_tool("mcp_echo", {} if takes_none else {"text": "你好"}).text == "你好"

@@ -89,6 +89,7 @@ def parser() -> ArgumentParser:
     _memory(commands.add_parser("memory", help="List, add, confirm and forget what is remembered."))
     evals = command("eval", "eval:run", "Run a file of test cases.", id=False)
     evals.add_argument("file", metavar="FILE")
+    evals.set_defaults(mcp=True)
     _places(evals)
     _trials(evals)
     _overrides(evals)
@@ -142,7 +143,7 @@ def script_parser() -> ArgumentParser:
     top.set_defaults(json=False, store=None, workspace=None)
     _conversation(top)
     top.add_argument("--mcp", action="store_true", help="connect the MCP servers")
-    top.add_argument("--test", action="store_true", help="run cases.yaml, with the servers")
+    top.add_argument("--test", action="store_true", help="run cases.yaml")
     _trials(top)
     _overrides(top)
     return top

@@ -103,6 +103,7 @@ _SUGGESTIONS: dict[str, str] = {
     ToolErrorCode.INVALID_PARAM: "Correct the arguments and call again.",
     ToolErrorCode.EXECUTION_ERROR: "Try another way, or tell the user what failed.",
 }
+_LONG_TEXT = 2000  # characters
 _WITHHELD = "The tool failed. The details are in the log and are not shown here."
 
 
@@ -154,7 +155,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
             pass
         elif self.data:
             message["data"] = self.data
-            if self.text.startswith("{") and self.text == as_text(self.data):
+            if self._data_holds_text():
                 del message["text"]
         if info := self.error_info:
             if not info.get("safe", True):
@@ -163,6 +164,14 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
         if self.warning:
             message["warning"] = self.warning
         return as_text(message)
+
+    def _data_holds_text(self) -> bool:
+        """MCP servers send a value twice, spaced differently. That matters once it is long."""
+        if len(self.text) < _LONG_TEXT:
+            return self.text.startswith("{") and self.text == as_text(self.data)
+        value = self.data["result"] if self.data.keys() == {"result"} else self.data
+        forms = as_text(self.data), "".join(map(as_text, value if type(value) is list else [value]))
+        return "".join(self.text.split()) in ("".join(form.split()) for form in forms)
 
 
 class ToolError(Exception):

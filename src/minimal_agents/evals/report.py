@@ -46,8 +46,13 @@ def read_baseline(path: Path) -> dict[str, float]:
 
 class Report:
     def __init__(
-        self, trials: Mapping[str, Sequence[Trial]], baseline: Mapping[str, float], seconds: float
+        self,
+        trials: Mapping[str, Sequence[Trial]],
+        baseline: Mapping[str, float],
+        seconds: float,
+        skipped: Mapping[str, str],  # the reason for each case that did not run
     ) -> None:
+        self._skipped = skipped
         self._trials, self._baseline, self._seconds = trials, baseline, seconds
         self._all = [trial for some in trials.values() for trial in some]
         self._rates = {name: _passed(some) / len(some) for name, some in trials.items()}
@@ -58,13 +63,14 @@ class Report:
         return {
             "passed": _passed(self._all),
             "failed": self.failed,
-            "pass_rate": _passed(self._all) / len(self._all),
+            "pass_rate": _passed(self._all) / max(len(self._all), 1),
+            "skipped": [{"name": name, "reason": why} for name, why in self._skipped.items()],
             "tokens": sum(trial.tokens for trial in self._all),
             "cost": sum(trial.cost for trial in self._all),
             "seconds": self._seconds,
             "regressed": [name for name in now if now[name] < then.get(name, 0)],
             "improved": [name for name in now if now[name] > then.get(name, 1)],
-            "missing": [name for name in then if name not in now],
+            "missing": [name for name in then if name not in now and name not in self._skipped],
             "cases": [
                 {"name": name, "pass_rate": now[name], "trials": msgspec.to_builtins(trials)}
                 for name, trials in self._trials.items()
@@ -76,6 +82,7 @@ class Report:
             score = f" ({_passed(trials)} of {len(trials)})" if len(trials) > 1 else ""
             yield f"{'ok  ' if self._rates[name] == 1 else 'FAIL'} {name}{score}"
             yield from ("    " + fault.replace("\n", "\n      ") for fault in _faults(trials))
+        yield from (f"skip {name}\n    {why}" for name, why in self._skipped.items())
         facts = self.to_dict()
         for change in ("regressed", "improved"):
             for name in facts[change]:
@@ -83,8 +90,9 @@ class Report:
                 yield f"{change.title()}, {rates}: {name}"
         yield from (f"Only in the baseline: {name}" for name in facts["missing"])
         cost = f", cost {facts['cost']:.4f}" if facts["cost"] else ""
+        skipped = f", {len(self._skipped)} skipped" if self._skipped else ""
         yield (
-            f"{facts['passed']} of {len(self._all)} passed ({facts['pass_rate']:.0%}). "
+            f"{facts['passed']} of {len(self._all)} passed ({facts['pass_rate']:.0%}){skipped}. "
             f"{facts['tokens']:,} tokens{cost}, {self._seconds:.1f} s."
         )
 
@@ -92,13 +100,17 @@ class Report:
         failures = sum(rate < 1 for rate in self._rates.values())
         top = xml.Element("testsuites")
         suite = xml.SubElement(top, "testsuite", name=title, time=f"{self._seconds:.3f}")
-        suite.attrib |= {"tests": str(len(self._trials)), "failures": str(failures), "errors": "0"}
+        tests = len(self._trials) + len(self._skipped)
+        suite.attrib |= {"tests": str(tests), "failures": str(failures), "errors": "0"}
         for name, trials in self._trials.items():
             seconds = f"{sum(trial.seconds for trial in trials):.3f}"
             case = xml.SubElement(suite, "testcase", name=name, classname=title, time=seconds)
             if faults := _faults(trials):
                 xml.SubElement(case, "failure", message=faults[0]).text = "\n".join(faults)
             xml.SubElement(case, "system-out").text = "\n\n".join(t.answer for t in trials)
+        for name, why in self._skipped.items():
+            case = xml.SubElement(suite, "testcase", name=name, classname=title)
+            xml.SubElement(case, "skipped", message=why)
         xml.indent(top)
         text = _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], xml.tostring(top, "unicode"))
         return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

@@ -1,6 +1,7 @@
 """Turns the tools of an MCP client into `Tool`s, and has a client that needs no server."""
 
 import hashlib
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..threads import block_on, call_for
-from ..tools.base import Tool, ToolParameter, parameters_of
+from ..tools.base import Tool, ToolParameter, parameters_of, wants_whole_dict
 from ..tools.direct import run_directly
 from ..tools.registry import ToolRegistry
 
@@ -118,16 +119,16 @@ class InMemoryMCPClient:
     """An MCP client whose tools are local functions, for lessons and tests."""
 
     def __init__(self) -> None:
-        self._tools: dict[str, tuple[MCPToolSpec, Callable[[dict[str, Any]], Any]]] = {}
+        self._tools: dict[str, tuple[MCPToolSpec, Callable[..., Any]]] = {}
 
     def register_tool(
         self,
         name: str,
         description: str,
-        handler: Callable[[dict[str, Any]], Any],
+        handler: Callable[..., Any],
         parameters: Any = None,
     ) -> None:
-        """Add a tool. `handler` takes the arguments as one dict."""
+        """Add a tool. `handler` takes the arguments by name, or else as one dict."""
         self._tools[name] = MCPToolSpec(name, description, parameters or {}), handler
 
     def list_tools(self) -> list[MCPToolSpec]:
@@ -138,4 +139,26 @@ class InMemoryMCPClient:
         """Run a tool's handler and return its value. An unknown name raises `ToolError`."""
         if name not in self._tools:
             raise ToolError(ToolErrorCode.NOT_FOUND, f"There is no MCP tool named {name!r}.")
-        return self._tools[name][1](arguments or {})
+        (spec, handler), values = self._tools[name], arguments or {}
+        fields = MCPToolAdapter(self, spec).get_schema()["properties"]
+        return handler(**values) if _takes_names(handler, fields, values) else handler(values)
+
+
+def _takes_names(
+    handler: Callable[..., Any], fields: dict[str, Any], values: dict[str, Any]
+) -> bool:
+    """Whether a handler wants named arguments, and not one dict. `fields` are the schema's."""
+    try:
+        signature = inspect.signature(handler)
+        signature.bind(values)
+    except TypeError:  # it cannot be called with one dict
+        return True
+    except ValueError:  # a built-in without a signature
+        return False
+    first = next(iter(signature.parameters.values()))
+    if first.kind is not first.POSITIONAL_OR_KEYWORD:
+        return False
+    if first.name in fields:
+        declared_a_dict = first.annotation is not first.empty and wants_whole_dict(first)
+        return not declared_a_dict or fields[first.name].get("type", "object") == "object"
+    return not fields and first.name in values and not wants_whole_dict(first)

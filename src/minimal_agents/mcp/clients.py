@@ -21,7 +21,6 @@ from ..contracts.messages import Image
 from ..contracts.text import as_text, keep_secret, redact
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..providers.http.endpoint import is_loopback
-from ..providers.wire_json import decode
 from ..threads import block_on
 from .adapter import MCPToolAdapter, MCPToolSpec, assign_names
 from .connection import Connection
@@ -237,10 +236,10 @@ def _register_secrets(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
 
 
 def _tool_response(result: dict[str, Any]) -> ToolResponse:
-    texts = [_block_text(block) for block in result.get("content", ())]
-    text, structured = "\n".join(texts), result.get("structuredContent")
+    text = "\n".join(map(_block_text, result.get("content", ())))
+    structured = result.get("structuredContent")
     data: dict[str, Any] = {}
-    if structured is not None and not _repeats_text(structured, texts):
+    if structured is not None:
         data = structured if isinstance(structured, dict) else {"output": structured}
         text = text or as_text(structured)
     if result.get("isError"):
@@ -267,18 +266,6 @@ def _block_text(block: dict[str, Any]) -> str:
         return f"[resource {block.get('name', '')}: {block['uri']}]"
     size = len((block.get("data") or block.get("blob") or "").rstrip("=")) * 3 // 4
     return f"[{block.get('mimeType', 'binary data')}, {size} bytes]"
-
-
-def _repeats_text(structured: Any, texts: list[str]) -> bool:
-    """Servers send most values twice, and Python ones wrap a plain value as {"result": value}."""
-    parsed = [_parsed(text) for text in texts]
-    forms = [*texts, *parsed, texts, parsed] if texts else []
-    return any(structured in (form, {"result": form}) for form in forms)
-
-
-def _parsed(text: str) -> Any:
-    value = decode(text)
-    return text if value is None and text.strip() != "null" else value
 
 
 class _Entry(msgspec.Struct):

@@ -39,20 +39,23 @@ def run(arguments: Namespace) -> int:
     if arguments.folder is None and path.with_name("config.yaml").exists():
         say(f"This tests the default agent. For that folder's, add --agent {path.parent}")
     settings = assembly.with_model(settings_for(arguments)[0], say)
-    with load(settings) as parts:
+    with load(settings, connect=arguments.mcp) as parts:
         parts.print_warnings()
         subs = [sub.name for sub in settings.sub_agents]
         tools = [*parts.tools.sources, *subs, *(n for s in parts.skills for n in s.tool_names)]
         ways = settings.way_of_working, *(sub.strategy for sub in settings.sub_agents)
         tools += _TOOLS_OF_REACT if "react" in ways else ()
+        if parts.tools.servers_skipped:  # their names cannot be checked
+            tools += [name for case in file.cases for name in _tools_of_servers(case, parts)]
         if unknown := list(file.unknown_names(tools, parts.skills.list_skills())):
             raise ConfigError("\n".join(unknown))
         examples = examples_of(parts.skills) if arguments.examples else ()
         if not (cases := list(named([*file.cases, *examples]))):
             raise ConfigError(f"{path} has no cases. Add one, as in `- input: hello`.")
+        skipped = {case.name: why for case in cases if (why := _why_skipped(case, parts))}
         began = time.monotonic()
-        trials = _try(cases, parts, arguments)
-    report = Report(trials, baseline, time.monotonic() - began)
+        trials = _try([case for case in cases if case.name not in skipped], parts, arguments)
+    report = Report(trials, baseline, time.monotonic() - began, skipped)
     print_result(arguments, report.to_dict(), "\n".join(report.lines()))
     if arguments.save:
         text = json.dumps(report.to_dict(), ensure_ascii=False, indent=1)
@@ -60,6 +63,26 @@ def run(arguments: Namespace) -> int:
     if arguments.junit:
         resolved(arguments.junit).write_text(report.to_junit(path.stem), "utf-8")
     return 1 if report.failed else 0
+
+
+def _tools_of_servers(case: Case, parts: Parts) -> list[str]:
+    """Name the MCP tools that a case or its skill refers to, and that are not loaded."""
+    skill = parts.skills.get_skill(case.skill) if case.skill else None
+    names = [*case.tools, *case.not_tools, *case.arguments, *case.refuse]
+    names += skill.tool_names if skill else ()
+    return [name for name in names if name.startswith("mcp_") and name not in parts.tools]
+
+
+def _why_skipped(case: Case, parts: Parts) -> str:
+    """Say why a case cannot run while the MCP servers are not connected, if it cannot."""
+    if not parts.tools.servers_skipped:
+        return ""
+    needed = [name for name in _tools_of_servers(case, parts) if name not in case.refuse]
+    said = "\n".join(case.input).casefold()
+    for server in parts.settings.mcp_servers:
+        routes = server.route_keywords.items()
+        needed += [name for name, to in routes if any(k.casefold() in said for k in to.keywords)]
+    return f"It needs the MCP tool {needed[0]}. Add --mcp to run it." if needed else ""
 
 
 def _try(cases: list[Case], parts: Parts, arguments: Namespace) -> dict[str, list[Trial]]:

@@ -1,9 +1,18 @@
 """`python agent.py` chats. `--mcp` connects the servers, and `--test` runs cases.yaml."""
 
+import sys
 from pathlib import Path
 
-from minimal_agents.cli import folder_main
-from minimal_agents.folder import AgentFolder, build_graph, run_agent
+try:
+    from minimal_agents.cli import folder_main
+    from minimal_agents.folder import AgentFolder, build_graph, run_agent
+except ModuleNotFoundError as error:
+    if error.name != "minimal_agents":
+        raise
+    raise SystemExit(
+        "This agent needs the minimal-agents package, which this Python does not have.\n"
+        f"In a clone of minimal-agents, run: {sys.executable} -m pip install ."
+    ) from None
 
 __all__ = ["build_graph", "load_config", "run_agent", "scan_skills", "scan_tools"]
 

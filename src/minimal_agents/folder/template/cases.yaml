@@ -1,4 +1,5 @@
-# `python agent.py --test` sends each input to the agent, with its real model and servers.
+# `python agent.py --test` sends each input to the agent, with its real model.
+# A case that needs an MCP server is skipped, unless you add --mcp.
 # skill: the one that must be used. tools: those that must succeed. contains: text in the reply.
 - input: 现在几点
   tools: [mcp_get_current_time]
