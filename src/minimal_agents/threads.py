@@ -23,8 +23,21 @@ _background: asyncio.AbstractEventLoop | None = None
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 
 
+def leave_to_the_parent(*inherited: object) -> None:
+    """In a forked child, keep these objects from ever being finalised, even at exit.
+
+    Their sockets, and their event loop's epoll set, are shared with the parent. Closing them here
+    would leave the parent waiting for replies that it is never told about.
+    """
+    if any(inherited):
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+
+
 def _forget_threads() -> None:
     global _background, _lock
+    leave_to_the_parent(_background)
     _background, _lock = None, threading.Lock()
     _idle.clear()
 

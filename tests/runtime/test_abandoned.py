@@ -30,8 +30,13 @@ class Shop:
     async def refund_from_async(self, order: str) -> str:
         return await asyncio.to_thread(self.refund, order)
 
+    async def refund_wrapped(self, order: str) -> str:
+        return await asyncio.wait_for(asyncio.gather(self.refund_from_async(order)), 20)
+
     def tool(self, function, **settings):
-        return tool(function, name="refund", reconcile=lambda: bool(self.refunds), **settings)
+        return tool(
+            function, name="refund", reconcile=lambda: "found" if self.refunds else None, **settings
+        )
 
     def finish(self):
         self.go_on.set()
@@ -51,13 +56,24 @@ async def cancel_in_the_call(session, shop):
     assert (await sending).status == "cancelled"
 
 
-@pytest.mark.parametrize("kind", ["refund", "refund_from_async"])
+@pytest.mark.parametrize("kind", ["refund", "refund_from_async", "refund_wrapped"])
 async def test_a_resume_waits_for_the_call_and_uses_its_result(shop, kind, any_store):
     agent, backend = scripted([REFUND, "ok"], [shop.tool(getattr(shop, kind))], store=any_store)
     await cancel_in_the_call(session := agent.session(), shop)
     asyncio.get_running_loop().call_later(0.1, shop.go_on.set)
     assert (await session.resume()).text == "ok"
-    assert (shop.refunds, results(backend)[0]["text"]) == (["17"], "receipt 1")
+    told = "receipt 1" if kind == "refund" else "found"  # an async tool's own code was cancelled
+    assert (shop.refunds, results(backend)[0]["text"]) == (["17"], told)
+
+
+async def test_an_async_tool_does_nothing_more_once_its_thread_ends(shop):
+    async def refund_then_notify(order: str) -> None:
+        await shop.refund_from_async(order)
+        shop.refunds.append("notified")
+
+    await cancel_in_the_call(scripted([REFUND], [shop.tool(refund_then_notify)])[0].session(), shop)
+    await asyncio.to_thread(shop.finish)
+    assert shop.refunds == ["17"]
 
 
 @pytest.mark.parametrize("then", ["resume", "approve"])

@@ -47,7 +47,8 @@ async def test_a_question_that_a_rewind_opens_again_has_a_new_seq():
     session.rewind(waiting)
     with pytest.raises(ConfigError, match="not waiting"):
         await session.approve(seq=asked.seq)
-    assert (ledger, [q.step for q in session.result.pending]) == ([2], [asked.step])
+    (again,) = session.result.pending
+    assert (ledger, again.step, again.kind) == ([2], asked.step, "unknown_outcome")
 
 
 async def test_a_repeated_key_changes_nothing_even_after_a_rewind(any_store):
@@ -138,3 +139,14 @@ async def test_of_two_approvals_at_once_the_second_does_not_answer_the_next_ques
     with pytest.raises((ConfigError, SessionBusy)):
         await late[0]
     assert (ledger, len(backend.calls)) == ([2], 2)
+
+
+async def test_a_second_rewind_forgets_no_effect_that_a_person_had_resolved():
+    ledger = []
+    session = scripted([PAY, "ok", PAY, "ok", PAY], bank(ledger))[0].session()
+    await session.send("go")
+    session.rewind()
+    await session.send("go")
+    await session.resolve("paid")
+    session.rewind()
+    assert ((await session.send("go")).status, ledger) == ("waiting", [1])

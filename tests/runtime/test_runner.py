@@ -1,11 +1,13 @@
 import asyncio
+import time
 
 import pytest
 
-from minimal_agents import ConfigError, SessionBusy, tool
+from minimal_agents import ConfigError, SessionBusy, StoreError, tool
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime.runner import Answer, Resume, Start
 from tests.support.scripts import call, of_type, scripted
+from tests.support.ways import PAY, WIRE, bank
 
 
 async def test_a_run_is_accepted_by_one_agent_and_advanced_by_another(tmp_path):
@@ -73,3 +75,48 @@ async def test_a_cancelled_run_is_advanced_only_when_asked():
     assert (await runner_of(session).advance_as_worker()).status == "cancelled"
     await runner_of(session).submit(Resume(None))
     assert (await runner_of(session).advance_as_worker()).text == "a"
+
+
+async def test_a_cancel_is_not_lost_while_the_lease_is_being_given_back(postgres):
+    session = scripted([WIRE], bank([]), store=postgres.new_database())[0].session()
+    store, cancels = runner_of(session).store, [session.cancel]
+    release = store.release
+    store.release = lambda name: (cancels and cancels.pop()(), release(name))
+    assert (await session.send("go")).status == session.result.status == "cancelled"
+
+
+async def test_a_cancel_that_the_store_failed_to_take_still_stops_the_run():
+    ledger = []
+    session = scripted([PAY, PAY, "ok"], bank(ledger))[0].session()
+    runner = runner_of(session)
+    append = runner.store.append
+
+    def failing_once(name, events):
+        runner.store.append = append
+        session.cancel()
+        raise StoreError("It is locked.")
+
+    await runner.submit(Start("go"))
+    runner.store.append = failing_once
+    with pytest.raises(StoreError):
+        await runner.advance_as_worker()
+    assert ((await runner.advance_as_worker()).status, ledger) == ("cancelled", [])
+
+
+async def test_a_worker_that_stops_while_a_start_is_stored_makes_the_call(postgres):
+    ledger = []
+    session = scripted([PAY, "ok"], bank(ledger), store=postgres.new_database())[0].session()
+    await runner_of(session).submit(Start("go"))
+    worker = asyncio.ensure_future(runner_of(session).advance_as_worker())
+    store, loop = runner_of(session).store, asyncio.get_running_loop()
+    append = store.append
+
+    def stopping_meanwhile(name, events):
+        append(name, events)
+        if events[-1].type == "tool_started":
+            loop.call_soon_threadsafe(worker.cancel)
+            time.sleep(0.05)
+
+    store.append = stopping_meanwhile
+    await asyncio.wait([worker])
+    assert (worker.cancelled(), ledger) == (True, [1])

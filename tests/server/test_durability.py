@@ -1,5 +1,6 @@
 """The server after a crash or a rewind, and while its store cannot be used."""
 
+import asyncio
 import contextlib
 import sqlite3
 import sys
@@ -9,7 +10,10 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from minimal_agents.server.service import Service
+from minimal_agents.stores.sqlite.store import SQLiteStore
 from tests.support.command import command
+from tests.support.scripts import scripted
 from tests.support.services import Postgres, until
 from tests.support.serving import Served
 
@@ -120,3 +124,15 @@ def test_a_run_goes_on_by_itself_after_an_outage_longer_than_the_deadline(tmp_pa
         server.start()
         until(lambda: shop.status() == "done")
         assert shop.say("hello")["status"] == "done"
+
+
+def test_accepted_input_is_advanced_although_another_server_held_the_lease_for_a_moment(tmp_path):
+    async def scene():
+        agent = scripted(["Hello."], store=tmp_path / "s.db")[0]
+        service, session, other = Service(agent), agent.session("s"), SQLiteStore(tmp_path / "s.db")
+        started = await service.submit(session, "hi", {})
+        other.acquire("s")
+        asyncio.get_running_loop().call_later(0.1, other.release, "s")
+        return await asyncio.wait_for(service.outcome(session, started), 20)
+
+    assert asyncio.run(scene()).text == "Hello."

@@ -19,7 +19,7 @@ class Outlasting:
 
 def outlasting(events: Sequence[ev.Event]) -> Outlasting:
     facts, runs, starts = Outlasting(), [0], dict[str, list[ev.ToolStarted]]()
-    unknown = facts.unknown_effects
+    unknown, settled = facts.unknown_effects, list[tuple[int, str, str]]()
     for event in events:
         match event:
             case ev.RunStarted() | ev.RunResumed():
@@ -31,7 +31,8 @@ def outlasting(events: Sequence[ev.Event]) -> Outlasting:
                 starts.setdefault(event.step, []).append(event)
                 unknown[event.effect] = event.attempt
             case ev.ToolFinished() if not event.unknown:
-                unknown.pop(event.settles, None)
+                if event.settles in unknown:
+                    settled.append((event.seq, event.settles, unknown.pop(event.settles)))
                 for start in starts.get(event.step, [])[-1:]:
                     unknown.pop(start.effect, None)
             case ev.Rewound():  # step keys are used again afterwards, for other calls
@@ -39,6 +40,8 @@ def outlasting(events: Sequence[ev.Event]) -> Outlasting:
                 starts = {
                     key: [s for s in some if s.seq <= event.to] for key, some in starts.items()
                 }
+                while settled and settled[-1][0] > event.to:  # the model no longer knows the result
+                    unknown.setdefault(*settled.pop()[1:])
                 for effect in event.undone:
                     unknown.pop(effect, None)
                 for effect in event.lasting:

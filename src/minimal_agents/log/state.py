@@ -183,7 +183,8 @@ class State:
 
     def _outlast(self, events: Sequence[ev.Event]) -> None:
         facts, started = outlasting(events), self.run.started
-        self.unknown_effects = facts.unknown_effects | self.unknown_effects
+        for effect, attempt in facts.unknown_effects.items():  # a rewound attempt is the later one
+            self.unknown_effects[effect] = attempt or self.unknown_effects.get(effect, "")
         for event, run in facts.keyed:
             self._keep_key(event, run)
         self.run.usage[started.step].tokens = facts.spent[started.seq]

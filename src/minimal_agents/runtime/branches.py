@@ -1,10 +1,13 @@
 """The two ways to go on from an earlier event: in a new session, or in the same one."""
 
+from msgspec.structs import replace
+
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..log.journal import Journal
 from ..log.state import State
 from .runner import Runner
+from .tool_call import unknown_outcome
 
 
 def fork(parent: Runner, at: int | None, session: str) -> None:
@@ -29,5 +32,10 @@ def log_rewind(journal: Journal, rewound: ev.Rewound) -> None:
     """Log a rewind. A question that is open again gets a new seq, which no old answer names."""
     events = [*journal.store.read(journal.session), journal.add(rewound)]
     journal.state = State().fold(events, journal.session)
+    undone = (e for e in events[rewound.to :] if isinstance(e, ev.ToolStarted))
+    ran = {e.step for e in undone if e.effect in journal.state.unknown_effects}
     for asked in journal.state.run.pending:
+        if asked.kind == "approval" and asked.step in ran:
+            question = unknown_outcome(asked.tool, "It was already started before the rewind")
+            asked = replace(asked, kind="unknown_outcome", question=question)
         journal.add(asked)

@@ -109,7 +109,8 @@ class Runner:
         self._state, self._builder = State(), RequestBuilder()
         self._lock = threading.RLock()  # never held while the store is used
         # What this runner is taking, or has taken, the lease for.
-        self._claim: Literal["", "write", "advance", "cancelled advance"] = ""
+        self._claim: Literal["", "write", "advance"] = ""
+        self.cancel_wanted = False  # the run was cancelled, and the log does not say so yet
         self._journal: Journal | None = None  # while it holds the lease
         self._execution: Execution | None = None  # while it advances the run
         self._task: asyncio.Task[Outcome] | None = None
@@ -120,22 +121,37 @@ class Runner:
         """Log the command, if there is one. Then run the agent until the run ends or must wait."""
         if command is None and not (state := await self.refresh()).is_open:
             return Advanced(self.result(state))  # without the lease, which an answer may need
+        if command and self.cancel_wanted and not self._claim:  # the store failed to take it
+            await self.submit_cancel()
         opening, seen = await self._prepare(command)
         async with self._lease("advance") as journal:
-            state = journal.state
-            with self._lock:
-                self._execution = execution = self.new_execution(journal, self._builder)
-                execution.cancelled = self._claim == "cancelled advance"
-            if command:
-                await self._log(journal, command, opening, seen)
-            elif state.is_open and time.time() - state.time > _PAUSE_SECONDS:
-                await self._log(journal, Resume())
-            if not state.is_open:
-                return Advanced(self.result(state))
-            if isinstance(command, Start):
-                assert opening
-                self._given = state.run.started, command.options, opening[1].output
-            return await self._execute(execution, opening[1] if opening else None)
+            advanced = await self._log_and_execute(journal, command, opening, seen)
+        if self.cancel_wanted:  # it came after the agent's last step
+            await self.submit_cancel()
+            return advanced._replace(result=self.result(self._state))
+        return advanced
+
+    async def _log_and_execute(
+        self,
+        journal: Journal,
+        command: Command | None,
+        opening: tuple[ev.RunStarted, AgentSpec] | None,
+        seen: int,
+    ) -> Advanced:
+        state = journal.state
+        with self._lock:
+            self._execution = execution = self.new_execution(journal, self._builder)
+            execution.cancelled = self.cancel_wanted
+        if command:
+            await self._log(journal, command, opening, seen)
+        elif state.is_open and time.time() - state.time > _PAUSE_SECONDS:
+            await self._log(journal, Resume())
+        if not state.is_open:
+            return Advanced(self.result(state))
+        if isinstance(command, Start):
+            assert opening
+            self._given = state.run.started, command.options, opening[1].output
+        return await self._execute(execution, opening[1] if opening else None)
 
     async def submit(self, command: Command) -> ev.RunStarted:
         """Only log the command, and return the start of its run. `advance` does the work."""
@@ -172,6 +188,7 @@ class Runner:
         if not self.interrupt():
             with self.writing() as journal:
                 _log_cancel(journal)
+            self.cancel_wanted = False
 
     async def submit_cancel(self) -> None:
         """Like `cancel`, without blocking the event loop."""
@@ -180,13 +197,14 @@ class Runner:
         if not self.interrupt():
             async with self._lease("write") as journal:
                 _log_cancel(journal)
+            self.cancel_wanted = False
 
     def interrupt(self) -> bool:
         """Cancel the run if this runner is advancing it, and return whether it is."""
         with self._lock:
-            if self._claim not in ("advance", "cancelled advance"):
+            if self._claim != "advance":
                 return False
-            self._claim = "cancelled advance"
+            self.cancel_wanted = True
             if execution := self._execution:
                 execution.cancelled, execution.leaving = True, False
                 if task := self._task:
@@ -213,8 +231,7 @@ class Runner:
         if not left_open:
             _log_end(journal, outcome, execution.partial_text())
         await journal.commit()
-        if self._claim == "cancelled advance" and journal.state.run.pending:
-            _log_cancel(journal)  # the cancel came too late to stop the question
+        self.cancel_wanted &= outcome.status != "cancelled" and not journal.state.run.finished
         if left_open or caller.cancelling() > cancellations:
             raise asyncio.CancelledError
         result = journal.state.result(self.session)
@@ -436,7 +453,7 @@ class Runner:
 
         if self._claim:
             await asyncio.sleep(0.01)  # a stream that was dropped is closed by a task of its own
-        while self._claim and (self._claim != "advance" or self._is_ending):
+        while self._claim and (self._claim != "advance" or self.cancel_wanted or self._is_ending):
             await asyncio.sleep(0.005)
         with self._claimed(purpose):
             deadline = time.monotonic() + _RELEASE_SECONDS

@@ -264,7 +264,8 @@ async def _commit_start(step: ToolCallStep, tool: Tool) -> None:
         return await scope.journal.commit()
     try:
         await scope.journal.commit_durably()
-        scope.execution.stop_if_cancelled()
+        if not scope.execution.leaving:  # a worker that is stopping finishes this step first
+            scope.execution.stop_if_cancelled()
     except asyncio.CancelledError:
         await observe(step, CallResult(NOT_RUN, was_unknown))
         raise
@@ -289,7 +290,7 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
         context.scope.returned = in_time = task.done()
         if not in_time:
             await abandoned.abandon(step.scope.journal, started, task, threads)
-            await asyncio.wait([task], timeout=_CLEANUP_SECONDS if task.cancelling() else 0)
+            await asyncio.wait([task], timeout=_CLEANUP_SECONDS)
 
     if not in_time:  # a thread cannot be killed, so the call may still take effect
         message = f"{tool.name} did not finish within {seconds:.3g} seconds."
@@ -327,7 +328,7 @@ async def _replay(step: ToolCallStep) -> None:
 async def _late(step: ToolCallStep, wait: float = 0) -> abandoned.Late:
     """Look for a call with the same effect that was abandoned while it ran."""
     started, effect = step.logged.started, step.unknown_effect
-    key = effect and (started.attempt if started else step.scope.state.unknown_effects[effect])
+    key = effect and (step.scope.state.unknown_effects.get(effect) or (started and started.attempt))
     return await abandoned.look_up(step.scope.journal, key, wait) if key else abandoned.Late()
 
 
@@ -365,17 +366,20 @@ async def _reconcile(step: ToolCallStep, tool: Tool) -> ToolResponse | None:
     return None
 
 
-async def _ask_about_unknown_outcome(step: ToolCallStep, why: str) -> None:
-    advice = (
-        "Check whether it took effect; approve to run it again, resolve to give its result, "
-        "or deny to go on without"
+def unknown_outcome(tool: str, why: str) -> str:
+    """Word the question about a call that may already have happened."""
+    return (
+        f"{tool}: outcome unknown. {why}. Check whether it took effect; approve to run it again, "
+        "resolve to give its result, or deny to go on without."
     )
+
+
+async def _ask_about_unknown_outcome(step: ToolCallStep, why: str) -> None:
     try:
         preview = await _preview(step)
     except ToolError as error:  # perhaps because the effect did happen
         preview = str(error)
-    question = f"{step.call.name}: outcome unknown. {why}. {advice}."
-    await _ask(step, "unknown_outcome", question, preview)
+    await _ask(step, "unknown_outcome", unknown_outcome(step.call.name, why), preview)
 
 
 async def _preview(step: ToolCallStep) -> str:

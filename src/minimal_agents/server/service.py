@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import itertools
 import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -240,10 +239,15 @@ class LocalDispatcher:
             self._tasks[session] = asyncio.create_task(self._advance(self._agent.session(session)))
 
     async def cancel(self, session: str) -> None:
-        await runner_of(self._agent.session(session)).submit_cancel()
+        runner = runner_of(self._agent.session(session))
+        await runner.submit_cancel()
         self.faults.pop(session, None)
         if task := self._tasks.get(session):
             await asyncio.wait([task], timeout=5)
+        if runner.cancel_wanted:
+            raise StoreError(
+                "The run has stopped, but the cancel is not stored yet. Send it again."
+            )
 
     async def close(self) -> None:
         """Let each step in flight finish, and leave the runs open."""
@@ -255,8 +259,6 @@ class LocalDispatcher:
     async def _advance(self, session: Session) -> None:
         try:
             await _advance_while_open(session)
-        except SessionBusy:
-            pass  # another process has it
         except AgentError as error:
             self.faults[session.id] = str(error)
             logging.getLogger("minimal_agents").error("Session %s stopped: %s", session.id, error)
@@ -266,14 +268,16 @@ class LocalDispatcher:
 
 async def _advance_while_open(session: Session) -> None:
     """Go on by itself after an outage of the store. That is safe, as resuming is never consent."""
-    runner = runner_of(session)
-    for failures in itertools.count():
+    runner, failures = runner_of(session), 0
+    while True:
         try:
             while (await runner.refresh()).is_open:  # the next input may have come meanwhile
                 await runner.advance_as_worker()
             return
+        except SessionBusy:  # another process may be advancing it, or only refusing a request
+            await asyncio.sleep(_POLL_SECONDS)
         except StoreError as error:
-            if isinstance(error, SessionBusy) or failures == _RETRIES:
+            if (failures := failures + 1) > _RETRIES:
                 raise
             logging.getLogger("minimal_agents").warning("Session %s waits: %s", session.id, error)
             await asyncio.sleep(_RETRY_SECONDS)

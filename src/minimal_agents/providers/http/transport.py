@@ -10,6 +10,7 @@ import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 
 from ...contracts.messages import LLMResponse
+from ...threads import leave_to_the_parent
 from ..reader import Reader
 from ..wire_json import decode, encode
 from .endpoint import Endpoint
@@ -247,3 +248,7 @@ def _close_all() -> None:
                 asyncio.run_coroutine_threadsafe(client.close(), loop).result(1)
             elif pid == os.getpid():
                 loop.run_until_complete(client.close())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: leave_to_the_parent(*_pools.items()))

@@ -69,8 +69,7 @@ _FILTERS = {
     "interrupted": f"status = 'running' AND NOT {_HELD}",
 }
 _PUT_ARTIFACT = """INSERT INTO minimal_agents.artifacts SELECT %(id)s, %(name)s, %(text)s
-    WHERE %(token)s::text IS NULL OR EXISTS (
-        SELECT FROM minimal_agents.sessions WHERE id = %(id)s AND token = %(token)s)
+    WHERE %(token)s::text IS NULL OR EXISTS (SELECT FROM minimal_agents.sessions WHERE id = %(id)s)
     ON CONFLICT (session, name) DO UPDATE SET text = excluded.text RETURNING 1"""
 _PUT_CHECKPOINT = """INSERT INTO minimal_agents.checkpoints
     SELECT id, %(data)s FROM minimal_agents.sessions

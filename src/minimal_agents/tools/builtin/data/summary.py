@@ -8,6 +8,7 @@ from typing import Any
 
 from ....contracts.text import as_text
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode
+from ....threads import in_thread
 from ...base import Tool
 from ...function import tool
 
@@ -36,7 +37,7 @@ def summary_tool() -> Tool:
         """Shorten a long text, rows or an artifact."""
         text = as_text(data).strip()
         if re.fullmatch(r"[\w-]{1,64}", text, re.ASCII):
-            if (stored := context.artifact(text)) is None:
+            if (stored := await in_thread(context.artifact, text)) is None:
                 advice = "Pass the data itself, or the name given in a result that was cut."
                 message = f"No artifact is named {text}."
                 raise ToolError(ToolErrorCode.NOT_FOUND, message, suggestion=advice)
