@@ -1,13 +1,22 @@
+import asyncio
+import io
+import itertools
 import json
+import sqlite3
+import subprocess
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 
 import msgspec
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minimal_agents.tools import Tool, ToolError, ToolRegistry, tool
+from minimal_agents.tools.response import ToolResponse
 from minimal_agents.tools.results import to_plain, to_response
 
 
@@ -58,3 +67,125 @@ leaves = st.none() | st.floats() | st.integers() | st.binary() | st.text(st.char
 def test_plain_values_survive_the_log(value):
     plain = to_plain(value)
     assert json.loads(msgspec.json.encode(plain)) == plain
+
+
+def respond(function):
+    return tool(function, name="work").run({})
+
+
+SALES = pd.DataFrame({"city": ["Oslo", "Rome", "Oslo"], "sold": [40, 27, 1]})
+BY_CITY = SALES.set_index("city")
+
+
+@pytest.mark.parametrize(
+    ("value", "output"),
+    [
+        (SALES.groupby("city")["sold"].sum(), {"Oslo": 41, "Rome": 27}),
+        (SALES["sold"], [40, 27, 1]),
+        (SALES["sold"][1:], {"1": 27, "2": 1}),
+        (pd.Series([0, 0, 1], name="late").value_counts(), {"0": 2, "1": 1}),
+        (SALES.iloc[1], {"city": "Rome", "sold": 27}),
+        (SALES[:1], {"city": {"0": "Oslo"}, "sold": {"0": 40}}),
+        (BY_CITY, {"sold": {"Oslo": 40, "Rome": 27, "Oslo (2)": 1}}),
+        (pd.concat([BY_CITY[:1]] * 2, axis=1), {"sold": {"Oslo": 40}, "sold (2)": {"Oslo": 40}}),
+        (SALES[:1].groupby(["city", "sold"]).size(), {'["Oslo", 40]': 1}),
+        (pd.Series([1, None], dtype="Int64"), [1, None]),
+        (pd.Series([5], pd.to_datetime(["2024-03-08"])), {"2024-03-08T00:00:00": 5}),
+        (SALES.columns, ["city", "sold"]),
+        (np.array(["2024-03-08", "NaT"], "M8[ns]"), ["2024-03-08T00:00:00.000000000", None]),
+        (np.datetime64("2024-03-08"), "2024-03-08"),
+        (np.timedelta64(5, "ns"), "5 nanoseconds"),
+        (np.array([[0.1]], "f4"), [[0.1]]),
+        (np.longdouble("0.5"), 0.5),
+        (np.rec.array([(1, 2.5)], names="id,price"), [{"id": 1, "price": 2.5}]),
+        ([{1: "a", "1": "b"}], [{"1": "a", "1 (2)": "b"}]),
+        (Decimal("0.12345678901234567890123456789012"), "0.12345678901234567890123456789012"),
+        (object(), "<object object>"),
+    ],
+)
+def test_a_result_keeps_its_labels_rows_and_units(value, output):
+    assert respond(lambda: value).data == {"output": output}
+
+
+async def count_to_two():
+    yield 1
+    yield 2
+
+
+class Pages:
+    def __iter__(self):
+        yield from (1, 2)
+
+
+def written():
+    (buffer := io.StringIO()).write("text")
+    return buffer
+
+
+@pytest.mark.parametrize(
+    ("function", "data"),
+    [
+        (lambda: map(int, "12"), {"output": [1, 2]}),
+        (lambda: count_to_two(), {"output": [1, 2]}),
+        (lambda: Pages(), {"output": [1, 2]}),
+        (lambda: written(), {"output": "text"}),
+        (lambda: {"rows": sqlite3.connect(":memory:").execute("SELECT 7")}, {"rows": [[7]]}),
+        (lambda: ToolResponse.success("ok", {"a": [reversed("xy")]}), {"a": [["y", "x"]]}),
+    ],
+)
+def test_a_lazy_result_is_read(function, data):
+    assert respond(function).data == data
+
+
+def test_a_run_method_that_yields_is_run():
+    class Counter(Tool):
+        def run(self, parameters):
+            yield 1
+
+    assert ToolRegistry([Counter("count")]).execute_tool("count", {}).data == {"output": [1]}
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda: (1 / n for n in (1, 0)), "ZeroDivisionError"),
+        (lambda: [[(1 / n for n in (1, 0))]], "ZeroDivisionError"),
+        (lambda: itertools.count(), "over 100,000 items"),
+    ],
+)
+def test_an_iterator_that_fails_or_never_ends_fails_the_call(function, words):
+    response = respond(function)
+    assert not response.ok and words in response.text
+
+
+def test_an_iterator_that_is_no_result_is_not_used_up():
+    to_plain({"option": (letters := iter("ab"))})
+    assert list(letters) == ["a", "b"]
+
+
+def failing_together(*errors):
+    async def fail(error):
+        raise error
+
+    async def work():
+        async with asyncio.TaskGroup() as group:
+            for error in errors:
+                group.create_task(fail(error))
+
+    return respond(work)
+
+
+def test_a_group_of_errors_names_each_cause_that_is_safe_to_show():
+    alone = failing_together(ExceptionGroup("inner", [FileNotFoundError("no depot 7")]))
+    assert (alone.text, alone.error_info["code"]) == ("FileNotFoundError: no depot 7", "not_found")
+    secret = ToolError("not_found", "hunter2", safe=False)
+    assert failing_together(ValueError("closed"), secret).text == "ValueError: closed\nToolError"
+    assert "hunter2" not in failing_together(secret).to_message()
+    assert failing_together(ValueError("closed"), TimeoutError()).error_info["cut_off"]
+
+
+def test_an_error_that_says_little_shows_its_cause():
+    (silent := RuntimeError()).__cause__ = KeyError("depot")
+    assert failing_together(silent).text == "RuntimeError: KeyError: 'depot'"
+    exited = subprocess.CalledProcessError(1, "git", stderr=b"not a repository")
+    assert failing_together(exited).text.endswith("\nnot a repository")

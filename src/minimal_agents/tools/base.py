@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, get_args, get_origin
 
@@ -20,7 +20,7 @@ from ..contracts.tools import (
     ToolSpec,
 )
 from ..threads import call_either, call_for
-from .results import to_failure, to_plain, to_response
+from .results import read_async_items, read_items, to_failure, to_plain, to_response
 from .schema import Checker, Schema, brief
 
 _TYPE_NAMES = {
@@ -177,7 +177,7 @@ class Tool:
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         """Run with validated arguments. Override this instead of `run` to get the context."""
-        return await call_for(self, self.run, self._with_defaults(values))
+        return await call_code(self, self.run, self._with_defaults(values))
 
     def _rename(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments
@@ -230,6 +230,15 @@ class Tool:
             if self._spec is not None:
                 return self._spec.description
             return self._description if isinstance(self._description, str) else ""
+
+
+async def call_code(tool: Tool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a tool's own code. An iterator that it returns is read as part of the call."""
+    if inspect.iscoroutinefunction(function):
+        result = read_items(await function(*args, **kwargs))
+    else:  # in the function's own thread, since reading may block, or use a database cursor
+        result = await call_for(tool, lambda: read_items(function(*args, **kwargs)))
+    return await read_async_items(result) if isinstance(result, AsyncIterable) else result
 
 
 def as_example(example: ToolExample | dict[str, Any]) -> ToolExample:

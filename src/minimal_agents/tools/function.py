@@ -26,8 +26,15 @@ from typing import (
 
 from ..contracts.errors import ConfigError
 from ..contracts.tools import Risk, ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
-from ..threads import call_for
-from .base import Tool, ToolParameter, as_example, parameters_of, wants_context, wants_whole_dict
+from .base import (
+    Tool,
+    ToolParameter,
+    as_example,
+    call_code,
+    parameters_of,
+    wants_context,
+    wants_whole_dict,
+)
 from .direct import run_directly
 from .langchain import LangChainTool, is_langchain_tool
 from .results import to_plain
@@ -120,7 +127,7 @@ class FunctionTool(Tool, Generic[P, R]):
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         args, kwargs = self._signature.bind(values, context)
-        result = await call_for(self, self.func, *args, **kwargs)
+        result = await call_code(self, self.func, *args, **kwargs)
         if self._output is None or isinstance(result, ToolResponse):
             return result
         try:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ..contracts.tools import ToolContext
-from ..threads import call_for
-from .base import Tool
+from .base import Tool, call_code
 from .direct import run_directly
 from .schema import Schema
 
@@ -36,5 +35,5 @@ class LangChainTool(Tool):
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         if getattr(self._source, "func", None) and not getattr(self._source, "coroutine", None):
             # `ainvoke` would use the loop's executor, where a call that hangs holds up the exit.
-            return await call_for(self, self._source.invoke, values)
-        return await self._source.ainvoke(values)
+            return await call_code(self, self._source.invoke, values)
+        return await call_code(self, self._source.ainvoke, values)

@@ -1,13 +1,17 @@
 """Whatever a tool returns or raises becomes a response that can be logged as JSON."""
 
 import dataclasses
+import io
 import math
 import re
+import subprocess
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import AsyncIterable, Collection, Iterable, Iterator, Mapping
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct, structs
@@ -18,6 +22,9 @@ from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 
 _MAX_DEPTH = 64
 _MAX_INT_BITS = 14_000  # Python's JSON refuses an integer of more than 4,300 digits
+_MAX_ITEMS = 100_000  # of an iterator, which may never end
+_MAX_CAUSES = 10
+_ADDRESS = re.compile(r"(?<=[\w>]) at 0x[0-9a-fA-F]{6,}(?=[ >;,])")
 _CODES = {
     FileNotFoundError: ToolErrorCode.NOT_FOUND,
     PermissionError: ToolErrorCode.PERMISSION_DENIED,
@@ -44,16 +51,21 @@ _DATABASE_LOST = re.compile(r"(?i)server closed the conn|consuming input failed|
 _GATEWAY_GAVE_UP = (502, 504)
 
 
+class _IteratorError(Exception):
+    """Carries the error of an iterator inside a result, as its cause, out to `to_response`."""
+
+
 def to_plain(value: Any) -> Any:
     """A copy made only of JSON values. What JSON cannot hold becomes text."""
-    return _plain(value, ())
+    return _plain(value, (), False)
 
 
-def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+def _plain(value: Any, parents: tuple[int, ...], consume: bool) -> Any:
+    """With `consume`, iterators are read. Only a result may be used up in that way."""
     if value is None or isinstance(value, bool) or (type(value) is str and value.isascii()):
         return value
     if isinstance(value, Enum):
-        return _plain(value.value, parents)
+        return _plain(value.value, parents, consume)
     if isinstance(value, str):
         return repair_surrogates(str.__str__(value))  # a subclass becomes a plain string
     if isinstance(value, int):
@@ -67,12 +79,36 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
     parents = (*parents, id(value))
     try:
         if isinstance(value, Mapping):
-            return {as_text(_plain(k, parents)): _plain(v, parents) for k, v in value.items()}
+            pairs = [
+                (as_text(_plain(k, parents, False)), _plain(v, parents, consume))
+                for k, v in value.items()
+            ]
+            return plain if len(plain := dict(pairs)) == len(pairs) else _labelled(pairs)
         if isinstance(value, list | tuple):
-            return [_plain(item, parents) for item in value]
-        return _plain(_simpler(value), parents)
+            return [_plain(item, parents, consume) for item in value]
+        if consume and _is_lazy(value):
+            try:
+                items = read_items(value)
+            except Exception as error:
+                raise _IteratorError from error
+            return _plain(items, parents, consume)
+        return _plain(_simpler(value), parents, consume)
+    except _IteratorError:
+        raise
     except Exception:  # the object's own methods failed, and the effect has already happened
         return f"<{type(value).__name__}>"
+
+
+def _labelled(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """Values by their labels. A repeated label is numbered, as in "Oslo (2)", so none is lost."""
+    labelled, counts = dict[str, Any](), Counter[str]()
+    for key, value in pairs:
+        label = text = as_text(to_plain(key))
+        while label in labelled:
+            counts[text] += 1
+            label = f"{text} ({counts[text] + 1})"
+        labelled[label] = value
+    return labelled
 
 
 def _simpler(value: Any) -> Any:
@@ -96,29 +132,101 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, set | frozenset):  # sorted, so that the same result reads the same
         return sorted(value, key=lambda item: (0, item) if type(item) is int else (1, str(item)))
     if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a data frame iterates its header
-        return value.to_dict()
+        if not hasattr(value, "items"):  # its rows have no labels, as in Polars
+            return value.to_dict()
+        return _labelled((name, _labelled(column.items())) for name, column in value.items())
+    if hasattr(value, "index") and hasattr(value, "to_dict") and _has_labels(value.index):
+        return _labelled(value.items())
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return _from_array(value)
     if isinstance(value, Collection):
         return dict(value) if hasattr(value, "keys") else list(value)
-    return str(value)
+    if isinstance(value, io.StringIO | io.BytesIO):
+        return value.getvalue()
+    if type(value).__name__ == "NAType":  # a missing value in pandas
+        return None
+    return str(value) if isinstance(value, BaseException) else _ADDRESS.sub("", str(value))
+
+
+def _has_labels(index: Any) -> bool:
+    """Whether a series' index says more than the position of each value."""
+    counts = type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
+    return not callable(index) and (not counts or index.name is not None)
+
+
+def _from_array(value: Any) -> Any:
+    """An array or one of its elements. NumPy's own `tolist` drops units and field names."""
+    dtype = getattr(value, "dtype", None)
+    kind, names = getattr(dtype, "kind", ""), getattr(dtype, "names", None)
+    odd_float = kind == "f" and getattr(dtype, "itemsize", 8) != 8
+    if type(value).__module__ not in ("numpy", "numpy.rec") or not (
+        kind in ("M", "m") or names or odd_float
+    ):
+        return value.tolist()
+    if value.ndim:
+        return list(value.__array__())  # as a plain array, since a row of a matrix is a matrix
+    if names:
+        return {name: value[name] for name in names}
+    if odd_float:  # by its own digits, or a float32 of 0.1 would be 0.10000000149011612
+        digits = str(value)
+        return float(digits) if Decimal(repr(float(digits))) == Decimal(digits) else digits
+    return str(value) if isinstance(item := value.tolist(), int) else item
+
+
+def _is_lazy(value: Any) -> bool:
+    """Whether a value computes its items on demand, and has no other useful form."""
+    if isinstance(value, Collection | io.StringIO | io.BytesIO):
+        return False
+    return isinstance(value, Iterator) or (
+        isinstance(value, Iterable)
+        and (type(value).__repr__, type(value).__str__) == (object.__repr__, object.__str__)
+    )
+
+
+def read_items(value: Any) -> Any:
+    """Read an iterator, or those that are the values of a dict. Other values stay as they are."""
+    if type(value) is str:
+        return value
+    if type(value) is dict:
+        return {k: read_items(v) if _is_lazy(v) else v for k, v in value.items()}
+    return _within_limit(list(islice(value, _MAX_ITEMS + 1))) if _is_lazy(value) else value
+
+
+async def read_async_items(iterable: AsyncIterable[Any]) -> list[Any]:
+    items = []
+    async for item in iterable:
+        items.append(item)
+        _within_limit(items)
+    return items
+
+
+def _within_limit(items: list[Any]) -> list[Any]:
+    if len(items) > _MAX_ITEMS:
+        message = f"The tool ran, but its result is an iterator of over {_MAX_ITEMS:,} items."
+        raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion="Ask it for less.")
+    return items
 
 
 def to_response(value: Any) -> ToolResponse:
     """A dict is the data, and its "text" the text. Any other value is `data["output"]`."""
-    if isinstance(value, ToolResponse):
-        data = to_plain(value.data)
-        return structs.replace(
-            value,
-            text=as_text(to_plain(value.text)),
-            data=data if isinstance(data, dict) else {"output": data},
-            error_info=to_plain(value.error_info),
-        )
-    parts = value if isinstance(value, list | tuple) else [value]
-    if images := tuple(part for part in parts if isinstance(part, Image)):
-        texts = (p.marker if isinstance(p, Image) else as_text(to_plain(p)) for p in parts)
-        return structs.replace(ToolResponse.success("\n".join(texts)), images=images)
-    plain = to_plain(value)
+    try:
+        if isinstance(value, ToolResponse):
+            data = _plain(value.data, (), True)
+            return structs.replace(
+                value,
+                text=as_text(_plain(value.text, (), True)),
+                data=data if isinstance(data, dict) else {"output": data},
+                error_info=to_plain(value.error_info),
+            )
+        parts = value if isinstance(value, list | tuple) else [value]
+        if images := tuple(part for part in parts if isinstance(part, Image)):
+            texts = (
+                p.marker if isinstance(p, Image) else as_text(_plain(p, (), True)) for p in parts
+            )
+            return structs.replace(ToolResponse.success("\n".join(texts)), images=images)
+        plain = _plain(value, (), True)
+    except _IteratorError as error:
+        return to_failure(error.__cause__ or error)
     if isinstance(value, Mapping) and isinstance(plain, dict):
         return ToolResponse.success(as_text(plain.get("text", plain)), plain)
     return ToolResponse.success(as_text(plain), {"output": plain})
@@ -127,18 +235,41 @@ def to_response(value: Any) -> ToolResponse:
 def to_failure(error: BaseException) -> ToolResponse:
     """An exception as an error response, with the line that raised it kept for the log."""
     unknown = _outcome_is_unknown(error)
-    if isinstance(error, ToolError):
+    error, *others = errors = _members(error)
+    if isinstance(error, ToolError) and not others:
         response = error.response
     else:
-        codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+        codes = (code for kind, code in _CODES.items() if all(isinstance(e, kind) for e in errors))
         code = next(codes, ToolErrorCode.EXECUTION_ERROR)
-        message = f"{type(error).__name__}: {to_plain(error)}".removesuffix(": ")
-        response = ToolResponse.error(code, message, retryable=unknown or _looks_lost(error))
+        lines = list(dict.fromkeys(map(_describe, errors)))
+        if len(lines) > _MAX_CAUSES:
+            lines[_MAX_CAUSES:] = [f"and {len(lines) - _MAX_CAUSES} more"]
+        retryable = unknown or all(map(_looks_lost, errors))
+        response = ToolResponse.error(code, "\n".join(lines), retryable=retryable)
     info = dict(response.error_info or {})
     for frame, line in traceback.walk_tb(error.__traceback__):
         info["where"] = f"{frame.f_code.co_filename}:{line}"
     response = to_response(structs.replace(response, error_info=info))
     return cut_off(response) if unknown else response
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    """The errors inside a group, at any depth, or else the error itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [member for inner in error.exceptions for member in _members(inner)]
+    return [error]
+
+
+def _describe(error: BaseException, with_cause: bool = True) -> str:
+    """An error's class and message. Its cause is added only where the message says nothing."""
+    if isinstance(error, ToolError) and not (error.response.error_info or {}).get("safe", True):
+        return type(error).__name__
+    message = str(to_plain(error))
+    if with_cause and error.__cause__ and (not message or _ADDRESS.search(message)):
+        message = "; ".join(_describe(cause, False) for cause in _members(error.__cause__))
+    if isinstance(error, subprocess.CalledProcessError) and error.stderr:
+        message += f"\n{to_plain(error.stderr)}"
+    return f"{type(error).__name__}: {message}".removesuffix(": ")
 
 
 def cut_off(failure: ToolResponse) -> ToolResponse:
