@@ -15,7 +15,7 @@ from .context.excerpts import whole_text
 from .context.tokens import estimate
 from .contracts import events as ev
 from .contracts.errors import ConfigError
-from .contracts.memory import MemoryScope, Record, Source
+from .contracts.memory import MemoryScope, Record, Source, place_of
 from .contracts.text import as_text, clean
 from .contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample
 from .log import views
@@ -61,6 +61,7 @@ class Memory:
     """Long-term memory for an agent's `memory=`, kept in `store`: a path, a URL, or None for RAM.
 
     It sees the global records and those of its own `user`, `project` and `repo`, and no others.
+    What the model proposes stays with this `user` until a person confirms it.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Memory:
         self._records = self._store.records
         owners = {"user": user, "project": project, "repo": repo, "global": ""}
         self._owners = {scope: clean(str(owner)) for scope, owner in owners.items()}
-        self._places = [f"{scope}:{owner}" for scope, owner in self._owners.items()]
+        self._places = [place for scope in owners for place in self._places_in(scope)]
 
     def add(
         self,
@@ -81,7 +82,11 @@ class Memory:
         supersedes: str = "",
     ) -> Record:
         """Store a user's rule. It expires after `days`, and replaces the record `supersedes`."""
-        return self._keep(self._draft(content, "explicit_user_rule", scope, days, supersedes))
+        rule = self._draft(content, "explicit_user_rule", scope, days, supersedes)
+        for known in self._with_same_text(rule)[:1]:
+            private_to = known.private_to if known.is_rule else rule.private_to
+            rule = replace(rule, id=known.id, private_to=private_to)
+        return self._keep(rule)
 
     def keep_conclusion(
         self, session: str, *, scope: MemoryScope = "project", days: float | None = None
@@ -96,10 +101,13 @@ class Memory:
         return self._propose(text, log, session, ends[-1].step, scope, days)
 
     def confirm(self, id: str) -> Record:
-        """Confirm a record that the model proposed, which makes it a rule of the user's."""
+        """Confirm a record that the model proposed, which makes it a rule for its whole scope."""
+        record = self._get(id)
+        if record.private_to:
+            record = replace(record, private_to=self._private_to(record.scope, proposed=False))
         source: Source = "explicit_user_rule"
         confirmed = {"source": source, "confidence": _CONFIDENCE[source], "verified": time.time()}
-        return self._keep(replace(self._get(id), held=False, superseded_by="", **confirmed))
+        return self._keep(replace(record, held=False, superseded_by="", **confirmed))
 
     def forget(self, id: str) -> None:
         """Delete a record permanently. An unknown id raises `ConfigError`."""
@@ -115,6 +123,22 @@ class Memory:
         now = time.time()
         records = self._records.every(self._places)
         return [r for r in records if not r.superseded_by and (r.expires or math.inf) > now]
+
+    def _private_to(self, scope: str, proposed: bool) -> tuple[str, ...]:
+        """Return the owners to whom a new record in this scope is limited, if it is."""
+        user, project, repo, _ = self._owners.values()
+        if self._owners[scope]:
+            return (user,) if proposed and scope != "user" else ()
+        return (user, project, repo) if proposed or scope != "global" else ()
+
+    def _places_in(self, scope: str) -> Sequence[str]:
+        """Return the shared place of a scope, and the private one if it has one."""
+        limits = dict.fromkeys([(), self._private_to(scope, proposed=True)])
+        return [place_of(scope, self._owners[scope], private_to) for private_to in limits]
+
+    def _with_same_text(self, draft: Record) -> Found:
+        places = self._places_in(draft.scope)
+        return self._records.get([_id_of(place, draft.content) for place in places])
 
     def _best_ids(self, query: str, limit: int) -> Sequence[str]:
         """Return the ids of the best matches. Among equals, the newest is first.
@@ -153,11 +177,13 @@ class Memory:
         source: Source = "verified_observation" if supported else "agent_summary"
         draft = self._draft(content, source, scope, days, supersedes)
         draft = replace(draft, session=session, step=step, held=held)
-        for known in self._records.get([draft.id]):
+        for known in self._with_same_text(draft):
             if known.in_force_until > draft.created:
                 if held or known.confidence > draft.confidence:
                     return known
-                draft = replace(draft, created=known.created)
+                draft = replace(
+                    draft, id=known.id, private_to=known.private_to, created=known.created
+                )
             elif known.superseded_by and source == "agent_summary":
                 return known
         return self._keep(draft)
@@ -172,10 +198,9 @@ class Memory:
         if days is not None and not (isinstance(days, int | float) and 0 < days < 1e6):
             raise ConfigError(f"days must be a number above 0 and below a million, not {days!r}.")
         content, owner, now = clean(content.strip()), self._owners[scope], time.time()
-        # Equal text gets an equal id, so that saying it again, or a retry, adds nothing.
-        id = hashlib.sha256(f"{scope}:{owner}\0{content}".encode()).hexdigest()[:12]
+        private_to = self._private_to(scope, proposed=source != "explicit_user_rule")
         return Record(
-            id,
+            _id_of(place_of(scope, owner, private_to), content),
             content,
             scope,
             owner,
@@ -185,6 +210,7 @@ class Memory:
             verified=None if source == "agent_summary" else now,
             expires=days and now + days * _DAY,
             supersedes=supersedes and self._get(supersedes).id,
+            private_to=private_to,
         )
 
     def _keep(self, record: Record) -> Record:
@@ -203,6 +229,11 @@ class Memory:
             if record.place in self._places:
                 return record
         raise ConfigError(f"There is no memory {id!r:.60} for this user, project or repository.")
+
+
+def _id_of(place: str, content: str) -> str:
+    """Give equal text an equal id, so that saying it again, or a retry, adds nothing."""
+    return hashlib.sha256(f"{place}\0{content}".encode()).hexdigest()[:12]
 
 
 def is_supported(statement: str, runs: Sequence[views.RunView]) -> bool:

@@ -132,6 +132,49 @@ def test_the_model_cannot_speak_to_everyone(memory, any_store):
     assert not Memory(any_store, user="other").search("tea")
 
 
+@pytest.mark.parametrize("scope", ["project", "repo", "user", "global"])
+@pytest.mark.parametrize(
+    ("mine", "theirs"),
+    [
+        ({"user": "ann", "project": "shop"}, {"user": "bob", "project": "shop"}),
+        ({"user": "ann", "repo": "r"}, {"repo": "r"}),
+        ({"project": "shop"}, {"user": "bob", "project": "shop"}),
+        ({"project": "acme"}, {"project": "globex"}),
+        ({}, {"user": "bob"}),
+    ],
+)
+def test_a_proposal_reaches_nobody_else(mine, theirs, scope):
+    store = open_store(None)
+    converse(Memory(store, **mine), call("remember", content="I live at Elm Street.", scope=scope))
+    assert ("Elm" in seen(Memory(store, **mine), "Where do I live?")) == (scope != "global")
+    assert "Elm" not in seen(Memory(store, **theirs), "Where do I live?")
+    assert Memory(store, **theirs).list() == []
+
+
+def test_confirming_a_proposal_shares_it_with_its_scope(memory, any_store):
+    other = Memory(any_store, user="v", project="shop")
+    for each in (memory, other):
+        converse(each, call("remember", content="Tea is free."))
+    (mine,), (theirs,) = memory.list(), other.list()
+    other.forget(theirs.id)
+    with pytest.raises(ConfigError, match="no memory"):
+        other.confirm(mine.id)
+    memory.confirm(mine.id)
+    assert "Tea is free." in seen(other, "Hello")
+    assert memory.add("Tea is free.").id == mine.id
+
+
+@pytest.mark.parametrize("scope", ["project", "repo"])
+def test_a_rule_whose_owner_is_unset_stays_with_its_user(scope):
+    store = open_store(None)
+    ann = Memory(store, user="ann")
+    converse(ann, call("remember", content="Call me Ann.", scope=scope))
+    ann.confirm(ann.list()[0].id)
+    ann.add("Be brief.", scope=scope)
+    assert contents(Memory(store, user="ann").list()) == ["Be brief.", "Call me Ann."]
+    assert Memory(store, user="bob").list() == Memory(store).list() == []
+
+
 def test_the_model_cannot_retire_or_weaken_a_rule(memory):
     rule = memory.add("Never refund twice.")
     converse(

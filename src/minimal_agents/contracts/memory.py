@@ -1,5 +1,6 @@
 """Memory records and their storage. Records are stored, so never remove or rename a field."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -27,11 +28,13 @@ class Record(Struct, frozen=True):
     held: bool = False  # a proposal that is not recalled until a person confirms it
     supersedes: str = ""
     superseded_by: str = ""
+    # Narrows the scope to one user, or to one user, project and repository. Any may be "".
+    private_to: tuple[str, ...] = ()
 
     @property
     def place(self) -> str:
-        """The scope and the owner as one key, such as "project:shop"."""
-        return f"{self.scope}:{self.owner}"
+        """Who sees the record, as one key such as "project:shop"."""
+        return place_of(self.scope, self.owner, self.private_to)
 
     @property
     def in_force(self) -> bool:
@@ -47,6 +50,10 @@ class Record(Struct, frozen=True):
     def is_rule(self) -> bool:
         """Whether the user stated or confirmed it. Rules go into the system prompt."""
         return self.source == "explicit_user_rule"
+
+
+def place_of(scope: str, owner: str, private_to: Sequence[str]) -> str:
+    return json.dumps([scope, owner, *private_to]) if private_to else f"{scope}:{owner}"
 
 
 class Records(Protocol):

@@ -11,8 +11,9 @@ _PUT = """INSERT INTO minimal_agents.records (id, place, is_rule, in_force_until
     SELECT id, place, is_rule, until, record, to_tsvector('english', terms)
     FROM unnest(%(id)s::text[], %(place)s::text[], %(is_rule)s::boolean[], %(until)s::float8[],
         %(record)s::text[], %(terms)s::text[]) AS given (id, place, is_rule, until, record, terms)
-    ON CONFLICT (id) DO UPDATE SET (number, is_rule, in_force_until, record) =
-        (excluded.number, excluded.is_rule, excluded.in_force_until, excluded.record)"""
+    ON CONFLICT (id) DO UPDATE SET (number, place, is_rule, in_force_until, record) = (
+        excluded.number, excluded.place, excluded.is_rule, excluded.in_force_until, excluded.record
+    )"""
 _MATCHING = """SELECT ARRAY(SELECT id FROM minimal_agents.records
         WHERE terms @@ plainto_tsquery('english', words)
             AND place = ANY(%(places)s) AND in_force_until > %(now)s
