@@ -6,11 +6,13 @@ import functools
 import subprocess
 import sys
 import threading
+from dataclasses import dataclass
+from decimal import Decimal
 from enum import Enum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NotRequired, TypedDict, Unpack
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.tools import ToolContext, ToolError, tool
@@ -230,3 +232,142 @@ def test_built_in_tools_do_not_import_pydantic():
         "assert file_tools('.')[1].run({}).ok; assert 'pydantic' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("entries", "rest"),
+    [
+        ("Args:\n    city (str): Where\n        to look.", "Returns:\n    city: In cents."),
+        ("Args:\n    city: Where to look.", "Never ask twice.\n\nExample:\n    >>> plain('Oslo')"),
+        ("Args:\n    city: Where to look.\n    token: Hidden.", "Note: No gift cards."),
+        (
+            "Parameters\n----------\ncity : str\n    Where to look.",
+            "Returns\n-------\ncity\n  One.",
+        ),
+        (":param str city: Where to look.\n:type city: str", ":returns: Cents.\n\nAsk once."),
+    ],
+)
+def test_all_of_a_docstring_reaches_the_model_once(entries, rest):
+    def weather(city: str, token: str): ...
+
+    weather.__doc__ = f"Weather.\n\n{entries}\n\n{rest}"
+    spec = tool(functools.partial(weather, token="t")).to_spec()
+    assert spec.description == f"Weather.\n\n{rest}"
+    assert spec.parameters["properties"]["city"]["description"] == "Where to look."
+
+
+def test_an_entry_for_no_parameter_stays_in_the_description():
+    def send(to: str, **more):
+        """Send.
+
+        Args:
+            to: Whom.
+            cc: Who else.
+        """
+
+    assert tool(send).description == "Send.\n\nArgs:\n    cc: Who else."
+
+
+class Stop(TypedDict):
+    city: str
+    then: NotRequired[Stop]
+
+
+@dataclass
+class Trip:
+    stops: list[Stop]
+
+
+def test_a_standard_typed_dict_works_at_any_depth():
+    @tool(output_type=list[Stop])
+    def plan(trip: Trip):
+        return trip.stops
+
+    stops = [{"city": "Oslo", "then": {"city": "Rome"}}]
+    assert plan.run({"trip": {"stops": stops}}).data == {"output": stops}
+    assert "stops[0].city: missing" in plan.run({"trip": {"stops": [{}]}}).text
+
+
+class Booking(TypedDict):
+    guests: int
+    size: NotRequired[Size]
+
+
+def test_the_keys_of_unpacked_keywords_are_parameters():
+    @tool
+    def reserve(**booking: Unpack[Booking]):
+        return repr(booking)
+
+    assert reserve.get_schema()["required"] == ["guests"]
+    assert reserve.run({"guests": "2"}).text == "{'guests': 2}"
+    assert "Size.LARGE" in reserve.run({"guests": 2, "size": "large"}).text
+    assert "unknown name" in reserve.run({"guests": 2, "sise": "large"}).text
+
+
+def test_variadic_arguments_are_a_list_unless_they_are_only_passed_on():
+    @tool
+    def total(start: int, *numbers: int, times: int = 1):
+        return (start + sum(numbers)) * times
+
+    assert total.run({"start": 1, "numbers": [2, 3], "times": 2}).text == "12"
+    assert total.meaning_of({"start": 1}) == {"start": 1, "times": 1}
+    assert not tool(lambda *args, **kwargs: 1, name="any").get_schema()["properties"]
+
+
+class Post(BaseModel):
+    tags: Annotated[list[str], BeforeValidator(lambda tags: tags.split(","))]
+    likes: int = 0
+
+
+class Point(BaseModel):
+    x: int
+
+    @model_validator(mode="before")
+    @classmethod
+    def from_number(cls, given):
+        return {"x": given} if isinstance(given, int) else given
+
+
+def test_a_before_validator_gets_the_input_that_it_was_written_for():
+    @tool
+    def publish(post: Post, at: Point | None = None):
+        return [post.tags, at and at.x]
+
+    assert publish.run({"post": {"tags": "a,b"}, "at": 3}).data == {"output": [["a", "b"], 3]}
+    assert publish.get_schema()["properties"]["post"]["properties"]["tags"]["type"] == "array"
+    assert "likes: expected integer" in publish.run({"post": {"tags": "a", "likes": True}}).text
+    assert not publish.run({"post": {"tags": "a"}, "at": "far"}).ok
+    assert not publish.run({"post": {"tags": "a"}, "att": 3}).ok
+
+
+def test_a_long_decimal_is_exact_or_refused():
+    @tool
+    def pay(amounts: list[Decimal], rate: float = 1):
+        return amounts
+
+    exact = {"amounts": ["12345678901234567.89", 0.1], "rate": 0.1 + 0.2}
+    assert pay.run(exact).data == {"output": ["12345678901234567.89", "0.1"]}
+    assert "Give it as a string" in pay.run({"amounts": [12345678901234567.89]}).text
+
+
+@dataclass
+class Price:
+    amount: int
+
+    def __post_init__(self):
+        self.amount *= 100
+
+
+@pytest.mark.parametrize("price", [Price(5), {"amount": 5}])
+def test_a_result_is_built_once(price):
+    made = tool(lambda: [price], name="prices", output_type=list[Price])
+    assert made.run({}).data == {"output": [{"amount": 500}]}
+
+
+def test_a_result_of_another_class_is_still_cut_down_to_the_output_type():
+    class Row(BaseModel):
+        x: int
+        password: str
+
+    made = tool(lambda: Row(x=1, password="p"), name="point", output_type=Point)
+    assert made.run({}).data == {"x": 1}

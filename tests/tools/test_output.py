@@ -1,9 +1,11 @@
 import json
+from decimal import Decimal
+from typing import Annotated
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from minimal_agents.tools.schema import OutputType
 
@@ -50,3 +52,14 @@ def test_a_bare_word_fits_a_string_schema():
 @given(st.dictionaries(st.text(), st.lists(st.text())))
 def test_any_object_is_recovered_from_prose(value):
     assert OutputType({"type": "object"}).parse(f"It is {json.dumps(value)}, I think.") == value
+
+
+def test_a_reply_keeps_long_decimals_and_reaches_before_validators():
+    class Bill(BaseModel):
+        total: Decimal
+        rate: float
+        cents: Annotated[int, BeforeValidator(lambda text: text.replace(",", ""))]
+
+    text = '{"total": 1.000000000000000001, "rate": 0.5000000000000000001, "cents": "1,200"}'
+    bill = OutputType(Bill).parse(text)
+    assert (bill.total, bill.rate, bill.cents) == (Decimal("1.000000000000000001"), 0.5, 1200)

@@ -215,9 +215,13 @@ class Tool:
         if self._checker is None or self._checker[0] != schema:
             # A misspelt name must not be dropped in silence. Only the checker has this rule.
             closed = self._lists_every_name(schema) and not schema.keys() & _OPEN_KEYWORDS
-            rules = schema | {"additionalProperties": False} if closed else schema
-            self._checker = schema, Checker(rules)
+            rule = {"additionalProperties": False} if closed else {}
+            self._checker = schema, Checker(schema | rule, self._lenient_schema(schema) | rule)
         return self._checker[1]
+
+    def _lenient_schema(self, schema: Schema) -> Schema:
+        """What arguments must fit. It is wider than `schema` where validators read raw input."""
+        return schema
 
     def _lists_every_name(self, schema: Schema) -> bool:
         return bool(schema.get("properties"))

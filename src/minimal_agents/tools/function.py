@@ -14,6 +14,7 @@ from typing import (
     Concatenate,
     Generic,
     ParamSpec,
+    ParamSpecArgs,
     Self,
     TypedDict,
     TypeVar,
@@ -36,6 +37,7 @@ from .base import (
     wants_whole_dict,
 )
 from .direct import run_directly
+from .docstrings import read_docstring
 from .langchain import LangChainTool, is_langchain_tool
 from .results import to_plain
 from .schema import OutputType, Schema, compact, convert
@@ -131,15 +133,15 @@ class FunctionTool(Tool, Generic[P, R]):
         if self._output is None or isinstance(result, ToolResponse):
             return result
         try:
-            return self._output.dump(self._output.check(result))
+            return self._output.dump(self._output.adopt(result))
         except ValueError as error:
             message = f"{self.name} ran, but its result does not fit its output type: {error}."
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, message) from None
 
     def _rename(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A function of one parameter also takes it as "input", or as the whole dict."""
-        if len(self._signature.parameters) == 1 and "additionalProperties" not in self.get_schema():
-            ((name, parameter),) = self._signature.parameters.items()
+        if len(self._signature.named) == 1 and "additionalProperties" not in self.get_schema():
+            ((name, parameter),) = self._signature.named.items()
             if name not in arguments and wants_whole_dict(parameter):
                 required = parameter.default is parameter.empty
                 return {name: arguments} if arguments or required else {}
@@ -152,6 +154,9 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def _with_defaults(self, values: dict[str, Any]) -> dict[str, Any]:
         return self._signature.with_defaults(values)
+
+    def _lenient_schema(self, schema: Schema) -> Schema:
+        return self._signature.lenient if schema is self._signature.schema else schema
 
     def _lists_every_name(self, schema: Schema) -> bool:
         return True
@@ -254,12 +259,60 @@ class _Signature:
         named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._positional = [p.name for p in named if p.kind is p.POSITIONAL_ONLY]
         self.contexts = [p.name for p in named if wants_context(p)]
-        self.parameters = {p.name: p for p in named if p.name not in (*self.contexts, *bound)}
-        self.description, descriptions = _read_docstring(inspect.getdoc(self._source) or "")
+        self.named = {p.name: p for p in named if p.name not in (*self.contexts, *bound)}
+        self.parameters = dict(self.named)  # with `*args`, and the keys of `**kwargs`
+        self._omissible: set[str] = set()  # optional, yet with no default to pass
         self._casts: dict[str, Callable[[Any], Any]] = {}
-        self.schema = self._build_schema(descriptions)
-        if any(p.kind is p.VAR_KEYWORD for p in every):
-            self.schema["additionalProperties"] = True
+        self._rest, is_open = "", False
+        for parameter in every:
+            if parameter.kind is parameter.VAR_KEYWORD:
+                is_open = not self._add_keys(parameter)
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                self._add_rest(parameter, every)
+        hidden = (*self.contexts, *bound)
+        text = inspect.getdoc(self._source) or ""
+        self.description, descriptions = read_docstring(text, {*self.parameters, *hidden})
+        self.schema, self.lenient = self._build_schemas(descriptions)
+        if is_open:
+            self.schema["additionalProperties"] = self.lenient["additionalProperties"] = True
+
+    def _add_rest(self, rest: Parameter, every: list[Parameter]) -> None:
+        """Offer `*args` as a list, unless it only passes arguments on, beside `**kwargs`."""
+        hint = self._variadic_hint(rest)
+        if hint is Any and every[-1].kind is rest.VAR_KEYWORD:
+            return
+        hint = get_args(hint)[0] if _is_unpacked(hint) else list[hint]  # type: ignore[valid-type]
+        try:
+            self._adapter(rest.name, hint)
+        except ConfigError:
+            return  # a model cannot supply it, and the function does not need it
+        self.parameters[rest.name] = Parameter(rest.name, rest.KEYWORD_ONLY, annotation=hint)
+        self._omissible.add(rest.name)
+        self._rest, self._positional = rest.name, [p.name for p in every[: every.index(rest)]]
+
+    def _add_keys(self, keywords: Parameter) -> bool:
+        """Offer the keys of `**kwargs: Unpack[SomeTypedDict]`, and return whether it was one."""
+        if not _is_unpacked(hint := self._variadic_hint(keywords)):
+            return False
+        from .adapters import keys_of
+
+        try:
+            keys = keys_of(get_args(hint)[0])
+        except (NameError, AttributeError) as error:
+            raise self._unreadable(keywords, error) from None
+        for key, (kind, required) in keys.items():
+            if key not in self._bound:  # a key may be no name for a parameter, such as "from"
+                self.parameters[key] = Parameter("key", keywords.KEYWORD_ONLY, annotation=kind)
+                self._omissible |= set() if required else {key}
+        return True
+
+    def _variadic_hint(self, parameter: Parameter) -> Any:
+        """The type of `*args` or `**kwargs`, or `Any` if it cannot be read or names no type."""
+        try:
+            hint = self._hint(parameter)
+        except ConfigError:
+            return Any
+        return Any if isinstance(hint, ParamSpecArgs) or hint is object else hint
 
     def convert(self, plain: dict[str, Any]) -> dict[str, Any]:
         """Arguments that fit the schema, as the annotated types."""
@@ -276,15 +329,17 @@ class _Signature:
         return values
 
     def with_defaults(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {k: _default(p) for k, p in self.parameters.items() if k not in values} | values
+        return {k: _default(p) for k, p in self.named.items() if k not in values} | values
 
     def bind(self, values: dict[str, Any], context: Any) -> tuple[list[Any], dict[str, Any]]:
         keywords = self.with_defaults(values) | dict.fromkeys(self.contexts, context)
-        return [keywords.pop(name) for name in self._positional], keywords
+        rest = keywords.pop(self._rest, ()) if self._rest else ()
+        return [*(keywords.pop(name) for name in self._positional), *rest], keywords
 
-    def _build_schema(self, descriptions: dict[str, str]) -> Schema:
+    def _build_schemas(self, descriptions: dict[str, str]) -> tuple[Schema, Schema]:
+        """The schema that the model sees, and the one that its arguments must fit."""
         fields: dict[str, Schema] = {}
-        adapters, required = {}, []
+        adapters, required = {}, list[str]()
         for name, parameter in self.parameters.items():
             hint = self._hint(parameter)
             if get_origin(hint) is Annotated:
@@ -297,27 +352,25 @@ class _Signature:
                 if hint is not Any:
                     adapters[name] = self._adapter(name, hint)
         schema: Schema = {"type": "object", "properties": fields}
+        lenient = None
         if adapters:
-            from pydantic import TypeAdapter
+            from .adapters import LenientSchema, reads_raw_input
 
-            # Generated together, so that two models with one name get distinct definitions.
-            parts, shared = TypeAdapter.json_schemas(
-                (k, "validation", a) for k, a in adapters.items()
-            )
-            fields |= {name: part for (name, _), part in parts.items()}
-            schema = compact(schema | shared)
+            if any(map(reads_raw_input, adapters.values())):
+                lenient = _with_types(schema, adapters, schema_generator=LenientSchema)
+            schema = _with_types(schema, adapters)
         for name, field in schema["properties"].items():
             default = _default(self.parameters[name])
             field.pop("default", None)
             if default is Parameter.empty:
-                required.append(name)
+                required += [] if name in self._omissible else [name]
             elif default is None:
                 _drop_null(field)
             elif default != "" and isinstance(default, str | int | float | list | tuple):
                 field["default"] = to_plain(default)
             if descriptions.get(name):
                 field["description"] = descriptions[name]
-        return schema | {"required": required}
+        return schema | {"required": required}, (lenient or schema) | {"required": required}
 
     def _hint(self, parameter: Parameter) -> Any:
         hint = parameter.annotation
@@ -329,17 +382,20 @@ class _Signature:
             try:
                 hint = get_type_hints(holder, *scopes, include_extras=True)["hint"]
             except Exception as error:
-                raise ConfigError(
-                    f"The annotation of {parameter.name!r} in the tool {self._name} cannot be "
-                    f"read: {error}. Define or import that type at the top of the module."
-                ) from None
+                raise self._unreadable(parameter, error) from None
         return Annotated[hint, parameter.default] if _is_field(parameter.default) else hint
 
+    def _unreadable(self, parameter: Parameter, error: Exception) -> ConfigError:
+        return ConfigError(
+            f"The annotation of {parameter.name!r} in the tool {self._name} cannot be "
+            f"read: {error}. Define or import that type at the top of the module."
+        )
+
     def _adapter(self, name: str, hint: Any) -> Any:
-        from pydantic import TypeAdapter
+        from .adapters import adapter_for, rounded_decimal, uses
 
         try:
-            adapter = TypeAdapter(hint)
+            adapter = adapter_for(hint)
             adapter.json_schema()
         except Exception as error:
             raise ConfigError(
@@ -347,7 +403,15 @@ class _Signature:
                 "form. Use a built-in type, an enum, a dataclass or a pydantic model, or bind the "
                 "value with functools.partial."
             ) from error
-        self._casts[name] = lambda plain: convert(adapter, plain, name)
+        has_decimals = uses(adapter, "decimal")
+
+        def cast(plain: Any) -> Any:
+            value = convert(adapter, plain, name)
+            if has_decimals and (number := rounded_decimal(adapter, plain, value)):
+                raise ValueError(f"{name}: {number} may have been rounded. Give it as a string")
+            return value
+
+        self._casts[name] = cast
         return adapter
 
 
@@ -385,14 +449,15 @@ def _drop_null(field: Schema) -> None:
         field.update((others[0] if len(others) == 1 else {"anyOf": others}) | field)
 
 
-def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    if "\n" not in text:
-        return text, {}
-    from docstring_parser import ParseError, parse
+def _is_unpacked(hint: Any) -> bool:
+    return getattr(get_origin(hint), "_name", "") == "Unpack"  # `typing_extensions` has its own
 
-    try:
-        parsed = parse(text)
-    except (ParseError, IndexError):
-        return text, {}
-    descriptions = {p.arg_name: " ".join((p.description or "").split()) for p in parsed.params}
-    return (parsed.description or "").strip(), descriptions
+
+def _with_types(schema: Schema, adapters: dict[str, Any], **options: Any) -> Schema:
+    from pydantic import TypeAdapter
+
+    # Generated together, so that two models with one name get distinct definitions.
+    inputs: Any = [(name, "validation", adapter) for name, adapter in adapters.items()]
+    parts, shared = TypeAdapter.json_schemas(inputs, **options)
+    fields = schema["properties"] | {name: part for (name, _), part in parts.items()}
+    return compact(schema | {"properties": fields} | shared)

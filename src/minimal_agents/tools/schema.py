@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any, NoReturn
@@ -66,14 +66,16 @@ def _refuse_fetch(uri: str) -> NoReturn:
 
 
 class Checker:
-    """Reads and checks values against one schema."""
+    """Reads values by one schema, and checks them against it, or else against `lenient`."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, lenient: Schema | None = None) -> None:
         import jsonschema_rs
 
         self.schema = schema
         try:
-            self._validator = jsonschema_rs.validator_for(schema, retriever=_refuse_fetch)
+            self._validator = jsonschema_rs.validator_for(
+                schema if lenient is None else lenient, retriever=_refuse_fetch
+            )
         except Exception as error:
             cause = str(error).partition("\n")[0]
             raise ConfigError(f"The JSON Schema cannot be used: {cause}") from None
@@ -223,27 +225,33 @@ class OutputType:
 
     def __init__(self, kind: Any) -> None:
         self._adapter: Any = None
+        self._read_float: Callable[[str], Any] = float
+        lenient = None
         if isinstance(kind, dict):
             self.schema: Schema = kind
         else:
-            from pydantic import TypeAdapter
+            from . import adapters
 
             try:
-                self._adapter = TypeAdapter(kind)
-                self.schema = compact(self._adapter.json_schema())
+                self._adapter = adapter = adapters.adapter_for(kind)
+                self.schema = compact(adapter.json_schema())
+                if adapters.reads_raw_input(adapter):
+                    lenient = compact(adapter.json_schema(schema_generator=adapters.LenientSchema))
+                if adapters.uses(adapter, "decimal"):
+                    self._read_float = adapters.float_or_digits
             except Exception as error:
                 raise ConfigError(
                     f"{kind!r} cannot be an output type, because it has no JSON form. "
                     "Use a pydantic model, a dataclass, a built-in type or a JSON Schema."
                 ) from error
-        self._checker = Checker(self.schema)
+        self._checker = Checker(self.schema, lenient)
 
     def parse(self, text: str) -> Any:
         """The value in a reply. The `ValueError` tells the model what to repair."""
         problem, size = "The reply holds no JSON.", 0
         for candidate in islice(_candidates(text), _MAX_CANDIDATES):
             try:
-                return self.check(json.loads(candidate, strict=False))
+                return self.check(json.loads(candidate, strict=False, parse_float=self._read_float))
             except (ValueError, RecursionError) as error:
                 # The longest piece that looks like JSON is the one that was meant as the answer.
                 broken = isinstance(error, json.JSONDecodeError | RecursionError)
@@ -264,8 +272,19 @@ class OutputType:
             raise ValueError("; ".join(faults))
         return plain if self._adapter is None else convert(self._adapter, plain)
 
+    def adopt(self, value: Any) -> Any:
+        """Like `check`, for a value from code. One of this type is not built a second time."""
+        if self._adapter is not None:
+            from .adapters import is_built
+
+            if is_built(self._adapter, value):
+                if faults := self._checker.faults(self._checker.read(to_plain(value))):
+                    raise ValueError("; ".join(faults))
+                return value
+        return self.check(value)
+
     def dump(self, value: Any) -> Any:
-        """A checked value as plain JSON, which `check` turns back into the value."""
+        """A checked value as plain JSON."""
         if self._adapter is not None:
             value = self._adapter.dump_python(value, mode="json", by_alias=True, warnings=False)
         return to_plain(value)
