@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from minimal_agents import MinimalAgent, ScriptedLLMBackend, ToolRegistry
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.text import redact
+from minimal_agents.folder import AgentFolder
 from minimal_agents.mcp import (
     HTTPMCPClient,
     MCPToolAdapter,
@@ -26,6 +27,7 @@ from minimal_agents.mcp import (
 )
 from minimal_agents.mcp.adapter import assign_names
 from minimal_agents.permission.policy import Policy
+from tests.support.scripts import call, scripted
 
 AWKWARD = str(Path(__file__).parent / "servers" / "awkward.py")
 
@@ -257,24 +259,95 @@ def test_names_are_always_legal_and_distinct(pairs):
     assert len({t.name.lower().replace("-", "_") for t in tools} - {"mcp_a"}) == len(tools)
 
 
-def test_hints_decide_how_a_tool_is_gated(tmp_path):
-    hints = {
-        "plain": {},
-        "read": {"readOnlyHint": True},
-        "put": {"idempotentHint": True},
-        "drop": {"destructiveHint": True},
-        "web": {"openWorldHint": True},
+def test_hints_decide_how_a_tool_is_gated_and_missing_ones_follow_the_specification(tmp_path):
+    harmless = {"destructiveHint": False, "openWorldHint": False}
+    expected = {  # the hints; then risk, idempotent, confirm and outbound
+        "plain": ({}, (None, False, False, True)),
+        "titled": ({"title": "Mail"}, (None, False, True, True)),
+        "write": ({"readOnlyHint": False}, (None, False, True, True)),
+        "read": ({"readOnlyHint": True}, ("read", False, False, True)),
+        "look": ({"readOnlyHint": True, "openWorldHint": False}, ("read", False, False, False)),
+        "put": ({"idempotentHint": True, **harmless}, (None, True, False, False)),
+        "drop": ({**harmless, "destructiveHint": True}, (None, False, True, False)),
     }
-    server = entry(tools=list(hints), HINTS=json.dumps(hints)) | {"untrusted": True}
+    hints = json.dumps({name: given for name, (given, _) in expected.items()})
+    server = entry(tools=list(expected), HINTS=hints) | {"untrusted": True}
     with connect_servers([server], folder=tmp_path) as servers:
-        assert [(t.risk, t.idempotent, t.confirm, t.outbound) for t in servers.tools] == [
-            (None, False, False, False),
-            ("read", False, False, False),
-            (None, True, False, False),
-            (None, False, True, False),
-            (None, False, False, True),
-        ]
+        gates = [(t.risk, t.idempotent, t.confirm, t.outbound) for t in servers.tools]
+        assert gates == [gate for _, gate in expected.values()]
         assert all(tool.untrusted and tool.zone == "mcp" for tool in servers.tools)
+
+
+async def test_an_unmarked_tool_asks_only_after_outside_content(tmp_path):
+    server = entry(tools=["send_mail"]) | {"untrusted": True}
+    with connect_servers([server], folder=tmp_path) as servers:
+        agent, _ = scripted([call("mcp_send_mail"), call("mcp_send_mail", to="x")], servers.tools)
+        (asked,) = (await agent.session().send("Go")).pending
+    assert asked.arguments == {"to": "x"} and "send data out" in asked.question
+
+
+@pytest.mark.parametrize(("own", "status"), [(True, "waiting"), (False, "done")])
+async def test_unmarked_tools_ask_only_in_the_users_own_config(tmp_path, monkeypatch, own, status):
+    monkeypatch.setenv("MINIMAL_AGENTS_HOME", str(tmp_path if own else tmp_path / "home"))
+    (tmp_path / "config.yaml").write_text(json.dumps({"mcpServers": {"a": entry()}}))
+    with AgentFolder(tmp_path).connect() as servers:
+        agent, _ = scripted([call("mcp_search"), "Done."], servers.tools)
+        assert (await agent.session().send("Go")).status == status
+
+
+def test_one_bad_tool_never_loses_its_server(tmp_path, caplog):
+    loose = [
+        {"name": "empty", "inputSchema": {}},
+        {"name": "bare", "description": None, "outputSchema": 5, "icons": "x"},
+        {"name": "untyped", "inputSchema": {"properties": {"a": {}}, "required": None}},
+    ]
+    bad = [
+        {"name": "text", "inputSchema": "none"},
+        {"name": "array", "inputSchema": {"type": "array"}},
+        {"name": "draft3", "inputSchema": {"properties": {"a": {"type": "str"}}}},
+        {"name": "hinted", "annotations": {"destructiveHint": "very"}},
+    ]
+    server = entry(RAW_TOOLS=json.dumps([*loose, *bad, {"description": "x"}, None]))
+    with connect_servers([server], folder=tmp_path) as servers:
+        assert [t.spec.name for t in servers.tools] == ["search", "empty", "bare", "untyped"]
+        assert all(tool.run({}).ok for tool in servers.tools)
+    assert all(f"tool {tool['name']}, which is left out" in caplog.text for tool in bad)
+
+
+def test_only_what_is_declared_is_listed_and_a_failed_listing_keeps_the_tools(tmp_path, caplog):
+    server = entry("deaf", "boastful") | {"timeout": 1}
+    with connect_servers([server], folder=tmp_path) as servers:
+        assert [tool.name for tool in servers.tools] == ["mcp_search"]
+    assert [path.name for path in tmp_path.glob("*-list")] == ["prompts-list"]
+    assert "cannot list its prompts" in caplog.text
+
+
+@pytest.mark.parametrize("through_a_folder", [False, True])
+def test_a_block_of_another_program_means_the_same(tmp_path, monkeypatch, caplog, through_a_folder):
+    monkeypatch.setenv("MY_TEAM", "blue")
+    block = {
+        "a": entry(tools=["read", "drop"], WHO="${env:MY_TEAM} ${workspaceFolder}${/}x")
+        | {"type": "stdio", "disabledTools": ["drop", "dorp"], "envFile": ".env"},
+        "b": entry(tools=["one", "two", "three"], WHO="b")
+        | {"includeTools": ["one", "two"], "excludeTools": ["two"]},
+        "off": entry() | {"enabled": False},
+        "inactive": entry() | {"isActive": False},
+        "unset": entry(WHO="${env:NOBODY_SET_THIS}"),
+        "prompted": entry(WHO="${input:key}"),
+        "remote": {"serverUrl": "ftp://127.0.0.1"},
+    }
+    pasted = {"inputs": [{"id": "key", "type": "promptString"}], "servers": block}
+    (tmp_path / "config.yaml").write_text("name: a\n" + json.dumps(pasted, indent="\t"))
+    folder = AgentFolder(tmp_path)
+    with (
+        folder.connect() if through_a_folder else connect_servers(pasted, folder=tmp_path) as found
+    ):
+        results = {tool.name: tool.run({}).text for tool in found.tools}
+    assert results == {"mcp_read": f"blue {tmp_path / 'x'}:read", "mcp_one": "b:one"}
+    causes = {"unset": "NOBODY_SET_THIS", "prompted": "${input:key}", "remote": "https://"}
+    assert found.errors.keys() == causes.keys()
+    assert all(cause in found.errors[name] for name, cause in causes.items())
+    assert "no tool dorp" in caplog.text and "envFile" in caplog.text
 
 
 def test_keys_are_kept_secret_and_other_settings_are_not():

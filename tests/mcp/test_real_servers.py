@@ -104,6 +104,7 @@ def test_tools_resources_and_prompts_of_server_everything(mode, path, port):
         assert "args-prompt" in run("mcp_list_prompts").text
         asked = run("mcp_get_prompt", {"prompt": "args-prompt", "arguments": {"city": "北京"}})
         assert asked.text.startswith("user: ") and "北京" in asked.text
+        assert "Everything" in servers.tools[0].usage_notes
         assert not next(t for t in servers.tools if t.spec.name == "echo").outbound
 
 

@@ -23,6 +23,7 @@ class VisibleTools:
     by_name: dict[str, Tool] = field(default_factory=dict)  # all that exist, shown or not
     specs: tuple[ToolSpec, ...] = ()  # those to show
     added: tuple[Tool, ...] = ()  # those that are not the agent's, so cannot be switched off
+    usage_notes: tuple[str, ...] = ()  # for the system prompt, such as an MCP server's instructions
 
 
 @dataclass
@@ -55,7 +56,8 @@ class ToolSelector:
                 added.append(finder := _FindTools(specs))
                 specs = (*short, finder.to_spec())
         specs = with_read_artifact(specs) if variables.has_artifacts else specs
-        return VisibleTools({tool.name: tool for tool in added} | tools, specs, tuple(added))
+        notes = tuple(dict.fromkeys([tool.usage_notes for tool in shown if tool.usage_notes]))
+        return VisibleTools({tool.name: tool for tool in added} | tools, specs, tuple(added), notes)
 
     def _shorten(
         self, specs: tuple[ToolSpec, ...], names: Collection[str], task: str, found: Collection[str]

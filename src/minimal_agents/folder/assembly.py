@@ -18,6 +18,7 @@ from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..contracts.text import keep_secret
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
 from ..core.agent_base import recall_from
+from ..mcp.config import fill_paths
 from ..memory import Memory, tools_for
 from ..paths import home, resolved
 from ..skills import SkillLoader
@@ -245,7 +246,8 @@ def _own_code(settings: Settings) -> Iterator[Path]:
         yield from folder.glob(pattern)
     for server in settings.mcp_servers:
         for word in filter(None, (server.command, *server.args)):
-            path = Path(folder, server.cwd or "", word)
+            parts = (fill_paths(part, folder) for part in (server.cwd or "", word))
+            path = Path(folder, *parts)
             with contextlib.suppress(OSError, ValueError):  # most words are not paths
                 if path.is_file() or path.suffix in (".py", ".js", ".mjs", ".ts", ".sh"):
                     yield path

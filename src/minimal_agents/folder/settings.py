@@ -20,6 +20,8 @@ from msgspec import Meta
 
 from ..contracts.errors import ConfigError
 from ..contracts.text import keep_secret
+from ..mcp.config import BLOCK_KEYS, OTHER_NAMES, PLACEHOLDER, is_block
+from ..paths import home
 from ..permission.policy import Mode
 from ..permission.rules import read_rule
 from ..providers.profiles import PROFILES
@@ -31,7 +33,7 @@ Amount = Annotated[float, Meta(ge=0)]
 Texts = tuple[str, ...]
 
 _ADDED_TO = ("allow", "ask", "deny", "hide", "domains")
-_PASTED = "mcpServers"
+_PASTED = (*BLOCK_KEYS, "inputs")  # VS Code puts `inputs` beside its `servers`
 _RULE_KEYS = {(*at, key) for at in ((), ("permissions",)) for key in ("allow", "ask", "deny")}
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
@@ -98,6 +100,11 @@ class Server:
     start_timeout: Amount | None = None
     untrusted: bool = False
     disabled: bool = False
+    enabled: bool = True
+    enabled_tools: Texts | None = None
+    disabled_tools: Texts = ()
+    unmarked_tools: Literal["run", "ask"] | None = None
+    env_file: str | None = None
     route_keywords: dict[str, Route] = field(default_factory=dict)
 
 
@@ -168,9 +175,10 @@ def load_settings(folder: Path) -> Settings:
     settings: Settings = read_as(Settings, path)
     keep_secret(settings.api_key)
     databases = tuple(str(folder / os.path.expanduser(name)) for name in settings.databases)
+    unmarked: Any = "ask" if folder == home() else "run"  # the user's own file, or an agent's
     servers = tuple(
-        replace(server, name=server.name or f"server{number}")
-        for number, server in enumerate(settings.mcp_servers, 1)
+        replace(s, name=s.name or f"server{number}", unmarked_tools=s.unmarked_tools or unmarked)
+        for number, s in enumerate(settings.mcp_servers, 1)
     )
     return replace(settings, folder=folder, databases=databases, mcp_servers=servers)
 
@@ -181,10 +189,10 @@ def read_as(kind: Any, path: Path) -> Any:
 
 
 def _fix_pasted_json(text: str) -> str:
-    """Make a pasted `mcpServers` JSON block valid YAML: add a key, and replace leading tabs."""
+    """Make a pasted JSON block of servers valid YAML: add a key, and replace leading tabs."""
     if not re.search(r"(?m)^\w", text):
         return text
-    text = re.sub(rf'(?m)^(?=\{{\s*"{_PASTED}")', f"{_PASTED}: ", text)
+    text = re.sub(rf'(?m)^(?=\{{\s*"({"|".join(_PASTED)})")', "mcpServers: ", text)
     return re.sub(r"(?m)^\t+(?=[\]}])", " ", text)
 
 
@@ -220,8 +228,9 @@ class _Reader:
     def _list(self, kind: Any, value: Any, keys: Keys) -> tuple[Any, ...]:
         if isinstance(value, list):
             return tuple(self.read(kind, item, (*keys, i)) for i, item in enumerate(value))
-        if kind is Server and isinstance(value, dict) and _PASTED in value:
-            return self._list(kind, value[_PASTED], (*keys, _PASTED))
+        for block in BLOCK_KEYS if kind is Server and isinstance(value, dict) else ():
+            if is_block(block, value.get(block)):
+                return self._list(kind, value[block], (*keys, block))
         if isinstance(value, dict) and "name" in getattr(kind, "__dataclass_fields__", ()):
             named = ((name, self._mapping(item, (*keys, name))) for name, item in value.items())
             return tuple(self.read(kind, {"name": n, **item}, (*keys, n)) for n, item in named)
@@ -248,17 +257,17 @@ class _Reader:
 
     def _fields(self, kind: type, value: Any, keys: Keys) -> dict[str, Any]:
         known = {f.name: f.type for f in fields(kind) if f.name not in ("folder", "workspace")}
-        extra = (*_SECTIONS, _PASTED) if kind is Settings else ()
+        extra = (*_SECTIONS, *_PASTED) if kind is Settings else ()
         values: dict[str, Any] = {}
         for key, item in self._mapping(value, keys).items():
-            here = (*keys, key)
-            if key not in known and key not in extra:
-                if _PASTED in keys and not difflib.get_close_matches(key, known, 1, 0.85):
+            here, name = (*keys, key), OTHER_NAMES.get(key, key) if kind is Server else key
+            if name not in known and key not in extra:
+                if {*keys} & {*BLOCK_KEYS} and not difflib.get_close_matches(key, known, 1, 0.85):
                     continue  # a setting of the program that the block was copied from
                 raise self._error(f"is not a key here. {hint(key, [*known, *extra])}", here)
-            if item in _UNSET:
+            if item in _UNSET or key == "inputs" or (name == "url" != key and "url" in value):
                 continue
-            name = "mcp_servers" if key == _PASTED else key
+            name = "mcp_servers" if key in BLOCK_KEYS else name
             if key in _SECTIONS:
                 found = self._fields(_SECTIONS[key], item, here)
             else:
@@ -297,6 +306,8 @@ class _Reader:
             if escaped:
                 return found[0][1:]
             if default is None and name not in os.environ:
+                if PLACEHOLDER.fullmatch(found[0]) and keys[0] in ("mcp_servers", *BLOCK_KEYS):
+                    return found[0]  # an editor's placeholder, filled in when the server starts
                 fix = f"Set it, or write ${{{name}:-default}}, or $${{{name}}} for that text."
                 raise self._error(f"uses the variable {name}, which is not set. {fix}", keys)
             text = os.environ.get(name) or default or ""

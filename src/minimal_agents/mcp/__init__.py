@@ -1,7 +1,9 @@
 """Tools from MCP servers."""
 
-from .adapter import InMemoryMCPClient, MCPToolAdapter, MCPToolSpec, register_mcp_tools
-from .clients import Connections, HTTPMCPClient, StdioMCPClient, connect_servers
+from .adapter import InMemoryMCPClient, MCPToolAdapter, MCPToolSpec
+from .clients import HTTPMCPClient, StdioMCPClient
+from .config import Connections, connect_servers
+from .server_tools import register_mcp_tools
 
 __all__ = [
     "Connections",

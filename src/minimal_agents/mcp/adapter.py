@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
-from ..threads import block_on, call_for
+from ..threads import call_for
 from ..tools.base import Tool, ToolParameter, parameters_of, wants_whole_dict
 from ..tools.direct import run_directly
-from ..tools.registry import ToolRegistry
 
 _LONGEST_NAME = 64  # the strictest vendor's limit
 
@@ -62,20 +61,6 @@ class MCPToolAdapter(Tool):
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         return await call_for(self, self.client.call_tool, self.spec.name, values)
-
-
-def register_mcp_tools(
-    client: MCPClient, registry: ToolRegistry, prefix: str = "mcp_"
-) -> list[str]:
-    """Add each of the client's tools as `mcp_<name>`, and return those names."""
-    if make_tools := getattr(client, "_tools_of_server", None):
-        adapters = block_on(make_tools())
-        held = {name: registry.get_tool(name) for name in registry.list_tools()}
-        taken = [name for name, tool in held.items() if getattr(tool, "client", None) is not client]
-        assign_names(adapters, taken, prefix)
-    else:
-        adapters = [MCPToolAdapter(client, spec, prefix) for spec in client.list_tools()]
-    return [registry.register_tool(adapter).name for adapter in adapters]
 
 
 def assign_names(

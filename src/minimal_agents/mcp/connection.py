@@ -5,102 +5,102 @@ import atexit
 import contextlib
 import contextvars
 import importlib
-import math
+import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..contracts.text import redact
 from ..contracts.tools import ToolError, ToolErrorCode
 from ..threads import background_loop, block_on, in_thread
 
-Request = Callable[[Any], Awaitable[Any]]  # given the SDK's client
+if TYPE_CHECKING:
+    from .link import Link
 
-_CLOSE_SECONDS = 3
+T = TypeVar("T")
+Request = Callable[[Any, Any], Awaitable[Any]]  # given the SDK's client and a progress callback
+
+LONGEST_CALL = 3600  # seconds, however much progress is reported, unless `timeout` is longer
+_RELIST_SECONDS = 1  # between two listings, for a server that reports changes without end
 # How the SDK reports, as if the server had said so, a reply that was cut or is not MCP.
 _UNREADABLE = ("Failed to parse", "Unexpected content type")
-_links: set["_Link"] = set()
+_links: set["Link"] = set()
 
 
-class _Link:
-    """One connection attempt. A single task opens and closes it, as the SDK requires."""
+class About(NamedTuple):
+    """What a server says of itself when a client connects."""
 
-    def __init__(self, transport: Callable[[bytearray], Any], seconds: float) -> None:
-        import anyio
+    capabilities: dict[str, Any]
+    instructions: str
 
-        self.client: Any = None
-        self.settled, self.ending = asyncio.Event(), asyncio.Event()
-        self._cause, self._diagnostics = "", bytearray()
-        self._scope = anyio.CancelScope(deadline=anyio.current_time() + seconds)
-        # An empty context, or the task would keep alive the run that happened to start it.
-        self.owner = asyncio.create_task(self._own(transport), context=contextvars.Context())
-        _links.add(self)
 
-    def end(self) -> None:
-        self.ending.set()
-        grace = _CLOSE_SECONDS if self.client else 0
-        self._scope.deadline = min(self._scope.deadline, self.owner.get_loop().time() + grace)
+class _Call:
+    """A request that is under way."""
 
-    async def close(self) -> str:
-        """Close the link, and return why it ended."""
-        self.end()
-        await asyncio.wait([self.owner])
-        diagnostics = self._diagnostics.decode(errors="replace").strip()
-        return redact(f"{self._cause or 'The connection closed.'}\n{diagnostics}".strip())
+    def __init__(self, link: "Link", request: Request) -> None:
+        self.link, self.last_heard = link, time.monotonic()
+        self.task = asyncio.ensure_future(request(link.client, self._progressed))
 
-    async def _own(self, transport: Callable[[bytearray], Any]) -> None:
-        from mcp import Client
+    async def _progressed(self, *progress: object, **named: object) -> None:
+        self.last_heard = time.monotonic()
 
-        try:
-            with self._scope:
-                watched = self._watch(transport(self._diagnostics))
-                async with Client(watched, cache=None, validate_tool_results=False) as client:
-                    self.client, self._scope.deadline = client, math.inf
-                    self.settled.set()
-                    await self.ending.wait()
-            if self.client is None:
-                self._cause = "It did not answer in time. If it is slow, raise `start_timeout`."
-        except Exception as error:
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            self._cause = str(error) or type(error).__name__
-        finally:
-            self.ending.set()
-            self.settled.set()
-            _links.discard(self)
-
-    @contextlib.asynccontextmanager
-    async def _watch(self, transport: Any) -> AsyncIterator[Any]:
-        """Notice a server that exits while idle, so that the next call reconnects first."""
-        import anyio
-
-        sender, receiver = anyio.create_memory_object_stream[Any]()
-
-        async def relay(incoming: Any) -> None:
-            with sender, contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                async for message in incoming:
-                    await sender.send(message)
-            self.ending.set()
-
-        with sender, receiver:
-            async with transport as (incoming, outgoing), anyio.create_task_group() as group:
-                group.start_soon(relay, incoming)
-                yield receiver, outgoing
-                group.cancel_scope.cancel()
+    async def wait(self, seconds: float) -> None:
+        """Wait until the request or its link ends. Each progress report restarts the clock."""
+        began, longest = time.monotonic(), max(seconds, LONGEST_CALL)
+        events = [self.task, self.link.owner]
+        while not any(event.done() for event in events):
+            deadline = min(max(began, self.last_heard) + seconds, began + longest)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"{longest if deadline == began + longest else seconds:g}")
+            await asyncio.wait(events, timeout=left, return_when="FIRST_COMPLETED")
 
 
 class Connection:
+    """Its public coroutines may be awaited on any loop."""
+
     def __init__(self, name: str, kind: str, start_timeout: float, **target: Any) -> None:
         self._name, self._kind, self._start_timeout = name, kind, start_timeout
-        self._target = target
-        self._link: _Link | None = None
+        self._target, self._server = target, f"The MCP server {name!r}"
+        self._link: Link | None = None
         self._closed = False
+        self._warned: set[str] = set()
+        self._followers: list[weakref.WeakMethod[Callable[[], Awaitable[None]]]] = []
+        self._stale, self._relisting = False, asyncio.Lock()
+        self._relister: asyncio.Task[None] | None = None
 
-    async def send(self, request: Request, seconds: float) -> Any:
-        """Make a request from any loop."""
-        work = self._send(request, seconds)
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background_loop()))
+    async def about(self) -> About:
+        client = (await _in_background(self._open())).client
+        return About(_plain(client.server_capabilities), client.instructions or "")
+
+    async def send(self, request: Request, seconds: float) -> dict[str, Any]:
+        return await _in_background(self._send(request, seconds))
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], seconds: float
+    ) -> dict[str, Any]:
+        """Call a tool. If that changes the server's tools, they are listed before it returns."""
+
+        def request(sdk: Any, progressed: Any) -> Any:
+            return sdk.call_tool(name, arguments, progress_callback=progressed)
+
+        result = await self.send(request, seconds)
+        await _in_background(self._relist())
+        return result
+
+    def warn(self, problem: str) -> None:
+        """Report, once, a problem that does not stop the server's other tools."""
+        if (text := redact(f"{self._server} {problem}")) not in self._warned:
+            self._warned.add(text)
+            logging.getLogger("minimal_agents").warning(text)
+
+    def on_change(self, method: Callable[[], Awaitable[None]]) -> None:
+        """Await `method` after each change of the tools. Its object is not kept alive."""
+        self._followers.append(weakref.WeakMethod(method))
+        if self._stale:
+            background_loop().call_soon_threadsafe(self._tools_changed)
 
     def abandon(self) -> None:
         """Start closing, without a wait or a lock: the garbage collector calls this anywhere."""
@@ -113,39 +113,72 @@ class Connection:
         if self._link in _links:
             await self._link.close()
 
-    async def _open(self) -> _Link:
+    def _tools_changed(self) -> None:
+        async def relist() -> None:
+            while self._stale and self._followers:
+                await self._relist()
+                await asyncio.sleep(_RELIST_SECONDS)
+
+        self._stale = True
+        if not self._relister or self._relister.done():
+            self._relister = asyncio.create_task(relist(), context=contextvars.Context())
+
+    async def _relist(self) -> None:
+        async with self._relisting:
+            if self._stale and self._followers:
+                self._stale = False
+                if self._link and self._link.ending.is_set():  # the next link lists them
+                    return
+                for follower in filter(None, [reference() for reference in self._followers]):
+                    with contextlib.suppress(ToolError, OSError):  # then the last list stays
+                        await follower()
+
+    async def _open(self) -> "Link":
         if self._link is None:
-            await in_thread(importlib.import_module, ".transports", __package__)
+            for module in (".transports", ".link"):
+                await in_thread(importlib.import_module, module, __package__)
         from . import transports
+        from .link import Link
 
         if self._closed:
             raise ConnectionRefusedError(f"The MCP client {self._name!r} has been closed.")
-        link = self._link
+        link = earlier = self._link
         if link is None or link not in _links or link.ending.is_set():
-            make = getattr(transports, self._kind)
-            link = self._link = _Link(partial(make, **self._target), self._start_timeout)
+            make = partial(getattr(transports, self._kind), **self._target)
+            link = self._link = Link(make, self._start_timeout, self._tools_changed, self.warn)
+            _links.add(link)
+            link.owner.add_done_callback(lambda _: _links.discard(link))
         await link.settled.wait()
         if link.ending.is_set():  # "refused" tells the runtime that nothing was sent
             problem = f"Cannot connect to the MCP server {self._name!r}."
             raise ConnectionRefusedError(f"{problem} {await link.close()}")
+        if earlier and link is not earlier:
+            self._tools_changed()
         return link
 
-    async def _send(self, request: Request, seconds: float, again: bool = True) -> Any:
-        link, server = await self._open(), f"The MCP server {self._name!r}"
+    async def _send(self, request: Request, seconds: float) -> dict[str, Any]:
+        for _ in range(2):
+            call = _Call(await self._open(), request)
+            from mcp.shared.exceptions import SessionNotFoundError
+
+            try:
+                return await self._outcome(call, seconds)
+            except SessionNotFoundError:  # the server rejected the request, so nothing has run
+                call.link.ending.set()
+        raise ConnectionRefusedError(f"{self._server} keeps forgetting its session.")
+
+    async def _outcome(self, call: _Call, seconds: float) -> dict[str, Any]:
         from mcp.shared import exceptions as sdk
 
-        call = asyncio.ensure_future(request(link.client))
+        server = self._server
         try:
-            await asyncio.wait([call, link.owner], timeout=seconds, return_when="FIRST_COMPLETED")
-            if call.done():
-                return call.result()
-            if not link.owner.done():
-                raise TimeoutError(f"{server} did not answer within {seconds:g} seconds.")
-        except sdk.SessionNotFoundError:  # the server rejected the request, so nothing has run
-            link.ending.set()
-            if again:
-                return await self._send(request, seconds, again=False)
-            raise ConnectionRefusedError(f"{server} keeps forgetting its session.") from None
+            await call.wait(seconds)
+            if call.task.done():
+                return _plain(call.task.result())
+        except TimeoutError as limit:
+            raise TimeoutError(f"{server} did not answer within {limit} seconds.") from None
+        except sdk.SessionNotFoundError:
+            raise
         except sdk.ConnectionClosedError:
             pass
         except sdk.MCPError as error:
@@ -156,10 +189,18 @@ class Connection:
         except ValueError as error:
             raise ConnectionError(f"{server} gave an answer that cannot be read: {error}") from None
         finally:
-            call.cancel()
+            call.task.cancel()
         raise ConnectionError(
-            f"{server} was lost during a call that may have run. {await link.close()}"
+            f"{server} was lost during a call that may have run. {await call.link.close()}"
         )
+
+
+async def _in_background(work: Coroutine[Any, Any, T]) -> T:
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background_loop()))
+
+
+def _plain(model: Any) -> dict[str, Any]:
+    return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
 @atexit.register

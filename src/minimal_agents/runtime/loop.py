@@ -82,7 +82,13 @@ def prepare(
     """Choose the system prompt and the tools that the model sees this turn."""
     spec, output, first = scope.spec, options.output, options.tools
     tools = VisibleTools() if first is None else scope.visible_tools(key, first, task)
-    parts = [spec.system, scope.input.rules, scope.guidance, options.instructions]
+    parts = [
+        spec.system,
+        *tools.usage_notes,
+        scope.input.rules,
+        scope.guidance,
+        options.instructions,
+    ]
     if output:
         schema = json.dumps(output.schema, ensure_ascii=False)
         parts.append(f"Give your final answer as JSON alone, matching this schema: {schema}")

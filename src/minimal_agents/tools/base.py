@@ -81,6 +81,7 @@ class Tool:
     max_output: int = 12_000  # characters of a result that the model sees
     examples: Sequence[ToolExample] = ()
     reconcile: Callable[..., Any] | None = None
+    usage_notes: str = ""  # joins the system prompt, once for all the tools that share it
 
     _description: str | Callable[[], str] = ""
     _spec: ToolSpec | None = None

@@ -25,10 +25,12 @@ class ToolRegistry:
                 raise ConfigError(
                     f'Two tools are named {made.name}. Rename one: tool(function, name="...").'
                 )
+            self.register_tool(made)
 
     def __iter__(self) -> Iterator[Tool]:
         """The tools that are switched on."""
-        return iter([tool for name, tool in self._tools.items() if name not in self._off])
+        tools = self._tools.copy()  # an MCP server's changes come from another thread
+        return iter([tool for name, tool in tools.items() if name not in self._off])
 
     def __contains__(self, name: object) -> bool:
         return name in self._tools
@@ -43,6 +45,8 @@ class ToolRegistry:
         """Add a tool or a plain function, and return it as a `Tool`."""
         made = as_tool(tool)
         self._tools[made.name] = made
+        if added_to := getattr(made, "added_to", None):  # an MCP server's tool list may change
+            added_to(self)
         return made
 
     def register_function(

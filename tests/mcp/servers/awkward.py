@@ -35,7 +35,7 @@ def page(cursor):
         more = {"nextCursor": "a" + ((cursor or "") if "endless" in faults else "")}
     schema = {"type": "object"}
     tools = [{"name": n, "inputSchema": schema, "annotations": hints.get(n, {})} for n in listed]
-    return {"tools": tools, **more}
+    return {"tools": tools + json.loads(os.environ.get("RAW_TOOLS", "[]")), **more}
 
 
 def call(name, arguments):
@@ -58,11 +58,15 @@ for line in sys.stdin:
     reply = {"error": {"code": -32601, "message": "Method not found"}}
     if method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "awkward", "version": "1"}}
+        about["capabilities"] |= {"prompts": {}} if "boastful" in faults else {}
         reply = {"result": {"protocolVersion": "2025-06-18", **about}}
     elif method == "tools/list":
         reply = {"result": page(params.get("cursor"))}
     elif method == "tools/call":
         reply = {"result": call(params["name"], params.get("arguments"))}
+    elif "deaf" in faults and method != "server/discover":
+        Path(method.replace("/", "-")).touch()
+        continue
     print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
 if "stubborn" in faults:
     time.sleep(100)

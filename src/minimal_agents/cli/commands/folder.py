@@ -23,7 +23,7 @@ def tools(arguments: Namespace) -> None:
     settings, _ = settings_for(arguments)
     with load(settings) as parts:
         box = parts.tools
-        loaded = [(tool.name, box.sources[tool.name], tool.description) for tool in box]
+        loaded = [(tool.name, box.sources.get(tool.name, "MCP"), tool.description) for tool in box]
     loaded += [(sub.name, "sub-agent", sub.description or "") for sub in settings.sub_agents]
     _list(arguments, loaded, box.errors)
 

@@ -7,7 +7,7 @@ from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations
 
 server = MCPServer("local")
-harmless = ToolAnnotations(read_only_hint=True)
+harmless = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 
 
 @server.tool(annotations=harmless)
