@@ -55,6 +55,8 @@ class RunEnded(Event, frozen=True, tag="run_ended"):
     turn: list[Message] | None = None  # what joins the history, if not the input and the text
     keep: int | None = None  # how many earlier turns of the history stay, if not all
     partial: str = ""  # what the model had streamed when the run was cancelled
+    # What a typed answer needs besides `text`: the model's JSON as "source", and its "fields".
+    output: dict[str, Any] | None = None
 
 
 class ScopeOpened(Event, frozen=True, tag="scope_opened"):

@@ -18,7 +18,7 @@ from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.tools import ToolResponse
 from ..log.journal import Suspended
 from ..tools.base import Tool
-from ..tools.schema import OutputType
+from ..tools.schema import Accepted, OutputType
 from .budget import Limit
 from .model_call import guard, infer
 from .scope import Scope
@@ -53,21 +53,30 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
         prompt, tools = prepare(scope, key, task, new_messages, options)
         guard(scope, key, prompt)  # stop if a budget is spent
         reply = await infer(scope, key, prompt)  # the reply joins the conversation
-        decision = decide(reply, repairs, options.output, "max_tokens" in prompt.options)
-        _log_decision(scope, key, decision)
+        logged = scope.state.run.steps[key].decision
+        decision = decide(reply, repairs, options.output, "max_tokens" in prompt.options, logged)
+        if not logged:
+            _log_decision(scope, key, decision)
 
         if isinstance(decision, CallTools):
             for steps in _in_groups(scope, key, decision.calls, tools, options.until):
                 results = await together(map(use_tool, steps))
                 if options.until and steps[-1].call.name == options.until and results[-1].ok:
-                    decision = _conclude(results[-1].text, repairs, options.output)
+                    decision = _conclude(results[-1].text, repairs, options.output, logged)
+                    if options.output and options.output.runs_own_code and logged not in _VERDICTS:
+                        _log_decision(scope, key, decision)
 
         match decision:
-            case Finish(value):
-                return value
+            case Finish(Accepted() as answer):
+                scope.execution.accepted[id(answer.value)] = answer
+                return answer.value
+            case Finish(plain):
+                return plain
             case Fail(reason):
                 raise ModelError(reason, "unusable")
             case Repair(message):
+                if options.output and isinstance(asked := scope.logged_next, ev.ModelAsked):
+                    message = asked.added[-1].content if asked.added else message  # as it was sent
                 new_messages, repairs = [Message("user", message)], repairs - 1
             case CallTools():
                 new_messages, repairs = [], options.max_repairs
@@ -110,7 +119,7 @@ def prepare(
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    value: Any
+    answer: str | Accepted
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,12 +139,16 @@ class Fail:
 
 Decision = Finish | CallTools | Repair | Fail
 _LOGGED_AS = {Finish: "finish", CallTools: "call tools", Repair: "repair", Fail: "fail"}
+_VERDICTS = ("finish", "repair", "fail")
 
 
-def decide(reply: LLMResponse, repairs: int, output: OutputType | None, capped: bool) -> Decision:
-    """Say what a reply means. It is a pure function, so a logged reply always means the same.
+def decide(
+    reply: LLMResponse, repairs: int, output: OutputType | None, capped: bool, logged: str = ""
+) -> Decision:
+    """Say what a reply means. A logged reply always means the same.
 
     `repairs` is how many may still be asked for, and `capped` is whether the user set a length.
+    `logged` is the decision in the log. It outranks a validator, which may read live data.
     """
     if reply.tool_calls:  # whatever the server gave as its reason for stopping
         return CallTools(reply.tool_calls)
@@ -145,14 +158,19 @@ def decide(reply: LLMResponse, repairs: int, output: OutputType | None, capped: 
         return _repair("The reply was empty. Give the answer, or call a tool.", repairs)
     if reply.stop == "length" and not capped:
         return _repair("The reply was cut off at the length limit. Answer more briefly.", repairs)
-    return _conclude(reply.content, repairs, output)
+    return _conclude(reply.content, repairs, output, logged)
 
 
-def _conclude(text: str, repairs: int, output: OutputType | None) -> Decision:
+def _conclude(text: str, repairs: int, output: OutputType | None, logged: str) -> Decision:
+    if output is None:
+        return Finish(text)
     try:
-        return Finish(output.parse(text) if output else text)
+        answer = output.read(text, again=logged == "finish")
     except ValueError as error:
         return _repair(str(error), repairs)
+    if logged in ("repair", "fail"):
+        return _repair("The answer was not accepted. Reply with only the corrected JSON.", repairs)
+    return Finish(answer)
 
 
 def _repair(problem: str, repairs: int) -> Decision:
@@ -160,8 +178,7 @@ def _repair(problem: str, repairs: int) -> Decision:
 
 
 def _log_decision(scope: Scope, key: str, decision: Decision) -> None:
-    if not scope.state.run.steps[key].decision:
-        scope.journal.annotate(ev.Decided(_LOGGED_AS[type(decision)], step=key))
+    scope.journal.annotate(ev.Decided(_LOGGED_AS[type(decision)], step=key))
 
 
 # The order of a reply's calls

@@ -48,6 +48,7 @@ class Outcome:
     error: BaseException | None = None
     history: list[Message] | None = None  # set if the agent's code edited its history
     other_histories: OtherHistories = field(default_factory=dict)
+    output: dict[str, Any] | None = None  # for `RunEnded.output`
 
 
 async def run_agent(scope: Scope) -> Outcome:
@@ -268,12 +269,20 @@ async def _answer(scope: Scope, value: Any) -> Outcome:
     text = as_text(to_plain(value))
     if not (output := scope.spec.output):
         return Outcome("done", "" if value is None else text, value)
-    try:
-        value = output.parse(text)
-    except ValueError:
+    accepted = scope.execution.accepted
+    answer = None
+    if scope.logged_next is None:  # else the log has the model restate it
+        went_on = scope.state.run.finished or bool(scope.parent and scope.parent.logged_next)
+        answer = output.as_answer(value, accepted.get(id(value)), again=went_on)
+        with contextlib.suppress(ValueError):
+            answer = answer or output.read(text, again=went_on)
+    if answer is None:
         inner = scope.inner(scope.open("output"))
         value = await loop(inner, f"Restate this:\n{text}", LoopOptions(output=output))
-    return Outcome("done", as_text(output.dump(value)), value)
+        answer = accepted[id(value)]
+    accepted[id(answer.value)] = answer  # an enclosing agent may return it too
+    text, needed = output.to_log(answer)
+    return Outcome("done", text, answer.value, output=needed)
 
 
 async def _partial_answer(limit: Limit, task: str) -> str:

@@ -431,8 +431,8 @@ class Runner:
             return None
         result = state.result(self.session)
         typed = result and result.status == "done" and run.started.output_schema is not None
-        if result and typed and (output := self._spec_of(run.started).output):
-            return replace(result, output=output.parse(result.text))
+        if result and run.ended and typed and (output := self._spec_of(run.started).output):
+            return replace(result, output=output.from_log(result.text, run.ended.output))
         return result
 
     # The lease
@@ -561,7 +561,9 @@ def _log_cancel(journal: Journal) -> None:
 
 def _log_end(journal: Journal, outcome: Outcome, partial: str = "") -> None:
     step = journal.state.run.started.step
-    ended = ev.RunEnded(outcome.status, outcome.text, partial=partial, step=step)
+    ended = ev.RunEnded(
+        outcome.status, outcome.text, partial=partial, output=outcome.output, step=step
+    )
     if outcome.history is not None:
         keep = shared_prefix(journal.state.turns.messages, outcome.history)
         ended = replace(ended, keep=keep, turn=outcome.history[keep:])

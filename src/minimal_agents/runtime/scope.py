@@ -22,7 +22,7 @@ from ..log.variables import Variables
 from ..permission.policy import Policy
 from ..tools.base import Tool
 from ..tools.results import to_plain
-from ..tools.schema import OutputType
+from ..tools.schema import Accepted, OutputType
 
 T = TypeVar("T")
 # For each other agent that an agent's code has run: its `history`, and the copy that is edited.
@@ -101,6 +101,7 @@ class Execution:
         self.loop = asyncio.get_running_loop()
         self.cancelled = False  # set from any thread; no call starts afterwards
         self.leaving = False  # it is cancelled only in this process, and the run stays open
+        self.accepted: dict[int, Accepted] = {}  # the typed answers so far, by their value's `id`
         self._streamed: dict[str, list[str]] = {}  # the text of each reply in progress
         self._in_flight: list[asyncio.Task[Any]] = []
 
@@ -208,6 +209,12 @@ class Scope:
             scope = scope.parent
         self._steps += 1
         return f"{self.key}.{self._steps}"
+
+    @property
+    def logged_next(self) -> ev.Event | None:
+        """The event that opens this scope's next step, if the log already has that step."""
+        step = self.state.run.steps.get(f"{self.key}.{self._steps + 1}")
+        return step.opened if step else None
 
     def inner(self, key: str) -> "Scope":
         """Return a scope for the steps inside step `key`. Nothing is logged."""

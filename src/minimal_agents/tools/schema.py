@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ..contracts.errors import ConfigError
+from ..contracts.text import as_text
 from .results import to_plain
 
 Schema = dict[str, Any]
@@ -220,10 +221,20 @@ def _wanted(forms: list[Schema]) -> str:
     return " or ".join(dict.fromkeys(names)) or "a value"
 
 
+class Accepted(NamedTuple):
+    """An answer that has passed validation."""
+
+    value: Any
+    kind: Any  # the type that it was validated as
+    source: Any  # the JSON data that it was built from, or None if the agent's code built it
+    fields: Any  # what it held when it was accepted
+
+
 class OutputType:
     """Wraps anything that pydantic can validate, or a JSON Schema given as a dict."""
 
     def __init__(self, kind: Any) -> None:
+        self._kind = kind
         self._adapter: Any = None
         self._read_float: Callable[[str], Any] = float
         lenient = None
@@ -231,6 +242,7 @@ class OutputType:
             self.schema: Schema = kind
         else:
             from . import adapters
+            from .validators import Validators
 
             try:
                 self._adapter = adapter = adapters.adapter_for(kind)
@@ -244,14 +256,21 @@ class OutputType:
                     f"{kind!r} cannot be an output type, because it has no JSON form. "
                     "Use a pydantic model, a dataclass, a built-in type or a JSON Schema."
                 ) from error
+            self._validators = Validators(self._adapter)
         self._checker = Checker(self.schema, lenient)
+        self.runs_own_code = self._adapter is not None and self._validators.run_own_code
 
     def parse(self, text: str) -> Any:
         """The value in a reply. The `ValueError` tells the model what to repair."""
+        return self.read(text).value
+
+    def read(self, text: str, again: bool = False) -> Accepted:
+        """Like `parse`. With `again`, it was accepted before, and no validator can object."""
         problem, size = "The reply holds no JSON.", 0
         for candidate in islice(_candidates(text), _MAX_CANDIDATES):
             try:
-                return self.check(json.loads(candidate, strict=False, parse_float=self._read_float))
+                data = json.loads(candidate, strict=False, parse_float=self._read_float)
+                return self._accept(data, again)
             except (ValueError, RecursionError) as error:
                 # The longest piece that looks like JSON is the one that was meant as the answer.
                 broken = isinstance(error, json.JSONDecodeError | RecursionError)
@@ -260,17 +279,87 @@ class OutputType:
                     problem, size = f"The JSON {verdict}: {error}.", len(candidate)
         if self.schema.get("type") == "string":  # a model rarely quotes a bare word
             try:
-                return self.check(text.strip())
+                return self._accept(text.strip(), again)
             except ValueError as error:
                 problem = f"The reply does not fit the schema: {error}."
         raise ValueError(f"{problem} Reply with only the corrected JSON.")
 
     def check(self, value: Any) -> Any:
         """The value as this type, or a `ValueError` that lists its faults."""
-        plain = self._checker.read(to_plain(value))
+        return self._accept(value).value
+
+    def _accept(self, value: Any, again: bool = False) -> Accepted:
+        value = plain = self._checker.read(to_plain(value))
         if faults := self._checker.faults(plain):
             raise ValueError("; ".join(faults))
-        return plain if self._adapter is None else convert(self._adapter, plain)
+        if self._adapter is not None:
+            validators = self._validators
+            value = validators.rebuild(plain) if again else convert(validators.judging, plain)
+        return Accepted(value, self._kind, plain, self._fields(value, plain))
+
+    def as_answer(self, value: Any, earlier: Accepted | None, again: bool) -> Accepted | None:
+        """Accept what an agent's code returned if it is validated already. Else return None."""
+        if self._adapter is None:
+            return None
+        from .validators import holds_instances
+
+        source = earlier.source if earlier else None
+        fields = self._fields(value, source)
+        if earlier and (earlier.kind, earlier.fields) == (self._kind, fields):
+            return earlier
+        if not holds_instances(value, any):
+            return None
+        if not (holds_instances(value, all) and self._validators.is_instance(value)):
+            validator = self._validators.forgiving if again else self._validators.judging
+            try:  # the instances inside it are taken as they are
+                value = validator.validate_python(value)
+            except ValueError:
+                return None
+        elif not self.runs_own_code and fields == self.dump(value):
+            return None  # its text says it all, so checking that text changes nothing
+        return Accepted(value, self._kind, source, self._fields(value, source))
+
+    def to_log(self, answer: Accepted) -> tuple[str, dict[str, Any] | None]:
+        """Return an answer's text, and whatever else `from_log` needs to build its value."""
+        text = as_text(self.dump(answer.value))
+        data, needed = self._data_of(text), {}
+        if answer.fields != data:
+            needed["fields"] = answer.fields
+        if self.runs_own_code and answer.source is not None and (needed or answer.source != data):
+            needed["source"] = answer.source
+        return text, needed or None
+
+    def from_log(self, text: str, needed: dict[str, Any] | None) -> Any:
+        """Build the value that a run ended with. It is JSON data if the type no longer fits.
+
+        It is built from the model's JSON, as it was at first, because validators may set more
+        than fields. If that now gives other fields, it is built from the logged ones.
+        """
+        data, needed = self._data_of(text), needed or {}
+        fields, source = needed.get("fields", data), needed.get("source", data)
+        if self._adapter is None:
+            return fields
+        with contextlib.suppress(ValueError):
+            value = self._validators.rebuild(source)
+            if fields == (self._fields(value, source) if "fields" in needed else self.dump(value)):
+                return value
+        with contextlib.suppress(ValueError):
+            return self._validators.construct(fields)
+        return fields
+
+    def _data_of(self, text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            return text if self.schema.get("type") == "string" else json.loads(text)
+        return text
+
+    def _fields(self, value: Any, source: Any) -> Any:
+        if self._adapter is None:
+            return value
+        from .validators import fields_of
+
+        with contextlib.suppress(ValueError, RecursionError):
+            return to_plain(fields_of(value, "" if source is None else json.dumps(source)))
+        return to_plain(value)
 
     def adopt(self, value: Any) -> Any:
         """Like `check`, for a value from code. One of this type is not built a second time."""
@@ -284,7 +373,7 @@ class OutputType:
         return self.check(value)
 
     def dump(self, value: Any) -> Any:
-        """A checked value as plain JSON."""
+        """A checked value as plain JSON. It may lack something, so never validate it again."""
         if self._adapter is not None:
             value = self._adapter.dump_python(value, mode="json", by_alias=True, warnings=False)
         return to_plain(value)
@@ -297,7 +386,8 @@ def convert(adapter: Any, plain: Any, *path: str) -> Any:
     try:
         return adapter.validate_json(json.dumps(plain))
     except ValidationError as error:
-        faults = (fault([*path, *item["loc"]], item["msg"]) for item in error.errors()[:20])
+        places = (([s for s in e["loc"] if s != ""], e["msg"]) for e in error.errors()[:20])
+        faults = (fault([*path, *place], problem) for place, problem in places)
         raise ValueError("; ".join(faults)) from None
 
 
