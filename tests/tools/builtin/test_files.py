@@ -172,3 +172,69 @@ def test_our_own_state_is_hidden_unasked_and_is_no_workspace(root, monkeypatch):
     assert "hidden" in execute("write_file", {"path": "ours/snapshots/k", "content": ""}).text
     with pytest.raises(ConfigError, match="MINIMAL_AGENTS_HOME"):
         file_tools(root / "ours")
+
+
+@pytest.mark.parametrize(
+    ("glob", "found"),
+    [
+        ("**/*.{ts,tsx}", ["app/[id]/page.tsx", "app/d/other.tsx", "lib/api.ts"]),
+        ("{lib,app/{d,e}}/*.ts{,x}", ["app/d/other.tsx", "lib/api.ts"]),
+        ("app/[id]/*.tsx", ["app/[id]/page.tsx"]),
+        ("**/[id]/page.[jt]sx", ["app/[id]/page.tsx"]),
+        ("app/*/[[...slug]].js", ["app/d/[[...slug]].js"]),
+        ("app/[a-d]/*.tsx", ["app/d/other.tsx"]),
+        ("#*", ["#draft"]),
+        ("build/*.js", ["build/out.js"]),
+    ],
+)
+def test_a_glob_finds_what_it_means(root, call, glob, found):
+    names = ["app/[id]/page.tsx", "app/d/other.tsx", "app/d/[[...slug]].js", "lib/api.ts", "#draft"]
+    write(root, dict.fromkeys([*names, "build/out.js"], "hit") | {".gitignore": "build/"})
+    assert call("list_files", path=glob).text.split() == found
+    assert call("search", pattern="hit", path=glob).text.count(":1: hit") == len(found)
+
+
+def test_a_search_reads_the_folders_that_a_glob_matches(root, call):
+    write(root, dict.fromkeys(["a/deep/x", "b/y", "c/z"], "hit"))
+    assert call("search", pattern="hit", path="{a,b}").text == "b/y:1: hit\na/deep/x:1: hit"
+    assert call("search", pattern="hit", path="a/{../c,none}/*").text == "No matches."
+
+
+@pytest.mark.parametrize("glob", ["*.@(ts|js)", "!*.js", "*.ts,*.js", "{a,b}" * 30])
+def test_a_glob_that_is_not_understood_is_refused(root, call, glob):
+    write(root, {"a.ts": ""})
+    assert call("list_files", path=glob).error_info["code"] == "invalid_input"
+
+
+def test_finding_nothing_names_what_was_skipped_but_no_secret(root, call):
+    write(root, {".gitignore": "*.log\n.env", "logs/app.log": "ERROR", "logs/.env": "ERROR"})
+    note = "[1 skipped because of .gitignore, unless given as path: logs/app.log]"
+    for path in ("", "logs", "*.log"):
+        assert call("search", pattern="ERROR", path=path).text == f"No matches.\n{note}"
+    assert call("list_files", path="logs").text == f"No files.\n{note}"
+    assert call("list_files", path="*.py").text == "No files."
+    assert call("search", pattern="ERROR", path="logs/app.log").text == "logs/app.log:1: ERROR"
+    write(root, {"a.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1"})
+    assert "[1 not text, so not searched: a.png]" in call("search", pattern="IHDR").text
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "typed"),
+    [
+        ("9.41\u202fAM.txt", "9.41 AM.txt"),
+        ("Oda\u2019s/cafe\u0301.txt", "Oda's/caf\xe9.txt"),
+        ("a - b.txt", "a\xa0\u2013 b.txt"),
+    ],
+)
+def test_a_name_opens_as_people_type_it(root, call, on_disk, typed):
+    write(root, {on_disk: "old"})
+    assert call("read_file", path=typed).text == "old"
+    assert call("edit_file", path=typed, old="old", new="new").ok
+    assert (root / on_disk).read_text() == "new"
+    assert file_tools(root)[0].meaning_of({"path": typed})["path"] == on_disk
+
+
+def test_a_lookalike_name_is_not_guessed_and_opens_no_secret(root, call):
+    write(root, {"a\u202fb": "", "a\xa0b": "", ".env": "secret"})
+    assert "a\\u202fb" in call("read_file", path="a b").error_info["suggestion"]
+    assert call("read_file", path=".e\u200bnv").error_info["code"] == "permission_denied"

@@ -16,10 +16,10 @@ from ....decoding import Decoded
 from ....threads import in_thread
 from ...base import Tool
 from ...function import FunctionTool
-from . import snapshots
+from . import globs, snapshots
 from .disk import MAX_FILE_BYTES, as_text, check_lines, diff, edited, read_bytes, replace_file
 from .snapshots import name_of
-from .workspace import Paths, Patterns, Workspace
+from .workspace import Paths, Workspace
 
 _PAGE = 8_000
 _MAX_ENTRIES = 200
@@ -27,10 +27,10 @@ _MAX_MATCHES = 50
 _MAX_LINE = 200
 _MAX_PATTERN = 1_000
 _MAX_REPEATS = 100_000
-_MAX_WILDCARDS = 6  # matching a glob takes time exponential in their number
 _RECURSION = re.compile(r"(?<!\\)\(\?(?:R|[-+]?\d|&|P[>&])")
 _SEARCH_SECONDS = 20.0
 _SECONDS_PER_FILE = 2.0
+_IGNORED = "skipped because of .gitignore, unless given as path"
 
 _READ = ToolExample(
     {"path": "ferry.txt"},
@@ -126,13 +126,16 @@ class _Files:
 
     def list_files(self, path: str = "") -> ToolResponse:
         """List files. path: "." for the workspace, or a subfolder or glob."""
-        found = list(islice(self._select(path), _MAX_ENTRIES + 1))
+        ignored: list[str] = []
+        found = list(islice(self._select(path, ignored), _MAX_ENTRIES + 1))
         shown = found[:_MAX_ENTRIES]
         implied = {entry.rstrip("/").rpartition("/")[0] + "/" for entry in shown}
         lines = sorted(set(shown) - implied)
         if len(found) > _MAX_ENTRIES:
             lines.append("[There are more. Give a folder or glob as path]")
-        return ToolResponse.success("\n".join(lines) or "No files.")
+        if all(line.endswith("/") for line in lines):
+            lines = (lines or ["No files."]) + _left_out(ignored, _IGNORED)
+        return ToolResponse.success("\n".join(lines))
 
     def search(self, pattern: str, path: str = "", encoding: str = "") -> ToolResponse:
         """Find lines in files by text or regex."""
@@ -140,7 +143,8 @@ class _Files:
         deadline = time.monotonic() + _SEARCH_SECONDS
         matchers = _compile(pattern.replace("\xa0", " "))
         lines, footer, skipped = list[str](), [], []
-        for entry in self._select(path):
+        ignored, not_text = list[str](), []
+        for entry in self._select(path, ignored, whole_folders=True):
             if time.monotonic() > deadline:
                 footer.append(f"[Out of time at {entry}. Give a folder or glob as path]")
                 break
@@ -151,8 +155,11 @@ class _Files:
                 real = str(self._workspace.resolve(entry)) if os.path.islink(real) else real
                 if os.path.getsize(real) > MAX_FILE_BYTES:
                     skipped.append(entry)
+                    continue
                 decoded = as_text(read_bytes(real, entry), entry, encoding)
-            except ToolError:
+            except ToolError as error:
+                if (error.response.error_info or {})["code"] != ToolErrorCode.PERMISSION_DENIED:
+                    not_text.append(entry)
                 continue
             except OSError:
                 skipped.append(entry)
@@ -163,22 +170,41 @@ class _Files:
             if len(lines) > _MAX_MATCHES:
                 footer.append("[There are more. Narrow the pattern or path]")
                 break
-        if skipped:
-            names = ", ".join(skipped[:5])
-            footer.append(f"[{len(skipped)} too large or unreadable, so not searched: {names}]")
+        footer += _left_out(skipped, "too large or unreadable, so not searched")
+        if not lines:
+            footer += _left_out(not_text, "not text, so not searched")
+            footer += _left_out(ignored, _IGNORED)
         return ToolResponse.success("\n".join((lines[:_MAX_MATCHES] or ["No matches."]) + footer))
 
-    def _select(self, path: str) -> Iterator[str]:
-        """The entries that a file, a folder or a glob stands for."""
+    def _select(self, path: str, ignored: list[str], whole_folders: bool = False) -> Iterator[str]:
+        """The entries that a file, a folder or a glob stands for. Fills `ignored` as it goes."""
         workspace = self._workspace
-        if re.search(r"[*?\[]", path) and not os.path.exists(glob := workspace.resolve(path)):
-            if len(re.findall(r"\*\*?", path)) > _MAX_WILDCARDS:
-                message = f"A glob may have {_MAX_WILDCARDS} wildcards (* or **)."
-                raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-            wanted = Patterns([workspace.relative(glob)])
-            return filter(wanted.verdict, workspace.walk(workspace.root))
-        real = workspace.find(path)
-        return workspace.walk(real) if real.is_dir() else iter([workspace.relative(real)])
+        if not globs.SPECIAL.search(path) or os.path.exists(real := workspace.resolve(path)):
+            real = workspace.find(path)
+            yield from (
+                workspace.walk(real, ignored) if real.is_dir() else [workspace.relative(real)]
+            )
+            return
+        # Braces are expanded after the path is resolved, so they cannot leave what a rule allowed.
+        folder = next(parent for parent in real.parents if os.path.isdir(parent))
+        start = "" if folder == workspace.root else f"{workspace.relative(folder)}/"
+        wanted = globs.compile_glob(start, real.relative_to(folder).as_posix())
+        matched, passed_over = set[str](), list[str]()
+        for entry in workspace.walk(folder, passed_over):
+            parent = entry.rstrip("/").rpartition("/")[0] + "/"
+            if (whole_folders and parent in matched) or wanted.verdict(entry):
+                matched.add(entry)
+                yield entry
+        for entry in passed_over:
+            parent = entry.rpartition("/")[0] + "/"
+            if entry.endswith("/") or parent in matched or wanted.verdict(entry):
+                ignored.append(entry)
+        if not matched:
+            globs.refuse_other_syntax(path)
+
+
+def _left_out(entries: list[str], why: str) -> list[str]:
+    return [f"[{len(entries)} {why}: {', '.join(entries[:5])}]"] if entries else []
 
 
 def _compile(pattern: str) -> list[Any]:

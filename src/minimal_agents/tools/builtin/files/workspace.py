@@ -6,6 +6,7 @@ import fnmatch
 import os
 import re
 import stat
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -29,6 +30,14 @@ SECRETS = (
 _NEAR_MATCH_SCAN = 5_000
 _KEY_SCAN_BYTES = 2**20
 _INSTALLED = re.compile(r"(?:^|/)(?:site-packages|node_modules)/")
+# Characters that look like a plain one, or like nothing, and that people and models do not type.
+_LOOKALIKES = str.maketrans(
+    dict.fromkeys("\xa0\u2002\u2003\u2007\u2009\u200a\u202f\u3000", " ")
+    | dict.fromkeys("\u2018\u2019\u02bc", "'")
+    | dict.fromkeys("\u201c\u201d", '"')
+    | dict.fromkeys("\u2010\u2011\u2013\u2212", "-")
+    | dict.fromkeys("\xad\u200b\u200e\u200f\u202a\u202c\u2060\ufe0f\ufeff", "")
+)
 
 
 class Workspace:
@@ -66,6 +75,8 @@ class Workspace:
         if not os.path.lexists(self.root / path):
             path = path.strip().replace("\\", "/")
         written = Path(os.path.normpath(self.root / os.path.expanduser(path)))
+        if written.is_relative_to(self.root) and not os.path.lexists(written):
+            written = self._as_on_disk(written)
         # On Windows, merely resolving a path on another drive can contact a server.
         real = self._real(written) if written.drive == self.root.drive else written
         if not real.is_relative_to(self.root):
@@ -130,23 +141,26 @@ class Workspace:
         names = difflib.get_close_matches(real.name.lower(), by_name)
         near = [entry for name in names for entry in by_name[name]][:5]
         advice = f"{'Near matches' if near else 'The workspace has'}: "
-        advice += ", ".join(near or known[:10]) or "no files"
+        advice += ", ".join(map(_spelt_out, near or known[:10])) or "no files"
         raise ToolError(ToolErrorCode.NOT_FOUND, f"{path} does not exist.", suggestion=advice)
 
     def relative(self, real: Path) -> str:
         return real.relative_to(self.root).as_posix()
 
-    def walk(self, folder: Path) -> Iterator[str]:
-        """What the model may see under a folder."""
+    def walk(self, folder: Path, passed_over: list[str] | None = None) -> Iterator[str]:
+        """What the model may see under a folder. What git ignores goes to `passed_over`."""
         for path, entry, closed, ignored in self.everything(folder, enter_ignored=False):
-            if closed or ignored:
+            if closed or (ignored and passed_over is None):
                 continue
             is_folder = entry.is_dir(follow_symlinks=False)
             if is_folder or entry.is_symlink():  # a Windows junction passes for a folder
                 real = self._real(path)
                 if not real.is_relative_to(self.root) or self._is_hidden(real):
                     continue
-            yield path + "/" * is_folder
+            if ignored and passed_over is not None:
+                passed_over.append(path + "/" * is_folder)
+            else:
+                yield path + "/" * is_folder
 
     def everything(
         self, folder: Path, enter_ignored: bool = True
@@ -178,6 +192,18 @@ class Workspace:
                     waiting.append((path, ignores.down(name + slash), ignored))
                 yield prefix + name, entry, closed, ignored
 
+    def _as_on_disk(self, written: Path) -> Path:
+        """Replace each name that does not exist by the one name beside it that looks the same."""
+        place = self.root
+        for name in written.relative_to(self.root).parts:
+            if not os.path.lexists(place / name):
+                with contextlib.suppress(OSError):
+                    typed = _as_typed(name)
+                    alike = [other for other in os.listdir(place) if _as_typed(other) == typed]
+                    name = alike[0] if len(alike) == 1 else name
+            place /= name
+        return place
+
     def _holds_key(self, entry: os.DirEntry[str]) -> bool:
         with contextlib.suppress(OSError):
             status = entry.stat(follow_symlinks=False)
@@ -200,6 +226,14 @@ class Workspace:
         parents = ("/".join(parts[:depth]) + "/" for depth in range(1, len(parts)))
         own = self.relative(location) + "/" * os.path.isdir(location)
         return any(map(self._hides, (*parents, own)))
+
+
+def _as_typed(name: str) -> str:
+    return name if name.isascii() else unicodedata.normalize("NFC", name).translate(_LOOKALIKES)
+
+
+def _spelt_out(name: str) -> str:
+    return "".join(ascii(c)[1:-1] if ord(c) in _LOOKALIKES else c for c in name)
 
 
 def _searchable(folder: str | Path) -> bool:
