@@ -33,3 +33,24 @@ def test_a_skill_joins_the_one_system_message_and_adds_no_tool(tmp_path):
     assert backend.calls[1]["messages"][0]["content"] == "Base."
     with pytest.raises(ConfigError, match="The skills are: tone"):
         agent.run("hi", skill="tune")
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments", "text"),
+    [
+        ("$ARGUMENTS[1] from $ARGUMENTS[0]", 'C:\\it\'s "New York"', "New York from C:\\it's"),
+        ("$ARGUMENTS[0], $ARGUMENTS[1]", "$ARGUMENTS", "$ARGUMENTS, $ARGUMENTS[1]"),
+        (
+            "写$ARGUMENTS的诗 $ARGUMENTS_FILE `${input}`",
+            "茶",
+            "写茶的诗 $ARGUMENTS_FILE `${input}`",
+        ),
+        ("${CLAUDE_SKILL_DIR}/a {baseDir}/b", "", "FOLDER/a FOLDER/b"),
+    ],
+)
+def test_a_placeholder_is_filled_whole_or_stays(tmp_path, body, arguments, text):
+    write(tmp_path, "go", body)
+    backend = ScriptedLLMBackend(["ok"])
+    MinimalAgent("a", backend, skills=tmp_path).run(f"/go {arguments}")
+    folder = str((tmp_path / "go").resolve())
+    assert backend.calls[0]["messages"][0]["content"].endswith(text.replace("FOLDER", folder))

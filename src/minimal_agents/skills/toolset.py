@@ -27,6 +27,10 @@ Skills = SkillOrPath | Iterable[SkillOrPath] | SkillLoader | None
 
 _COMMAND = re.compile(r"\s*/(\S+)\s*(.*)", re.DOTALL)
 _NO_INPUT = "(the user's request, and what this skill's tools return)"
+_NO_ARGUMENTS = "(the user's request)"
+_FOLDER = ("${CLAUDE_SKILL_DIR}", "{baseDir}")  # as published skills write it
+_PLACEHOLDER = re.compile(r"\$ARGUMENTS\b(?:\[\w*\])?|\$?\{\w+\}", re.ASCII)
+_WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")  # no escapes, for Windows paths
 _FILES_LISTED = 40
 MENU_TOKENS = 2000
 
@@ -48,11 +52,16 @@ def as_loader(skills: Skills, tools: Container[str]) -> SkillLoader:
 
 def instructions(loader: SkillLoader, name: str, args: str = "", data: str = _NO_INPUT) -> str:
     """Return a skill's text. Placeholders are filled in one pass, so no value is searched again."""
-    values = {"$ARGUMENTS": args, "{input}": data}
-    return "\n\n".join(
-        re.sub(r"\$ARGUMENTS|\{input\}", lambda found: values[found[0]], skill.body) + _files(skill)
-        for skill in loader.resolve(name)
-    )
+    words = () if args is _NO_ARGUMENTS else _WORD.findall(args)
+    values = {f"$ARGUMENTS[{n}]": "".join(word) for n, word in enumerate(words)}
+    values |= {"$ARGUMENTS": args, "{input}": data}
+
+    def filled(skill: Skill) -> str:
+        folder = os.path.realpath(skill.folder) if skill.folder else ""
+        known = values | dict.fromkeys(_FOLDER if folder else (), folder)
+        return _PLACEHOLDER.sub(lambda found: known.get(found[0], found[0]), skill.body)
+
+    return "\n\n".join(filled(skill) + _files(skill) for skill in loader.resolve(name))
 
 
 class SkillSource(scope.Source):
@@ -156,7 +165,7 @@ class _Load(_SkillTool):
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
         source, call = self._source, cast(CallContext, context)
         skill = source.get(values["name"], context)
-        text = await in_thread(instructions, source.loader, skill.name, "(the user's request)")
+        text = await in_thread(instructions, source.loader, skill.name, _NO_ARGUMENTS)
         for name in source.skills_for(skill.name):
             call.set_variable(skill_key(source.agent, name), True)
         call.set_variable(SKILL, skill.name)
