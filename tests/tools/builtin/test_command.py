@@ -288,3 +288,33 @@ def test_a_placeholder_goes_after_a_kill_but_not_while_it_is_in_use(boxed, root)
         first.kill()
     boxed()
     assert (in_use, os.listdir(root)) == (True, ["ready"])
+
+
+BAR = r"printf '\rfetching %d' $(seq 30000); echo"
+LEFT_OUT = "\n[{} lines overwritten after a carriage return are left out]"
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        (
+            f"{BAR}; echo WARNING; {BAR}",
+            "fetching 30000\nWARNING\nfetching 30000" + LEFT_OUT.format(59998),
+        ),
+        (r"printf '1/2\r2/2\r\033[K   \r'", "2/2" + LEFT_OUT.format(1)),
+        (r"printf '\033[1;31mred\033[0m \033]8;;x\alink\033]8;;\a'", "red link"),
+        (r"printf 'wait |\b/\b\342\240\213\bdone'", "wait done"),
+        (r"printf 'a\r'; sleep 0.05; printf '\nb\r\r\n'", "a\nb"),
+    ],
+)
+def test_output_reads_as_a_terminal_would_show_it(root, command, shown):
+    assert run(command_tool(root, sandbox=False), command) == f"Exit code 0\n{shown}"
+
+
+def test_a_command_with_a_network_gets_the_certificates_that_it_can_read(root, boxed, monkeypatch):
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/etc/ssl/certs/office.pem")
+    monkeypatch.setenv("PIP_CERT", "/opt/office.pem")
+    command = "echo $NODE_EXTRA_CA_CERTS,$PIP_CERT"
+    assert run(command_tool(root, sandbox=False), command).endswith("office.pem,/opt/office.pem")
+    assert run(boxed(network=True), command).endswith("/etc/ssl/certs/office.pem,")
+    assert run(boxed(), command) == "Exit code 0\n,"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import locale
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -30,6 +31,11 @@ _INHERITED = (
     "TEMP TMP USERPROFILE APPDATA LOCALAPPDATA PROGRAMFILES"
 )
 _PROXIES = "http_proxy https_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY"
+_CERTIFICATES = (
+    "SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS "
+    "GIT_SSL_CAINFO PIP_CERT"
+)
+_SEEN_IN_SANDBOX = ("/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs", "/usr/")
 _UNATTENDED = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
     **dict.fromkeys(("PAGER", "GIT_PAGER"), "cat"),
@@ -43,6 +49,8 @@ _UNATTENDED = {
 
 KEPT_BYTES = 100_000  # at each end of the output
 _DRAIN_SECONDS = 0.5
+# Colours, cursor movements, window titles and links.
+_ESCAPES = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B|[78])")
 # Ended by SIGHUP, SIGINT, SIGKILL or SIGTERM. A shell and the sandbox report 128 plus the signal.
 _KILLED = {code for number in (1, 2, 9, 15) for code in (-number, 128 + number)}
 
@@ -139,6 +147,10 @@ class _CommandTool(Tool):
         kept = {name: os.environ[name] for name in _INHERITED.split() if name in os.environ}
         if self.outbound:  # a proxy's address is passed on only if it holds no password
             kept |= {n: v for n in _PROXIES.split() if "@" not in (v := os.environ.get(n, "@"))}
+            for name in _CERTIFICATES.split():  # a path that the sandbox lacks would break TLS
+                path = os.environ.get(name)
+                if path and (not self._confined or path.startswith(_SEEN_IN_SANDBOX)):
+                    kept[name] = path
         folders = [*project_programs(self._root), *os.get_exec_path(), Path(sys.executable).parent]
         return kept | _UNATTENDED | {"PATH": os.pathsep.join(map(str, folders))}
 
@@ -163,9 +175,39 @@ class _Capture(asyncio.SubprocessProtocol):
 
     def __init__(self) -> None:
         self.head, self.tail, self.size = bytearray(), bytearray(), 0
+        self.unfinished, self.overwritten = b"", 0
         self.exited, self.drained = asyncio.Event(), asyncio.Event()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
+        lines, newline, rest = (self.unfinished + data).rpartition(b"\n")
+        self._keep(self._as_shown(lines + newline))
+        if len(rest) > KEPT_BYTES:
+            frames, carriage_return, last = rest.rpartition(b"\r")
+            rest = self._as_shown(frames) + carriage_return + last
+        if len(rest) > KEPT_BYTES:
+            self._keep(self._as_shown(rest))
+            rest = b""
+        self.unfinished = rest
+
+    def _as_shown(self, raw: bytes) -> bytes:
+        """What a terminal would leave on its screen: of a progress bar, only the last frame."""
+        raw = _ESCAPES.sub(b"", raw).replace(b"\r\n", b"\n")
+        if b"\r" not in raw and b"\b" not in raw:
+            return raw
+        lines = []
+        for line in raw.split(b"\n"):
+            frames = [frame for frame in line.split(b"\r") if frame.strip(b" \0")] or [b""]
+            self.overwritten += len(frames) - 1
+            first, *others = frames[-1].split(b"\b")
+            shown = bytearray(first)
+            for after_backspace in others:
+                while shown and 0x80 <= shown.pop() < 0xC0:  # all bytes of a UTF-8 character
+                    pass
+                shown += after_backspace
+            lines.append(shown)
+        return b"\n".join(lines)
+
+    def _keep(self, data: bytes) -> None:
         free = KEPT_BYTES - len(self.head)
         self.size += len(data)
         self.head += data[:free]
@@ -179,10 +221,16 @@ class _Capture(asyncio.SubprocessProtocol):
         self.drained.set()
 
     def text(self) -> str:
+        self._keep(self._as_shown(self.unfinished))
+        self.unfinished = b""
         dropped = self.size - len(self.head) - len(self.tail)
         gap = f"\n[{dropped} bytes left out]\n" if dropped else ""
         code_page = "oem" if sys.platform == "win32" else locale.getencoding()
-        return decode_output(bytes(self.head + gap.encode() + self.tail), code_page)
+        text = decode_output(bytes(self.head + gap.encode() + self.tail), code_page)
+        if self.overwritten:  # they may be data, such as the lines of an old Mac file
+            text = text.removesuffix("\n")
+            text += f"\n[{self.overwritten} lines overwritten after a carriage return are left out]"
+        return text
 
 
 def decode_output(raw: bytes, code_page: str) -> str:
