@@ -91,3 +91,64 @@ WORDS = st.text('xy,;"\n ', max_size=6).map(lambda inside: f"k{inside}k")
 def test_what_a_csv_writer_wrote_comes_back(read, rows, delimiter):
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("a", "b"), *rows])
     assert read(text.getvalue())["rows"] == [list(row) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        "Overview,,Sum\nOpening,,500.00\nIn,,0.00\nOut,,-30.00\nClosing,,470.00\n\n",
+        "Overview,,Sum,\nOpening,,500.00,\nIn,,0.00,\nOut,,-30.00,\n,,,\n",
+        "Account,Mine\nFrom,03/01/2024\nOpening,500.00\nClosing,470.00\n",
+        "Account,Opening,In,Out,Closing\nMine,500.00,0.00,30.00,470.00\n\n",
+    ],
+)
+def test_a_summary_above_a_short_table_is_left_out(read, summary):
+    table = "Date,Payee,Amount,Balance\n03/14/2024,A,-10.00,490.00\n03/19/2024,B,-20.00,470.00\n"
+    data = read(summary + table, sql="SELECT SUM(Amount) FROM My_sales")
+    assert data["rows"] == [[-30]]
+    assert "Left out" in data["file_notes"][0]
+
+
+def test_records_are_not_taken_for_a_summary(read):
+    assert len(read(",a,b\nx,1,2\n\ny,n/a,n/a\nz,3,4\n")["rows"]) == 3
+    with pytest.raises(ConfigError, match="more cells"):
+        read("Date,Sum\n2024-03-14,1\n2024-03-15,2\n\nIn,Out,Net\n3,0,3\n")
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("2024/3/18 9:05", "09:05:00"),
+        ("2024-03-18  9:05:07.5", "09:05:07"),
+        ("3/18/2024 1:30 PM", "13:30:00"),
+        ("3/18/2024, 12:30:01\u202fa.m.", "00:30:01"),
+        ("2024/3/18 下午1:30", "13:30:00"),
+        ("2024年3月18日9时5分", "09:05:00"),
+        ("2024-03-18 09:05:00 +0800", "01:05:00"),
+        ("2024-03-18T09:05:00Z", "09:05:00"),
+    ],
+)
+def test_a_time_as_people_write_it_works_in_sql(read, written, meant):
+    data = read(f"at\tn\n{written}\t1\n", sql="SELECT datetime(at) FROM My_sales")
+    assert data["rows"] == [[f"2024-03-18 {meant}"]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values", "note"),
+    [
+        (["1,200.00 CR", "30.50Dr", "0.00"], [1200, -30.5, 0], "DR as negative"),
+        (["1,200.00 CR", "30.50"], None, "Ask which sign"),
+        (["1,200.00 kr", "30.50 kr"], None, "not a plain number"),
+        (["12345678901234567.89"], None, "more digits"),
+        (["0.12345678901234567890123"], [0.12345678901234568], "rounded"),
+        (["2024-03-18 9:05 EST"], None, "time that SQL cannot read"),
+        (["18 Mar 2024", "Mar 19, 2024"], None, "date that SQL cannot read"),
+        (["9:05", "12:30"], None, "HH:MM"),
+        (["09:05", "12:30"], None, ""),
+        (["0.30000000000000004"], [0.1 + 0.2], ""),
+    ],
+)
+def test_a_value_is_exact_or_has_a_note(read, cells, values, note):
+    data = read("a\tb\n" + "".join(f"x\t{cell}\n" for cell in cells))
+    assert [row[1] for row in data["rows"]] == (values or cells)
+    assert note in data["file_notes"][0] if note else "file_notes" not in data

@@ -24,6 +24,8 @@ _UNIT_CELL = re.compile(r"[-$€£¥%元]|[(\[（]\D{1,8}[)\]）]")
 _TOTAL = re.compile(
     r"(?i)((grand |sub-? ?)?totals?|sum|summe|gesamt|[合总小共] *计|总和|汇总)( *\(.*\))? *[:：]?"
 )
+_BALANCE = re.compile(r"(?i)(opening|closing|beginning|ending) balance.*|期[初末]余额")
+_MAX_SUMMARY = 30  # rows above the table
 
 Row = tuple[int, list[str]]  # with its line
 Remarks = dict[tuple[str, str], str]  # by table and column; "" stands for the whole table
@@ -38,7 +40,19 @@ _DIGITS = {
     for mark, group in (".,", ",.")
 }
 _CODE = re.compile(r"0\d+|\d{16,}|\+\d{8,}")  # as numbers, these would lose characters
-_DATE = re.compile(r"(\d{4}|\d\d?)[-/.年](\d\d?)[-/.月](\d{4}|\d\d?)日?([ T]\d.*)?")
+_DATE = re.compile(
+    r"(\d{4}|\d\d?)[-/.年](\d\d?)[-/.月](\d{4}|\d\d?)日?((?:,? +|T|(?<=日))(?:[上下]午 ?)?\d.*)?"
+)
+_TIME = re.compile(
+    r"(?i)(?P<before>[上下]午)? ?(?P<hour>\d\d?)[:时](?P<minute>[0-5]?\d)分?"
+    r"(?::?(?P<second>[0-5]?\d)(?P<fraction>[.,]\d+)?秒?)?\s?(?:(?P<after>[AP])\.?M\.?)?"
+    r" ?(?:Z|UTC|GMT)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?"
+)
+_NAMED_MONTH = re.compile(
+    r"(?i)(\w+,? )?(\d\d?[-. ]+)?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-. ]+\d.*"
+)
+_SIDE = re.compile(r"(?i)(?<=[\d ])(CR|DR)\.?$|^(CR|DR)\.? ")  # credit or debit
+_NUMBER_WITH_TEXT = re.compile(r"\D{0,5}\d[\d.,' ]*[.,]\d+\D{0,8}|[-+]?\d+ ?[^\d\s]{1,3}")
 _MISSING = {"-", "--", "–", "—", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "无"}
 
 
@@ -115,6 +129,8 @@ def _rows(text: str) -> tuple[list[Row], str]:
 
 def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[str]]:
     """The header, the records padded to its width, and remarks on every other line."""
+    start = _table_start(rows)
+    summary, rows = rows[:start], rows[start:]
     usual = Counter(_filled(row) for _, row in rows[:_SAMPLE] if _filled(row) > 1).most_common(1)
     width = usual[0][0] if usual else 1
     at = next(
@@ -129,7 +145,7 @@ def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[s
     header, remarks = rows[at][1], []
     if len(header) * len(rows) > _MAX_CELLS:
         raise ValueError(f"it has over {_MAX_CELLS:,} cells. Import it into a SQLite file")
-    dropped, short, doubtful = rows[:at], [], []
+    dropped, short, doubtful = summary + rows[:at], [], []
     body: list[Row] = []
     has_values = any(_is_value(cell) and not re.fullmatch(r"(19|20)\d\d", cell) for cell in header)
     pairs = (pair for _, row in rows[at : at + 5] for pair in zip(header, row, strict=False))
@@ -154,7 +170,7 @@ def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[s
                 f"line {line} has more cells than the header's {len(header)}: {row[-1][:40]!r}. "
                 f"Put quotes around values that hold {delimiter!r}, or name the extra column"
             )
-        doubtful += [(line, row)] if total else []
+        doubtful += [(line, row)] if total or _BALANCE.fullmatch(label) else []
         short += [(line, row)] if len(row) < _filled(header) else []
         body.append((line, (row + [""] * len(header))[: len(header)]))
     for what, found in (
@@ -165,6 +181,29 @@ def _body(rows: list[Row], delimiter: str) -> tuple[list[str], list[Row], list[s
         shown = "; ".join(f"line {n} {' '.join(filter(None, r))[:50]!r}" for n, r in found[:4])
         remarks += [f"{what} ({len(found)}): {shown}."] if found else []
     return header, body, remarks
+
+
+def _table_start(rows: list[Row]) -> int:
+    """Where the table begins, if a summary block is above it, which may be the longer of the two.
+
+    The table has a header of its own, and is either wider than the block or a list of dates.
+    """
+    start = 0
+    for n in range(1, min(len(rows) - 1, _MAX_SUMMARY + 1)):
+        above, (line, row), below = [r for _, r in rows[:n]], rows[n], rows[n + 1][1]
+        dated = [any(map(_DATE.fullmatch, r[:1])) for r in above]
+        if sum(dated) > 1:
+            break  # these are records already
+        is_header = _filled(row) > 1 and row not in above and any(map(_is_value, below))
+        if not is_header or any(_is_value(cell) or cell.lower() in _MISSING for cell in row):
+            continue
+        wider = _filled(row) > max(map(_filled, above))
+        if line > rows[n - 1][0] + 1:
+            has_dates = _DATE.fullmatch(below[0]) and not any(dated)
+            start = n if wider or has_dates else start
+        elif wider and _filled(below) > max(map(_filled, above)) and _DATE.fullmatch(below[0]):
+            start = start if any(dated) else n
+    return start
 
 
 def _filled(row: list[str]) -> int:
@@ -190,6 +229,7 @@ def number(cell: str, mark: str) -> tuple[int | float, str] | None:
 
 
 def _is_value(cell: str) -> bool:
+    cell = _SIDE.sub("", cell).strip()
     return bool(number(cell, ".") or number(cell, ",") or _DATE.fullmatch(cell))
 
 
@@ -214,6 +254,8 @@ def _read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict
         return {}, f"is TEXT, unfit to add or sort: {cell[:40]!r} (line {lines[cell]}) {why}"
 
     if cells and all(map(_DATE.fullmatch, cells)):
+        if odd := next((c for c in cells if _time(_DATE.findall(c)[0][3]) is None), ""):
+            return unparsed(odd, "has a time that SQL cannot read.")
         readings = [
             d for order in (0, 1) if all((d := {c: _date(c, order) for c in cells}).values())
         ]
@@ -221,6 +263,15 @@ def _read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict
             return readings[0] | gaps, ""
         return unparsed(cells[0], "and the other dates have no certain order of day and month.")
     if sum(map(_is_value, cells[:200])) * 2 < len(cells[:200]) or not cells:
+        for form, why in (
+            (_NUMBER_WITH_TEXT, "is not a plain number. Remove its marks with REPLACE, then CAST."),
+            (_NAMED_MONTH, "is a date that SQL cannot read."),
+            (_TIME, "is a time, but not as HH:MM."),
+        ):
+            alike = [cell for cell in cells[:200] if form.fullmatch(cell)]
+            odd = next((c for c in alike if not re.fullmatch(r"\d\d:\d\d[:.\d]*", c)), "")
+            if odd and len(alike) * 2 > len(cells[:200]):
+                return unparsed(odd, why)
         spellings: dict[str, str] = {}
         for cell in cells:
             key = unicodedata.normalize("NFKC", cell).casefold().rstrip(".")
@@ -229,8 +280,11 @@ def _read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict
         return {}, ""
     if any(map(_CODE.fullmatch, cells)):
         return {}, "is TEXT, to keep its leading zeros or long codes."
-    mark, remark = _decimal_mark(c for c in cells if "." in c or "," in c) or mark, ""
-    if not mark and (odd := next((c for c in cells if "." in c or "," in c), "")):
+    sides = {cell: "".join(side[0]).upper() for cell in cells if (side := _SIDE.findall(cell))}
+    bare = {cell: _SIDE.sub("", cell).strip() if cell in sides else cell for cell in cells}
+    with_marks = [cell for cell in cells if "." in bare[cell] or "," in bare[cell]]
+    mark, remark = _decimal_mark(map(bare.__getitem__, with_marks)) or mark, ""
+    if not mark and (odd := next(iter(with_marks), "")):
         if _is_value(odd) and ("," in odd or delimiter == ";"):
             return unparsed(
                 odd, "may have a decimal or a thousands mark. Ask which, then use REPLACE."
@@ -238,15 +292,45 @@ def _read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict
         remark = f"has {odd!r}, whose point was read as a decimal point. "
     numbers = {}
     for cell in cells:
-        if not (found := number(cell, mark or ".")):
+        if not (found := number(bare[cell], mark or ".")):
             return unparsed(cell, "is not a number like the others. Filter it out, then use CAST.")
-        numbers[cell] = found
+        value, unit = found
+        # Beside CR, an amount with no mark is a debit on a card's statement, but not on all others.
+        if sides and (value < 0 or (value and cell not in sides)):
+            why = "has CR or DR, which the other amounts lack or contradict. Ask which sign it is."
+            return unparsed(next(iter(sides)), why)
+        numbers[cell] = -value if sides.get(cell) == "DR" else value, unit
+    remark += "has CR as positive and DR as negative. " if sides else ""
+    for cell in (c for c in cells if len(c) > 15 and _is_rounded(bare[c], numbers[c][0])):
+        if abs(numbers[cell][0]) >= 1e13 and not re.search(r"\d[eE]", cell):  # cents would be lost
+            return unparsed(cell, "has more digits than a number in SQL.")
+        remark += "" if "rounded" in remark else f"is rounded to about 16 digits, as in {cell!r}. "
     units = {unit: cell for cell, (_, unit) in numbers.items()}
     if len(units.keys() - {""}) > 1 or units.keys() == {"", "%"}:
         return unparsed(list(units.values())[-1], "has another unit than the others.")
     remark += f"is in {max(units)}. " if max(units) else ""
     remark += f"has NULL for {', '.join(gaps)}." if gaps else ""
     return {cell: value for cell, (value, _) in numbers.items()} | gaps, remark.strip()
+
+
+def _is_rounded(cell: str, value: float) -> bool:
+    written, kept = (re.sub(r"(?<=\d)[eE][-+]?\d+|\D", "", text) for text in (cell, repr(value)))
+    return written.strip("0") != kept.strip("0")
+
+
+def _time(text: str) -> str | None:
+    """What follows a date, as SQLite reads it, or None if it is no time of day."""
+    if not text or not (found := _TIME.fullmatch(text.lstrip(", T"))):
+        return None if text else ""
+    hour, half = int(found["hour"]), (found["before"] or found["after"] or "").upper()
+    if half and hour <= 12:
+        hour = hour % 12 + 12 * (half in ("P", "下午"))
+    time = f"{'T' if text[0] == 'T' else ' '}{hour:02}:{found['minute']:0>2}"
+    if found["second"]:
+        time += f":{found['second']:0>2}{(found['fraction'] or '').replace(',', '.')}"
+    if found["zone"]:
+        time += f"{found['zone']}:{found['zone_minute'] or '00'}"
+    return time + "Z" * text.endswith("Z") if hour <= 24 else None
 
 
 def _date(cell: str, month_first: int) -> str | None:
@@ -256,6 +340,6 @@ def _date(cell: str, month_first: int) -> str | None:
     else:
         parts = (third, first, second) if month_first else (third, second, first)
     try:
-        return f"{date(*map(int, parts))}{time}" if len(parts[0]) == 4 else None
+        return f"{date(*map(int, parts))}{_time(time)}" if len(parts[0]) == 4 else None
     except ValueError:
         return None
