@@ -189,3 +189,9 @@ def test_an_error_that_says_little_shows_its_cause():
     assert failing_together(silent).text == "RuntimeError: KeyError: 'depot'"
     exited = subprocess.CalledProcessError(1, "git", stderr=b"not a repository")
     assert failing_together(exited).text.endswith("\nnot a repository")
+
+
+def test_the_model_sees_the_field_names_of_named_tuples():
+    response = respond(lambda: SALES[:1].itertuples(index=False))
+    assert response.text == '[{"city": "Oslo", "sold": 40}]'
+    assert response.data == {"output": [["Oslo", 40]]}

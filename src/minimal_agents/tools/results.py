@@ -79,11 +79,15 @@ def _plain(value: Any, parents: tuple[int, ...], consume: bool) -> Any:
     parents = (*parents, id(value))
     try:
         if isinstance(value, Mapping):
-            pairs = [
-                (as_text(_plain(k, parents, False)), _plain(v, parents, consume))
-                for k, v in value.items()
-            ]
-            return plain if len(plain := dict(pairs)) == len(pairs) else _labelled(pairs)
+            plain: dict[str, Any] = {}
+            pairs = iter(value.items())
+            for key, item in pairs:
+                label = key if type(key) is str and key.isascii() else as_text(to_plain(key))
+                if label in plain:
+                    rest = ((k, _plain(v, parents, consume)) for k, v in [(key, item), *pairs])
+                    return _labelled([*plain.items(), *rest])
+                plain[label] = _plain(item, parents, consume)
+            return plain
         if isinstance(value, list | tuple):
             return [_plain(item, parents, consume) for item in value]
         if consume and _is_lazy(value):
@@ -229,7 +233,16 @@ def to_response(value: Any) -> ToolResponse:
         return to_failure(error.__cause__ or error)
     if isinstance(value, Mapping) and isinstance(plain, dict):
         return ToolResponse.success(as_text(plain.get("text", plain)), plain)
-    return ToolResponse.success(as_text(plain), {"output": plain})
+    return ToolResponse.success(as_text(_with_field_names(value, plain)), {"output": plain})
+
+
+def _with_field_names(value: Any, plain: Any) -> Any:
+    """Name the fields of a named tuple, or a list of them. Programs read `data` by position."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, plain, strict=False))
+    if isinstance(value, list) and value and hasattr(value[0], "_fields"):
+        return list(map(_with_field_names, value, plain))
+    return plain
 
 
 def to_failure(error: BaseException) -> ToolResponse:
