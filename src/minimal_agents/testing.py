@@ -76,12 +76,14 @@ def crash_everywhere(
     `make_agent` is called after each crash. Its tools really run each time. Its model is asked only
     in the first run, whose replies the others reuse. Unsafe tool calls are counted for you. To
     count effects in your own fakes too, pass a list that they append to as `effects`.
-    Questions are approved, except that an interrupted call is denied if it did run.
+    Questions are approved, except that an interrupted call that did run is given its result. So
+    each rerun takes the path of the first run, which is the one that the replies belong to.
     """
     replies: dict[str, LLMResponse] = {}
+    results: dict[str, ToolResponse] = {}
 
     def trial(cut: int, stored: bool) -> tuple[_Trial, Result]:
-        crashed, before = _Trial(replies, cut, stored), len(effects)
+        crashed, before = _Trial(replies, dict(results), cut, stored), len(effects)
         result = block_on(crashed.play(make_agent, task, options))
         crashed.effects.update(map(repr, effects[before:]))
         return crashed, result
@@ -89,6 +91,7 @@ def crash_everywhere(
     whole, expected = trial(0, True)
     if expected.status == "failed":
         raise ConfigError(f"The run fails even without a crash: {expected.text}")
+    results.update(whole.results)  # for a call that a cut stops among steps of its own
     report = CrashReport()
     for event in whole.store.read(expected.session):
         for stored in (False, True):
@@ -111,8 +114,14 @@ class _Crash(StoreError):
 class _Trial:
     """One run with at most one crash, and the model calls and side effects that it made."""
 
-    def __init__(self, replies: dict[str, LLMResponse], cut: int, stored: bool) -> None:
-        self.replies, self.cut, self.stored = replies, cut, stored
+    def __init__(
+        self,
+        replies: dict[str, LLMResponse],
+        results: dict[str, ToolResponse],
+        cut: int,
+        stored: bool,
+    ) -> None:
+        self.replies, self.results, self.cut, self.stored = replies, results, cut, stored
         self.store = _CrashingStore(self)
         self.effects: Counter[str] = Counter()
         self.ran: set[str] = set()
@@ -142,6 +151,8 @@ class _Trial:
     async def answer(self, session: Session, asked: ev.HumanAsked) -> Result:
         self.unknown_outcomes += asked.kind == "unknown_outcome"
         if asked.kind == "unknown_outcome" and asked.step in self.ran:
+            if asked.step in self.results:
+                return await session.resolve(self.results[asked.step], seq=asked.seq)
             return await session.deny("It did take effect.", step=asked.step)
         return await session.approve(asked.step)
 
@@ -182,4 +193,5 @@ class _CountedExecution(Execution):
         self.trial.ran.add(key)
         if tool.risk != "read" and not tool.idempotent:
             self.trial.effects[f"{tool.name}({arguments})"] += 1
-        return await super().call_tool(key, tool, arguments, context)
+        self.trial.results[key] = await super().call_tool(key, tool, arguments, context)
+        return self.trial.results[key]

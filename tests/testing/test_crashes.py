@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from minimal_agents import AgentBase, AgentConfig, MinimalAgent, ScriptedLLMBackend
 from minimal_agents.runtime.tool_call import ToolCallStep
 from minimal_agents.testing import crash_everywhere
+from minimal_agents.tools import ToolContext
 from tests.support.scripts import call, calls
 from tests.support.ways import WAYS, OwnBlocking, bank
 
@@ -37,9 +38,32 @@ def test_random_scripts_survive_every_cut(script, kind, limits):
         return kind("a", llm, tools=bank(ledger), config=config)
 
     report = crash_everywhere(make, "go", effects=ledger)
-    assert (report.repeated_effects, report.repeated_model_calls) == ([], [])
-    # A denied call has another result than the whole run's, which can spare a stop at a repeat.
-    assert all(entry.startswith(("done", "limit")) for entry in report.unfinished)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("way", ["until", "retry", "read the result", "after a step of its own"])
+def test_an_agent_that_depends_on_a_result_gets_no_false_alarm(way):
+    sent = []
+
+    async def submit(cents: int, context: ToolContext) -> dict:
+        sent.append(cents)
+        if way == "after a step of its own":
+            await context.ask("Word the receipt.")
+        return {"receipt": 7}
+
+    class Desk(AgentBase):
+        async def solve(self, run, task):
+            if way == "until":
+                return await run.loop(task, tools=[submit], until="submit")
+            response = await run.call(submit, {"cents": 5})
+            if way == "retry" and not response.ok:
+                response = await run.call(submit, {"cents": 5})
+            return response.data["receipt"]
+
+    script = [call("submit", cents=5)]
+    report = crash_everywhere(lambda: Desk("d", ScriptedLLMBackend(script)), "go", effects=sent)
+    assert report.ok and report.unknown_outcomes, report
+    assert len(sent) == report.cuts + 1
 
 
 def test_an_effect_outside_a_tool_is_caught():
