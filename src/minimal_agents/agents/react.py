@@ -45,6 +45,8 @@ _TOOLS = (_Thought("Thought", "Reason before acting."), _Finish("Finish", "Give 
 class ReActAgent(AgentBase):
     """Reasons through a `Thought` tool between actions, and answers through a `Finish` tool."""
 
+    _loop_tools = _TOOLS
+
     async def solve(self, run: Run, task: str) -> Any:
         return await run.loop(
             task,

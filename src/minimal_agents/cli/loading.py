@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -13,6 +15,7 @@ from ..contracts.text import redact
 from ..contracts.tools import ToolError
 from ..core import AgentBase
 from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
+from ..core.rule_check import rule_problems
 from ..folder import assembly
 from ..folder.assembly import Toolbox, hidden, scan_tools, skill_places
 from ..folder.settings import Settings
@@ -65,7 +68,16 @@ class Parts:
         if text := _instructions(settings, self.store):
             prompt = settings.system_prompt or DEFAULT_SYSTEM_PROMPT
             settings = replace(settings, system_prompt=f"{prompt}\n\nFrom AGENTS.md:\n{text}")
-        return assembly.build_agent(settings, self.tools, self.skills, self.store, self.memory)
+        agent = assembly.build_agent(settings, self.tools, self.skills, self.store, self.memory)
+        for problem in rule_problems(agent):
+            _warn_once(problem)
+        return agent
+
+
+@cache
+def _warn_once(problem: str) -> None:
+    say(f"Warning: {redact(problem)}")
+    warnings.filterwarnings("ignore", re.escape(problem))  # the library would repeat it
 
 
 @contextlib.contextmanager

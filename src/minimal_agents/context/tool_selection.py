@@ -114,3 +114,6 @@ class _FindTools(Tool):
         session.set_variable(FOUND_TOOLS, list(dict.fromkeys(names))[-_FOUND_KEPT:])
         lines = "".join(f"\n- {spec.name}: {spec.description[:200]}" for spec in found)
         return f"You can now call:{lines}" if found else "No tool matches. Try other words."
+
+
+RUNTIME_TOOLS = (read_artifact, _FindTools(()))  # any agent may be given these

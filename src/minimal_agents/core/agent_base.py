@@ -26,6 +26,7 @@ from ..tools.registry import ToolRegistry
 from ..tools.schema import OutputType
 from .config import AgentConfig
 from .llm import HelloAgentsLLM, as_llm
+from .rule_check import warn_of_rules
 from .session import Observer, Session
 from .sub_agent import SubAgent
 
@@ -48,6 +49,7 @@ class AgentBase:
 
     _history: list[Message]
     _routes_keywords = False  # whether `solve` acts on the keywords of skills itself
+    _loop_tools: Iterable[Tool] = ()  # those that a built-in `solve` adds, which rules may name
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         agent = super().__new__(cls)
@@ -203,6 +205,8 @@ class AgentBase:
     ) -> AgentSpec:
         """Freeze this agent's settings, and the options of one run, for the runtime."""
         config, llm, options = self.config, as_llm(self.llm), dict(options)
+        if config.allow or config.ask or config.deny:
+            warn_of_rules(self, nested)
         blocking = adapter.overrides_run(type(self)) and not use_solve
         its_own = blocking and "output_type" in inspect.signature(self.run).parameters
         output = self.output_type if its_own else options.pop("output_type", self.output_type)

@@ -1,11 +1,12 @@
 """A rule names calls: `write_file`, `mcp_*`, `zone:files(path=docs/*)` or `run_command(git *)`."""
 
+import difflib
 import fnmatch
 import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from ..contracts.errors import ConfigError
 from ..contracts.text import as_text
@@ -15,6 +16,14 @@ _RULE = re.compile(r"(?P<zone>zone:)?(?P<name>[^\s()]+)(?:\((?P<pattern>.+)\))?"
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _PROGRAM_PATH = re.compile(r"[^ =]*/[^=]*")
 _INNER_SPACE = "\0"  # stands for a space inside a word; no command can hold this character
+_CONDITION = re.compile(r"\s*(\w+)(\s*(?:[<>!]=?|==)|\s+=|=)(.*)", re.DOTALL)
+_FURTHER_ARGUMENT = re.compile(r"(?:,|\band\b)\s*(\w+)\s*[=<>]")
+_NUMBER_PATTERN = re.compile(r"[-+*.\de]+")
+_OPEN_SCHEMA = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
+_ONLY_TEXT = (
+    "a pattern matches the text of one argument, as in name=value, and only * is special. "
+    "It cannot compare."
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,75 @@ def read_rule(text: str) -> Rule:
             "like, as in run_command(git *) or write_file(path=docs/*)."
         )
     return Rule(found[0], found["name"], bool(found["zone"]), found["pattern"])
+
+
+class Described(Gated, Protocol):
+    def get_schema(self) -> dict[str, Any]: ...
+
+
+def why_never_matches(rule: Rule, tools: Sequence[Described], complete: bool) -> str:
+    """Say why a rule can match no call of these tools, or return "" if it may match one.
+
+    If the list is not `complete`, an unknown name counts only when it resembles a known one.
+    """
+    if covered := [tool for tool in tools if rule.covers(tool)]:
+        faults = [_fault_of_pattern(rule, tool) for tool in covered]
+        return faults[0] if all(faults) else ""
+    if rule.name.startswith("mcp") and not any(tool.zone == "mcp" for tool in tools):
+        return ""  # no server is connected, so the names of its tools are unknown
+    known = {tool.zone if rule.of_zone else tool.name for tool in tools}
+    near = difflib.get_close_matches(rule.name, known, n=1, cutoff=0.6 if complete else 0.8)
+    if not (near or complete):
+        return ""
+    kind = "in that zone" if rule.of_zone else "with that name"
+    return f"the agent has no tool {kind}." + "".join(f" Did you mean {name}?" for name in near)
+
+
+def _fault_of_pattern(rule: Rule, tool: Described) -> str:
+    if rule.pattern is None:
+        return ""
+    schema = tool.get_schema()
+    fields, is_open = schema.get("properties", {}), any(map(schema.get, _OPEN_SCHEMA))
+    if not (fields or is_open):
+        return f"{tool.name} has no arguments. Leave out the brackets."
+    name, pattern = rule._subject(fields)
+    if condition := _CONDITION.fullmatch(rule.pattern):
+        word, operator, rest = condition.groups()
+        if operator != "=":
+            if word in fields or (name != "command" and _NUMBER_PATTERN.fullmatch(rest.strip())):
+                return _ONLY_TEXT
+        elif word not in fields:
+            if is_open or (name == "command" and word.isupper()):  # a command may set a variable
+                return ""
+            return f"{tool.name} has no argument {word}. It has: {', '.join(fields)}."
+    if any(word in fields for word in _FURTHER_ARGUMENT.findall(pattern)):
+        return _ONLY_TEXT
+    field = fields.get(name)
+    forms = field.get("anyOf", [field]) if isinstance(field, dict) else [{}]
+    default = (
+        [{"const": field["default"]}] if isinstance(field, dict) and "default" in field else []
+    )
+    if any(_may_match(pattern, form) for form in (*forms, *default)):
+        return ""
+    if set(pattern) & set("<>=!"):
+        return _ONLY_TEXT
+    return f"no value of {name} is written as {pattern}."
+
+
+def _may_match(pattern: str, schema: Any) -> bool:
+    """Whether the pattern can match the text of a value that fits the schema."""
+    match schema:
+        case {"enum": options}:
+            pass
+        case {"const": only}:
+            options = [only]
+        case {"type": "boolean" | "null" as kind}:
+            options = [True, False] if kind == "boolean" else [None]
+        case {"type": "integer" | "number"}:
+            return bool(_NUMBER_PATTERN.fullmatch(pattern.removesuffix(" *")))
+        case _:
+            return True
+    return any(_matches(pattern, as_text(option)) for option in options)
 
 
 def literal(text: str) -> str:

@@ -196,6 +196,13 @@ class _Read(_SkillTool):
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, str(error)) from None
 
 
+def possible_tools(loader: SkillLoader) -> list[Tool]:
+    """Return every tool that these skills may add to a run."""
+    source = SkillSource(loader, "", lambda *_: None, by_keyword=False)
+    brought = [tool for skill in loader for tool in skill.tools if isinstance(tool, Tool)]
+    return [*brought, _Load(source), _Find(source), _Read(source)]
+
+
 def _inside(folder: Path, name: str) -> Path | None:
     """Return a file that really is in the folder. Hidden files are refused: they may hold keys."""
     root, path = (Path(os.path.realpath(p)) for p in (folder, folder / name.replace("\0", "")))

@@ -12,6 +12,7 @@ from ...contracts.text import redact
 from ...core import AgentConfig, HelloAgentsLLM
 from ...core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ...core.llm import fallback_models, model_of
+from ...core.rule_check import rule_problems
 from ...folder import assembly
 from ...folder.settings import Settings
 from ...log import views
@@ -90,8 +91,9 @@ def _ping(name: str, llm: HelloAgentsLLM) -> Finding:
 
 def _loaded(parts: Parts) -> Iterator[Finding]:
     settings, tools, skills = parts.settings, parts.tools, parts.skills
-    assembly.build_agent(settings, tools, skills)  # which checks rules, prices and sub-agents
+    agent = assembly.build_agent(settings, tools, skills)  # which checks prices and sub-agents
     yield Finding("config", "ok", f"{len(tools.sources)} tools, {len(skills.list_skills())} skills")
+    yield from (Finding("permissions", "warning", problem) for problem in rule_problems(agent))
     faults = [*tools.errors, *assembly.faults_of_skills(settings, skills, tools)]
     for fault in faults:
         yield Finding(f"{fault.name} ({fault.source})", "error", fault.error)
