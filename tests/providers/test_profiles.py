@@ -4,15 +4,18 @@ from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.providers.connect import locate
 from minimal_agents.providers.profiles import PROFILES, Profile, resolve_profile
 
+AZURE = "https://mine.openai.azure.com/openai"
+
 
 def profile(spec, base_url=None, wanted=None):
-    name, _, found = locate(spec, base_url, None, {})
-    return resolve_profile(found, name, wanted)
+    name, endpoint, found = locate(spec, base_url, None, {})
+    return resolve_profile(found, name, wanted, endpoint.base_url)
 
 
-@pytest.mark.parametrize("name", sorted(PROFILES.keys() - {"vllm", "llamacpp"}))
+@pytest.mark.parametrize("name", sorted(PROFILES.keys() - {"vllm", "llamacpp", "azure"}))
 def test_a_profile_is_recognised_from_its_base_url(name):
-    assert profile("m", PROFILES[name].base_url) == profile(f"{name}:m") == PROFILES[name]
+    assert profile("m", PROFILES[name].base_url) == profile(f"{name}:m")
+    assert profile(f"{name}:m").provider == name
 
 
 @pytest.mark.parametrize(
@@ -34,6 +37,23 @@ def test_a_profile_is_recognised_from_its_base_url(name):
         ("deepseek:deepseek-chat", None, "window", 128_000),
         ("ollama:deepseek-r1", None, "window", None),
         ("zhipu:glm-4.6", None, "images", False),
+        ("zhipu:glm-5.3-flash", None, "images", True),
+        ("gpt-6", "https://eu.api.openai.com/v1", "wire", "responses"),
+        ("gpt-6", "https://api.openai.com.invalid/v1", "provider", ""),
+        ("gpt-5.6-terra", f"{AZURE}/v1", "wire", "responses"),
+        ("gpt-5.6-terra", f"{AZURE}/v1", "window", 900_000),
+        ("gpt-6", f"{AZURE}/deployments/mine?api-version=1", "wire", "chat"),
+        ("azure:deepseek-v4", f"{AZURE}/v1", "wire", "chat"),
+        ("m", "https://a.cn-beijing.maas.aliyuncs.com/v1", "provider", "dashscope"),
+        ("minimax:MiniMax-M3", None, "wire", "messages"),
+        ("MiniMax-M3", "https://api.minimaxi.com/v1", "wire", "chat"),
+        ("vllm:mistralai/Devstral-Small", None, "short_ids", True),
+        ("anthropic:claude-opus-5", None, "window", 1_000_000),
+        ("anthropic:claude-haiku-4-5", None, "window", 200_000),
+        ("openai:gpt-5.4-mini", None, "window", 272_000),
+        ("gemini:gemini-flash-latest", None, "window", 1_000_000),
+        ("gemini:gemini-2.5-flash-image", None, "window", None),
+        ("moonshot:kimi-k2-0905-preview", None, "max_tokens", 16_384),
         ("zhipu:glm-4.6v", None, "images", True),
     ],
 )

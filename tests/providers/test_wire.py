@@ -181,8 +181,10 @@ async def test_images_become_markers_by_profile_or_once_refused():
         return error(400, "unknown variant `image_url`") if "base64" in str(body) else "ok"
 
     [told] = await sent(blind, Request(BATCH), {"images": False})
-    _, learned, again = await sent(blind, Request(BATCH), times=2)
-    assert told == learned == again
+    with pytest.warns(UserWarning, match="does not see 1 of the images"):
+        _, learned, again = await sent(blind, Request(BATCH), times=2)
+    assert learned == again
+    assert str(told) == str(learned).replace(" (not shown: the server refused it)", "")
     assert told["messages"][2]["content"] == f"one\n{PICTURE.marker}"
 
 

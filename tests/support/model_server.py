@@ -78,7 +78,7 @@ class ModelServer:
     `pages` maps other paths, such as /props, to their answers. Visits are kept in `visited`.
     """
 
-    def __init__(self, replies, pages=None):
+    def __init__(self, replies, pages=None, tls=None):
         self.pages, self.visited = pages or {}, []
         self.requests, self.headers, self.paths = [], [], []
         self.connections = []
@@ -87,7 +87,9 @@ class ModelServer:
         self._stopped = threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.script = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}/v1"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()

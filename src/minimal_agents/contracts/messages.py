@@ -203,6 +203,7 @@ class LLMResponse(Struct, frozen=True, omit_defaults=True):
     calling: str = "native"  # how the tools were offered
     origin: str = ""
     opaque: Any = None
+    warning: str = ""  # what was left out of the request because the server refused it
 
     def to_message(self) -> Message:
         """Return the reply as the assistant message that joins the conversation."""

@@ -24,7 +24,7 @@ from ..mcp.config import BLOCK_KEYS, OTHER_NAMES, PLACEHOLDER, is_block
 from ..paths import home
 from ..permission.policy import Mode
 from ..permission.rules import read_rule
-from ..providers.profiles import PROFILES
+from ..providers.profiles import split_spec
 from ..yaml_text import Keys, parse_yaml, read_text
 
 Strategy = Literal["minimal", "react", "plan", "checklist", "routed"]
@@ -164,8 +164,9 @@ def layered(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _provider(layer: Mapping[str, Any]) -> str | None:
-    prefix = (layer.get("model") or "").partition(":")[0].lower()
-    return prefix if prefix in ("local", *PROFILES) else None
+    spec = layer.get("model") or ""
+    prefix = spec.partition(":")[0].lower()
+    return prefix if prefix == "local" or split_spec(spec)[0] else None
 
 
 def load_settings(folder: Path) -> Settings:

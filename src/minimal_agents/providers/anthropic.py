@@ -28,6 +28,7 @@ _FAULTS = {
 }
 _MISSING_THINKING = re.compile("passed back|reasoning_content is missing")
 _BAD_THINKING = re.compile(r"signature|thinking.*(modified|bound|invalid)|invalid.*thinking` block")
+_FAILED_RESULT = re.compile(r'\{"status": ?"error"')  # as `ToolResponse.to_message` writes it
 _OUTPUT_CAP = 16_384  # the format requires one
 _ENFORCED = ("type", "enum", "const", "required", "description", "$ref")
 
@@ -199,7 +200,10 @@ class AnthropicMessages(Wire):
 
     def fields(self, request: Request) -> dict[str, Any]:
         wanted = not request.tools and request.schema != self._refused_schema
-        fields = _translated(self.options(request), request.schema if wanted else None)
+        options = self.options(request)
+        if self.profile.always_thinks and options.get("reasoning_effort") == "none":
+            options["reasoning_effort"] = "low"
+        fields = _translated(options, request.schema if wanted else None)
         if system := _text(system_text(request.messages)):
             marker = self._marker(request)
             fields["system"] = [system[0] | ({"cache_control": marker} if marker else {})]
@@ -216,6 +220,7 @@ class AnthropicMessages(Wire):
             return [{"role": "user", "content": _content(first)}]
         answers = [
             {"type": "tool_result", "tool_use_id": r.tool_call_id, "content": _content(r)}
+            | ({"is_error": True} if _FAILED_RESULT.match(r.content) else {})
             for r in results
         ]
         reply = {"role": "assistant", "content": self._assistant(first)}
@@ -277,6 +282,10 @@ class AnthropicMessages(Wire):
             self._takes_cache_markers = False
             if "system" in fields:
                 fields["system"] = self.fields(request)["system"]
+        elif re.search("thinking.*disabled", detail) and self._disabled_thinking(request, fields):
+            self.profile = replace(self.profile, always_thinks=True)
+            del fields["thinking"]
+            fields["output_config"] = self.fields(request)["output_config"]
         elif _MISSING_THINKING.search(detail) and self.profile.reasoning_filler is None:
             self.profile = replace(self.profile, reasoning_filler=" ")
         elif "expected `thinking`" in detail and "thinking" in fields:
@@ -291,6 +300,10 @@ class AnthropicMessages(Wire):
         else:
             return False
         return True
+
+    def _disabled_thinking(self, request: Request, fields: dict[str, Any]) -> bool:
+        """Check whether the `thinking` field is our translation of `reasoning_effort="none"`."""
+        return "thinking" in fields and "thinking" not in self.options(request)
 
 
 def _text(text: str) -> list[dict[str, Any]]:
@@ -315,6 +328,8 @@ def _translated(options: dict[str, Any], schema: dict[str, Any] | None) -> dict[
     budget = thinking.get("budget_tokens", 0) if isinstance(thinking, dict) else 0
     caps = [fields.pop(name, None) for name in ("max_completion_tokens", "max_output_tokens")]
     fields.setdefault("max_tokens", caps[0] or caps[1] or _OUTPUT_CAP + budget)
+    if budget and fields["max_tokens"] <= budget:  # the cap includes the budget, so must exceed it
+        fields["max_tokens"] += budget
     if stop := fields.pop("stop", None):
         fields["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if user := fields.pop("user", None):

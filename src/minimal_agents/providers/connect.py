@@ -15,7 +15,7 @@ from .calling import with_calling
 from .http.endpoint import Endpoint, is_loopback
 from .openai.chat_completions import ChatCompletions
 from .openai.responses import Responses
-from .profiles import PROFILES, Profile, profile_at, resolve_profile, site, vendor_at
+from .profiles import PROFILES, Profile, profile_at, resolve_profile, site, split_spec, vendor_at
 
 _WIRES: dict[str, Callable[..., Model]]
 _WIRES = {"chat": ChatCompletions, "responses": Responses, "messages": AnthropicMessages}
@@ -39,50 +39,80 @@ def connect(
 
         return EmbeddedModel(spec.partition(":")[2], calling=calling)
     name, endpoint, known = locate(spec, base_url, api_key, os.environ)
-    known = resolve_profile(known, name, profile)
+    known = resolve_profile(known, name, profile, endpoint.base_url)
     model = _WIRES[known.wire](name, endpoint.base_url, endpoint.key, profile=known)
     return with_calling(model, calling)
 
 
 def is_bare_name(spec: object) -> bool:
     """Check whether a spec is a model name with no provider prefix."""
-    return isinstance(spec, str) and spec.partition(":")[0].lower() not in (*PROFILES, "local")
+    if not isinstance(spec, str):
+        return False
+    return not split_spec(spec)[0] and spec.partition(":")[0].lower() != "local"
 
 
 def locate(
     spec: str, base_url: str | None, api_key: str | None, environment: Mapping[str, str]
 ) -> tuple[str, Endpoint, Profile]:
     """Return the model's name, its endpoint with the API key allowed there, and its profile."""
-    prefix, colon, name = spec.partition(":")
-    named = PROFILES.get(prefix.lower()) if colon else None
-    name = name.strip() if named else spec
+    named, name = split_spec(spec)
     if not name:
         raise ConfigError(
             f"The model spec {spec!r} names no model; write one such as deepseek:deepseek-flash."
         )
     general_url = environment.get("LLM_BASE_URL", "").strip()
+    general_key = environment.get("LLM_API_KEY")
     if not (named or base_url or general_url) and _OPENAI_NAME.match(name):
         named = PROFILES["openai"]
-    moved = environment.get("OPENAI_BASE_URL")
-    if moved and named is PROFILES["openai"] and not (base_url or general_url):
-        # As in OpenAI's SDK, OPENAI_API_KEY holds the key of the server at OPENAI_BASE_URL.
-        key = api_key or environment.get("OPENAI_API_KEY") or environment.get("LLM_API_KEY")
-        return name, Endpoint(moved, key), profile_at(moved)
     url = (base_url or general_url).strip()
-    if named and not base_url and (not url or vendor_at(url) not in (None, named)):
-        url = named.base_url
+    if named and not base_url and (not url or not _may_serve(vendor_at(url), named)):
+        if moved := environment.get(named.url_variable, "").strip():
+            # As in the vendor's own client, its key variable holds the key of that server.
+            key = api_key or _key_of(named, environment) or (None if general_url else general_key)
+            url = _with_path(_with_scheme(moved, named), named)
+            profile = profile_at(url, named)
+            if named.wire == "messages":  # which is what the variable means, on any host
+                profile = replace(profile, wire="messages")
+            return name, Endpoint(url, key), profile
+        if not (url := named.base_url):
+            raise ConfigError(f"{spec!r} needs its server; set {named.url_variable} or base_url.")
 
     vendor = vendor_at(url)
-    owner = vendor or (named if base_url or is_loopback(url) else None)
-    vendor_key = environment.get(owner.key_variable) if owner else None
-    general_key = environment.get("LLM_API_KEY")
+    vendor_key = _key_of(vendor, environment)
+    if named and (base_url or is_loopback(url)) and _may_serve(vendor, named):
+        vendor_key = vendor_key or _key_of(named, environment)
     if not general_url:
         key = vendor_key or general_key
     elif site(general_url) == site(url):
         key = general_key or vendor_key
     else:  # LLM_API_KEY belongs to the server at LLM_BASE_URL
         key = vendor_key
-    return name, Endpoint(url, api_key or key), profile_at(url, named)
+    profile = profile_at(url, named)
+    return name, Endpoint(_with_path(url, vendor), api_key or key), profile
+
+
+def _may_serve(vendor: Profile | None, named: Profile) -> bool:
+    """Check whether a spec with the prefix of `named` can mean a model at this vendor's host."""
+    return vendor is None or vendor is named or (vendor.gateway and not named.gateway)
+
+
+def _key_of(vendor: Profile | None, environment: Mapping[str, str]) -> str | None:
+    return next(filter(None, map(environment.get, vendor.key_variables if vendor else ())), None)
+
+
+def _with_scheme(address: str, named: Profile) -> str:
+    """Complete a local server's address, which may be only the host or port that it listens on."""
+    if "://" in address or not named.server:
+        return address
+    place, slash, path = address.partition("/")
+    if not re.search(r":\d+$", place):
+        place += ":" + site(named.base_url).rpartition(":")[2]
+    return "http://" + re.sub(r"^(0\.0\.0\.0|\[::\])?:", "127.0.0.1:", place) + slash + path
+
+
+def _with_path(url: str, named: Profile | None) -> str:
+    bare = named and named.default_path and re.fullmatch(r"\w+://[^/?]+/*", url)
+    return url.rstrip("/") + named.default_path if named and bare else url
 
 
 class FallbackModel:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..contracts.messages import LLMResponse, Usage
 from ..contracts.model import Emit, ReasoningDelta, TextDelta
 from ..contracts.text import repair_surrogates
@@ -12,6 +14,9 @@ from .repair.reply import ThinkTags, without_think_tags
 from .wire_json import decode
 
 _SHAPE_ERRORS = (AttributeError, TypeError, KeyError, ValueError)
+_ONLY_THOUGHT = (
+    "The reply reached the output limit (max_tokens) before any answer. Think less, then answer."
+)
 
 
 class Reader(ABC):
@@ -76,7 +81,9 @@ class Reader(ABC):
         except _SHAPE_ERRORS as error:
             raise Failure("unusable", f"a reply of an unknown shape: {error}") from error
         self._emit_all(self._tags.end())
-        return without_think_tags(reply, self._starts_thinking)
+        reply = without_think_tags(reply, self._starts_thinking)
+        said = reply.content.strip() or reply.tool_calls or reply.fault
+        return replace(reply, fault=_ONLY_THOUGHT) if reply.stop == "length" and not said else reply
 
     def _is_at_cap(self, usage: Usage) -> bool:
         """Detect a reply cut at the output cap, which may or may not count reasoning tokens."""

@@ -4,14 +4,14 @@ import asyncio
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from ..contracts.errors import ModelError
-from ..contracts.messages import LLMResponse
+from ..contracts.messages import Image, LLMResponse
 from ..contracts.model import Emit, Request, Retrying
 from ..contracts.tools import ToolSpec
 from .http.endpoint import Endpoint
@@ -19,6 +19,7 @@ from .http.failures import (
     Failure,
     RetryPolicy,
     explain,
+    output_cap_affordable,
     output_cap_named,
     output_cap_that_fits,
     summarise,
@@ -34,6 +35,7 @@ from .wire_json import encode
 _CAP_FIELDS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
 _ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal|mmproj|content.{0,30}string|图片")
 _ABOUT_SCHEMAS = re.compile(r"schema|grammar|conflicting keywords|function_?declarations")
+_REFUSALS = ("bad_request", "overflow", "quota", "server", "unreachable")
 _MAX_ADAPTATIONS = 8
 _MAX_PROBES = 3
 _MAX_CHARACTERS_PER_TOKEN = 6
@@ -67,7 +69,7 @@ class Wire(ABC):
         self.profile = profile or Profile()  # updated when the server refuses something
         self.origin = f"{self.endpoint.shown} {model}"
         self._retry_policy = retry_policy or msgspec.convert(self.profile.timeouts, RetryPolicy)
-        self._checked = False
+        self._checked = self._refuses_tools = False
         self._output_cap: int | None = None
         self._info, self._probes, self._may_probe = ServerInfo(), 0, bool(self.profile.server)
 
@@ -96,7 +98,8 @@ class Wire(ABC):
 
     def options(self, request: Request) -> dict[str, Any]:
         """Return the user's model options, with `extra_body` merged in."""
-        options = {**request.options, **(request.options.get("extra_body") or {})}
+        options = {**self.profile.options, **request.options}
+        options |= options.get("extra_body") or {}
         left_out = ["extra_body", self.history_field, "tools"]
         if not request.tools:
             left_out += ["tool_choice", "parallel_tool_calls"]
@@ -106,21 +109,19 @@ class Wire(ABC):
 
     def history(self, request: Request) -> list[bytes]:
         """Return the encoded items of the history's JSON array, in blocks."""
-        profile, images = self.profile, self._shows_images(request)
-        fillers = profile.reasoning_filler, profile.signature_filler
-        style = images, profile.returns_reasoning, fillers, profile.null_content
-        if (key := (self.origin, self.path, style)) not in request.cache:
-            request.cache[key] = EncodedHistory(self.items, self.origin, images)
-        blocks: list[bytes] = request.cache[key].blocks(request.messages)
-        return blocks
+        style = self.profile, self._refused_images(request)
+        history: EncodedHistory | None = request.cache.get(key := (self.origin, self.path))
+        if history is None or (history.profile, history.refused) != style:
+            history = request.cache[key] = EncodedHistory(self.items, self.origin, *style)
+        return history.blocks(request.messages)
 
     async def window(self) -> int | None:
         """Return the context window in tokens, from the profile or the server, if it is known."""
         return self.profile.window or (await self._server_info()).window
 
     async def shows_tools(self) -> bool | None:
-        """Return whether the chat template shows tools to the model, if the server reports it."""
-        return (await self._server_info()).shows_tools
+        """Return whether the server shows tools to the model, if it has said so."""
+        return False if self._refuses_tools else (await self._server_info()).shows_tools
 
     async def _server_info(self) -> ServerInfo:
         if self._may_probe:
@@ -130,7 +131,7 @@ class Wire(ABC):
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         if not self._checked:
-            self.endpoint.check(self.name)
+            self.endpoint.check(self.name, bool(self.profile.headers))
             self._checked = True
         reply = await self._send_with_retries(request, emit)
         if self.profile.server and not self._info.window:  # it may have loaded the model just now
@@ -152,51 +153,77 @@ class Wire(ABC):
 
     async def _send_and_adapt(self, request: Request, emit: Emit) -> LLMResponse:
         fields, before, adaptations = self.fields(request), self.profile, 0
+        hidden, warning = self._refused_images(request), ""
+        suspects = _suspect_images(request, hidden)
         while True:
             used = self.profile
             try:
-                return await self._attempt(request, fields, emit)
+                reply = await self._attempt(request, fields, emit)
+                break
             except Failure as failure:
-                adaptations += 1
-                refused = failure.fault in ("bad_request", "overflow", "server", "unreachable")
-                if not (refused and adaptations <= _MAX_ADAPTATIONS) or not (
+                adaptations, said = adaptations + 1, summarise(failure, self.endpoint)
+                if failure.by_model:
+                    emit(Retrying(said))
+                    fault = f"The server rejected your reply ({said}). Write it again."
+                    return LLMResponse(fault=fault, origin=self.origin)
+                self._refuses_tools |= failure.refuses_tools
+                may_adapt = failure.fault in _REFUSALS and adaptations <= _MAX_ADAPTATIONS
+                if may_adapt and self._is_about_images(failure) and (more := next(suspects, None)):
+                    request.cache[self.origin, "images"] = hidden | more
+                    warning = f"{self.name} does not see {len(more)} of the images ({said})."
+                elif not may_adapt or not (
                     self._lower_cap(failure, fields)
-                    or self._simplify(failure, request, used)
+                    or self._simplify(failure, request, fields, used)
                     or self.adapt_request(failure, request, fields)
                     or self.profile != used  # a concurrent call may have updated it
                 ):
+                    request.cache[self.origin, "images"] = hidden
                     self._give_up(failure, request, before)
                     raise
-                emit(Retrying(summarise(failure, self.endpoint)))
+                emit(Retrying(said))
+        if warning:
+            warnings.warn(warning, stacklevel=1)
+        return replace(reply, warning=warning)
 
     def _lower_cap(self, failure: Failure, fields: dict[str, Any]) -> bool:
         field, cap = _cap(fields)
-        if cap and failure.fault == "overflow":
+        if cap and failure.fault == "quota":  # for this request only, as credit may be added
+            fields[field] = min(cap, output_cap_affordable(failure.detail) or cap)
+        elif cap and failure.fault == "overflow":
             fields[field] = min(cap, output_cap_that_fits(failure.detail, cap) or cap)
         elif cap and 0 < (most := output_cap_named(failure.detail) or 0) < cap:
             fields[field] = self._output_cap = most
         return bool(cap and fields[field] < cap)
 
-    def _simplify(self, failure: Failure, request: Request, used: Profile) -> bool:
+    def _is_about_images(self, failure: Failure) -> bool:
+        about = _is_about_content(failure) and _ABOUT_IMAGES.search(failure.detail.lower())
+        return self.profile.images and bool(about)
+
+    def _simplify(
+        self, failure: Failure, request: Request, fields: dict[str, Any], used: Profile
+    ) -> bool:
         detail = failure.detail.lower()
-        if failure.fault == "overflow" or (failure.fault == "unreachable" and not failure.status):
+        if not _is_about_content(failure):
             return False
-        has_images = self._shows_images(request) and any(m.images for m in request.messages)
-        if has_images and _ABOUT_IMAGES.search(detail):
-            # For this transcript only, since the fault may lie in one of its images.
-            request.cache[self.origin, "images"] = False
+        if any(name in detail for name in used.tool_fields):
+            self.profile = replace(self.profile, tool_fields={})
+            return True
+        if ours := [n for n in used.options if n in detail and n not in request.options]:
+            kept = {name: value for name, value in used.options.items() if name not in ours}
+            self.profile = replace(self.profile, options=kept)
+            for name in ours:
+                fields.pop(name, None)
             return True
         if request.tools and used.schemas != "grammar" and _ABOUT_SCHEMAS.search(detail):
             self.profile = replace(self.profile, schemas="grammar")
             return True
         return False
 
-    def _shows_images(self, request: Request) -> bool:
-        return bool(request.cache.get((self.origin, "images"), self.profile.images))
+    def _refused_images(self, request: Request) -> frozenset[Image]:
+        return frozenset(request.cache.get((self.origin, "images"), ()))
 
     def _give_up(self, failure: Failure, request: Request, before: Profile) -> None:
         self.profile = before  # the adaptations did not help, so undo them
-        request.cache.pop((self.origin, "images"), None)
         if failure.fault == "overflow" and (window := window_named(failure.detail)):
             self.profile = replace(before, window=min(window, before.window or window))
         if failure.fault not in ("bad_request", "server"):
@@ -247,19 +274,34 @@ class Wire(ABC):
     def _encoded_tools(self, request: Request) -> _EncodedTools:
         if not request.tools:
             return _EncodedTools((), (), {}, b"")
-        level = self.profile.schemas
-        tools: _EncodedTools | None = request.cache.get((self.origin, self.path, level))
+        level, extra = self.profile.schemas, self.profile.tool_fields
+        key = self.origin, self.path, level, bool(extra)
+        tools: _EncodedTools | None = request.cache.get(key)
         if tools is None or tools.tools != request.tools:
             offered = [replace(tool, name=legal_name(tool.name)) for tool in request.tools]
             entries = [
-                self.tool(replace(tool, parameters=simplified(tool.parameters, level)))
+                self.tool(replace(tool, parameters=simplified(tool.parameters, level))) | extra
                 for tool in offered
             ]
             real_names = {legal_name(tool.name): tool.name for tool in request.tools}
             encoded = b',"tools":' + encode(entries)
             tools = _EncodedTools(request.tools, offered, real_names, encoded)
-            request.cache[self.origin, self.path, level] = tools
+            request.cache[key] = tools
         return tools
+
+
+def _is_about_content(failure: Failure) -> bool:
+    answered = failure.fault != "unreachable" or bool(failure.status)
+    return answered and failure.fault not in ("overflow", "quota")
+
+
+def _suspect_images(request: Request, hidden: frozenset[Image]) -> Iterator[frozenset[Image]]:
+    """Yield the images to leave out after a refusal: the earlier ones, the latest, and then all."""
+    groups = [shown for m in request.messages if (shown := frozenset(m.images) - hidden)]
+    if groups and (earlier := frozenset[Image]().union(*groups[:-1]) - groups[-1]):
+        yield from (earlier, groups[-1], earlier | groups[-1])
+    else:
+        yield from groups[-1:]
 
 
 def _cap(fields: dict[str, Any]) -> tuple[str, int | None]:

@@ -1,8 +1,8 @@
 """Calling modes: native, text and constrained ways to offer tools to any `Model`."""
 
-from ...contracts.errors import ConfigError
+from ...contracts.errors import ConfigError, ModelError
 from ...contracts.messages import LLMResponse
-from ...contracts.model import Emit, Model, Request
+from ...contracts.model import Emit, Model, Request, Retrying
 from . import constrained, text
 
 CALLINGS = ("native", "text", "constrained")
@@ -44,16 +44,24 @@ class _CallingModel:
     async def window(self) -> int | None:
         return await self._model.window()
 
+    async def _hides_tools(self) -> bool:
+        return await self._model.shows_tools() is False  # type: ignore[attr-defined]
+
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         calling = self._calling
         if calling == "native" or not _involves_tools(request):
             return await self._model.respond(request, emit)
         if calling == "auto":
-            shows_tools = await self._model.shows_tools()  # type: ignore[attr-defined]
-            calling = "constrained" if shows_tools is False else "native"
+            calling = "constrained" if await self._hides_tools() else "native"
         if calling == "native":
-            reply = await self._model.respond(request, emit)
-        else:
+            try:
+                reply = await self._model.respond(request, emit)
+            except ModelError as error:
+                if error.fault != "bad_request" or not await self._hides_tools():
+                    raise
+                emit(Retrying(f"The server takes no tools for {self.name}; using the prompt."))
+                calling = "constrained"
+        if calling != "native":
             respond = text.respond if calling == "text" else constrained.respond
             reply = await respond(self._model, request, emit)
         self._calling = calling  # only after a success, as a server that is down reports nothing

@@ -1,6 +1,8 @@
 """A model server's address and key."""
 
+import contextlib
 import ipaddress
+from fnmatch import fnmatchcase
 from functools import cached_property
 from urllib.parse import urlsplit
 
@@ -36,7 +38,7 @@ class Endpoint:
     @cached_property
     def key_remedy(self) -> str:
         vendor = vendor_at(self.base_url)
-        return f"set {vendor.key_variable if vendor else 'LLM_API_KEY'} or pass api_key"
+        return f"set {vendor.key_variables[0] if vendor else 'LLM_API_KEY'} or pass api_key"
 
     @cached_property
     def proxy(self) -> str | None:
@@ -47,7 +49,8 @@ class Endpoint:
 
         proxies = getproxies()
         proxy = proxies.get(urlsplit(self.base_url).scheme) or proxies.get("all")
-        if not proxy or proxy_bypass(site(self.base_url)):
+        exempt = _is_exempt(self.base_url, proxies.get("no", ""))
+        if not proxy or exempt or proxy_bypass(site(self.base_url)):
             return None
         if proxy.lower().startswith("socks"):
             raise ModelError(
@@ -57,7 +60,7 @@ class Endpoint:
             )
         return proxy if "://" in proxy else f"http://{proxy}"
 
-    def check(self, model: str) -> None:
+    def check(self, model: str, has_headers: bool = False) -> None:
         """Raise `ModelError` if the URL or key cannot work. No server is contacted."""
         if not self.base_url:
             raise ModelError(
@@ -71,7 +74,7 @@ class Endpoint:
                 "http://localhost:11434/v1.",
                 "unreachable",
             )
-        if not self.key and vendor_at(self.base_url):
+        if not (self.key or has_headers) and vendor_at(self.base_url):  # a header may hold the key
             raise ModelError(f"{self.shown} needs an API key; {self.key_remedy}.", "auth")
         if not (self.key.isascii() and self.key.isprintable()):
             raise ModelError(
@@ -79,6 +82,18 @@ class Endpoint:
                 f"{self.key_remedy}.",
                 "auth",
             )
+
+
+def _is_exempt(url: str, no_proxy: str) -> bool:
+    """Match the forms of NO_PROXY that `urllib` ignores: address ranges and wildcards."""
+    host = urlsplit(url).hostname or ""
+    for entry in no_proxy.lower().replace(",", " ").split():
+        if fnmatchcase(host, entry) or fnmatchcase(site(url), entry):
+            return True
+        with contextlib.suppress(ValueError):  # one of the two is a name
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False):
+                return True
+    return False
 
 
 def _is_web_address(url: str) -> bool:

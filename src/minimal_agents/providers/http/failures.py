@@ -19,7 +19,7 @@ _WINDOW = re.compile(
     r"(?:maximum (?:context|prompt) length (?:is|of)|context length of only|model token limit:"
     r"|input length should be \[1,|only supports up to|context limit: \d+ \+ \d+ >|tokens >"
     r"|available context size|tokens allowed|allowed input length of|maximum model length of"
-    r"|model.s context length|configured limit of|n_ctx:) \(?(\d{3,9})\b"
+    r"|model.s context length|configured limit of|n_ctx:|\(tpm\): limit) \(?(\d{3,9})\b"
 )
 _INPUT = re.compile(
     r"(\d+) (?:tokens )?(?:in the messages|in your prompt|of text input|from the input)"
@@ -28,6 +28,12 @@ _INPUT = re.compile(
 _ABOUT_CAP = re.compile(r"max_?(completion_|output_?|new_)?tokens")
 _CAP = re.compile(
     r"(?:\[1, ?|at most |or equal to `?|<= ?|\d > |maximum value (?:is|of) |\(inclusive\) to )(\d+)"
+)
+_AFFORDABLE = re.compile(r"can only afford (\d+)")
+_MODEL_MISTAKE = re.compile(r"code=(tool_use|output_parse|json_validate)_failed")
+_NO_TOOLS = re.compile(
+    r"requires --(enable-auto-tool-choice|tool-call-parser)|that support tool use"
+    r"|does not support (tools|function call)|tools param requires --jinja"
 )
 _SMALLEST_CAP = 256  # if fewer tokens are left, the conversation must be shortened
 
@@ -46,13 +52,21 @@ class Failure(Exception):
     ) -> None:
         super().__init__(detail)
         self.fault, self.detail, self.status, self.wait = fault, detail, status, wait
+        self.by_model = False  # the server rejected what the model wrote, not the request
         transient = fault in ("server", "cut", "rate_limit")
         # None means as many retries as the policy allows.
         self.retries = retries if transient or retries is not None else 0
 
+    @property
+    def refuses_tools(self) -> bool:
+        """Whether the server takes no tools at all for this model."""
+        return bool(_NO_TOOLS.search(self.detail.lower()))
+
 
 # The first match wins, so the narrow wordings come before those that they resemble.
 _FAULT_PATTERNS: list[tuple[ModelFault, str]] = [
+    ("bad_request", f"{_MODEL_MISTAKE.pattern}|{_NO_TOOLS.pattern}"),
+    ("overflow", r"request too large for .{0,200}\(tpm\)"),  # waiting cannot make it fit
     ("rate_limit", r"#token-limit|(?<!free )allocated quota exceeded"),
     ("quota", r"limit: 0\b|perday|per[ -]day"),
     ("rate_limit", r"perminute|rate_limit_reached|rate limit reached"),
@@ -75,13 +89,16 @@ _FAULT_PATTERNS: list[tuple[ModelFault, str]] = [
         r"|only supports up to \d|context length of only|context size has been exceeded"
         r"|greater than the context length|context[ _]window[ _]exceed|no user query found"
         r"|maximum allowed input length|longer than the (maximum model|model.s context) length"
-        r"|input is too long|maximum prompt length|reduce the length of the messages",
+        r"|input is too long|maximum prompt length|reduce the length of the messages"
+        r"|exceed max message tokens",
     ),
     ("auth", r"invalid[_ -](x-)?api[_ -]?key|incorrect api key|api key not valid|authentication_"),
     (
         "unknown_model",
         r"model_not_found|(unknown|invalid|no such|not a valid) model\b|模型不存在"
-        r"|not found the model"
+        r"|not found the model|deploymentnotfound|message=model: \S+ type=not_found_error"
+        r"|not_found_error message=model:"
+        r"|model_decommissioned|invalidendpointormodel|no endpoints found for"
         r"|\bmodels?\b[ :/]+(\S+ )?(is |was |does )?not (found|exist)",
     ),
 ]
@@ -122,7 +139,9 @@ def classify(
     if fault == "overflow":  # llama.cpp gives the limit a field of its own
         detail += "".join(f" (n_ctx: {value})" for name, value in fields if name == "n_ctx")
     retries = 0 if headers.get("x-should-retry") == "false" else None
-    return Failure(fault, detail, status=status, retries=retries, wait=_wait(headers, text))
+    failure = Failure(fault, detail, status=status, retries=retries, wait=_wait(headers, text))
+    failure.by_model = bool(_MODEL_MISTAKE.search(text))
+    return failure
 
 
 def _fields(value: Any, name: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
@@ -173,11 +192,16 @@ _ERROR_MESSAGES: dict[ModelFault, str] = {
     "unusable": "{server} did not answer as a model server does ({detail}); check the base URL, "
     "which usually ends in /v1.",
 }
+_FORBIDDEN = (
+    "{server} denied access ({detail}); check that it serves your region, and that the account "
+    "may use {model!r}. For another key, {key_remedy}."
+)
 
 
 def explain(failure: Failure, endpoint: Endpoint, model: str) -> ModelError:
     """Return an error that states the cause and the remedy, without the API key."""
-    sentence = _ERROR_MESSAGES[failure.fault].format(
+    forbidden = (failure.fault, failure.status) == ("auth", 403) and endpoint.key
+    sentence = (_FORBIDDEN if forbidden else _ERROR_MESSAGES[failure.fault]).format(
         server=endpoint.shown,
         model=model,
         detail=summarise(failure, endpoint),
@@ -214,6 +238,12 @@ def output_cap_named(message: str) -> int | None:
     """Return the model's largest output cap, if an error message states it."""
     found = _ABOUT_CAP.search(message.lower()) and _CAP.search(_normalised(message))
     return int(found[1]) - ("(exclusive)" in message) if found else None
+
+
+def output_cap_affordable(message: str) -> int | None:
+    """Return the output cap that the account's credit covers, if a refusal states a useful one."""
+    found = _AFFORDABLE.search(_normalised(message))
+    return int(found[1]) if found and int(found[1]) >= _SMALLEST_CAP else None
 
 
 def output_cap_that_fits(message: str, cap: int) -> int | None:

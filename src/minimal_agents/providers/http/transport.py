@@ -4,6 +4,8 @@ import asyncio
 import atexit
 import contextlib
 import os
+import ssl
+import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import aiohttp
@@ -212,12 +214,22 @@ async def session() -> aiohttp.ClientSession:
     key = os.getpid(), asyncio.get_running_loop()
     if key not in _pools:
         _close_pools_of_closed_loops()
-        client = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
-        )
+        connector = aiohttp.TCPConnector(limit=0, ssl=_certificates())
+        client = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         _pools[key] = client, _until_shutdown(key, client)
         await anext(_pools[key][1])
     return _pools[key][0]
+
+
+def _certificates() -> ssl.SSLContext | bool:
+    """Trust the system's certificate store, and any that SSL_CERT_FILE adds."""
+    if sys.platform == "linux":  # the default is that store; truststore rereads it per connection
+        return True
+    import truststore
+
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_default_verify_paths()
+    return context
 
 
 async def _until_shutdown(

@@ -7,19 +7,23 @@ from msgspec.structs import replace
 
 from ...contracts.errors import ModelError
 from ...contracts.messages import LLMResponse, Message, Usage
-from ...contracts.model import Emit, ReasoningDelta, Request, TextDelta
+from ...contracts.model import Emit, ReasoningDelta, Request, Retrying, TextDelta
 from ...contracts.text import repair_surrogates
 from ...contracts.tools import ToolSpec
 from ..http.failures import Failure, classify
 from ..profiles import PROFILES
 from ..reader import Reader
 from ..repair.reply import CallAssembly
-from ..repair.request import Turn, legal_name
+from ..repair.request import RESULTS_SEEN, Turn, legal_name
 from ..wire import Wire
+from .responses import Responses
 
 _AT_OUTPUT_CAP = ("length", "max_tokens", "max_output_tokens", "model_length")
 _SERVER_FAILED = ("error", "network_error", "abort", "insufficient_system_resource")
-_FILTERED = ("content_filter", "sensitive", "safety", "prohibited_content")
+_FILTERED = ("content_filter", "sensitive", "safety", "prohibited_content", "recitation", "spii")
+_BAD_CALL = ("function_call_filter", "malformed_function_call", "unexpected_tool_call")
+_CALL_AGAIN = "Your tool call was malformed, so nothing ran. Make it again, with valid JSON."
+_NEEDS_RESPONSES = re.compile(r"v1/responses|responses api", re.IGNORECASE)
 _REMEMBERED_SCHEMAS = 64
 _ABOUT_REASONING = re.compile(r"reasoning_(content|details)|['\"`.\[]reasoning\b")
 
@@ -63,6 +67,8 @@ class ChatReply(Reader):
             self._add_detail(detail)
         if text := delta.get("content") or delta.get("refusal"):
             if isinstance(text, list):
+                for thought in (piece for part in text for piece in part.get("thinking") or ()):
+                    self._add_reasoning(thought if isinstance(thought, str) else thought["text"])
                 text = "".join(part.get("text") or "" for part in text)
             self._stream(TextDelta, text)
             self._text.append(text)
@@ -93,11 +99,11 @@ class ChatReply(Reader):
         self._reasoning.append(thought)
 
     def _conclude(self) -> LLMResponse:
-        stop = self._stop.lower()
+        stop = self._stop.partition(":")[0].strip().lower()  # a detail may follow the colon
         if stop in _SERVER_FAILED:
-            raise Failure("server", f"the reply ended with {stop}")
+            raise Failure("server", f"the reply ended with {self._stop}")
         if stop in _FILTERED:
-            raise Failure("moderation", f"the reply ended with {stop}")
+            raise Failure("moderation", f"the reply ended with {self._stop}")
         if stop == "model_context_window_exceeded":
             raise Failure("overflow", stop)
         usage = read_usage(self._usage)
@@ -112,6 +118,7 @@ class ChatReply(Reader):
             repair_surrogates("".join(self._reasoning)),
             usage,
             stop="length" if cut_off else self._stop,
+            fault=_CALL_AGAIN if stop in _BAD_CALL else "",
             model=self._model,
             opaque={name: value for name, value in kept.items() if value} or None,
         )
@@ -149,14 +156,38 @@ class ChatCompletions(Wire):
     # Learned from this server's refusals.
     _takes_stream_options = True
     _refused_schemas: tuple[dict[str, Any] | None, ...] = ()
+    _responses: Responses | None = None
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
+        if self._responses:
+            return await self._responses.respond(request, emit)
         refused = self._refused_schemas
         try:
             return await super().respond(request, emit)
-        except ModelError:
+        except ModelError as error:
             self._refused_schemas = refused  # the schema was not the cause
-            raise
+            if not _NEEDS_RESPONSES.search(str(error)):
+                raise
+            return await self._switch_to_responses(request, emit, error)
+
+    async def _switch_to_responses(
+        self, request: Request, emit: Emit, refusal: ModelError
+    ) -> LLMResponse:
+        """Use the format that a refusal names, from now on if it works."""
+        emit(Retrying(f"{self.name} needs the Responses format."))
+        url = self.endpoint.base_url.replace(self.path, "")
+        responses = Responses(
+            self.name, url, self.endpoint.key, profile=self.profile, retry_policy=self._retry_policy
+        )
+        try:
+            reply = await responses.respond(request, emit)
+        except ModelError as error:
+            if error.fault != "unreachable":
+                raise
+            problem = f"{refusal} It has no Responses endpoint either; use a base URL that has one."
+            raise ModelError(problem, "bad_request") from None
+        self._responses = responses
+        return reply
 
     def fields(self, request: Request) -> dict[str, Any]:
         fields: dict[str, Any] = {"model": self.name, "stream": True}
@@ -168,6 +199,8 @@ class ChatCompletions(Wire):
             fields["response_format"] = {"type": "json_schema", "json_schema": wanted}
         for name, value in self.options(request).items():
             fields[self.profile.cap_field if name == "max_tokens" else name] = value
+        if fields.get("cache_control") is False:
+            del fields["cache_control"]
         match fields.get("tool_choice"):
             case {"function": {"name": str(name)}}:
                 fields["tool_choice"] = {"type": "function", "function": {"name": legal_name(name)}}
@@ -182,6 +215,8 @@ class ChatCompletions(Wire):
         named = self.profile.names_results
         items += [(result if named else replace(result, name=None)).to_dict() for result in results]
         # A tool message holds only text, and nothing may come between the results of a batch.
+        if self.profile.answers_results and any(result.images for result in results):
+            items.append(RESULTS_SEEN.to_dict())
         for result in results:
             if result.images:
                 caption = f"The images from {result.name} ({result.tool_call_id}):"
@@ -224,6 +259,10 @@ class ChatCompletions(Wire):
             return True
         if "thought_signature" in detail and "missing" in detail:  # Gemini behind a gateway
             self.profile = replace(profile, signature_filler=PROFILES["gemini"].signature_filler)
+        elif "after role 'tool'" in detail:
+            self.profile = replace(profile, answers_results=True)
+        elif re.search(r"call.id.*length of 9", detail):
+            self.profile = replace(profile, short_ids=True)
         elif _ABOUT_REASONING.search(detail):
             if re.search("missing|passed back|required", detail):
                 filler = profile.reasoning_filler or " "

@@ -8,12 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...contracts.messages import Message
+from ...contracts.messages import Image, Message
+from ..profiles import Profile
 from ..wire_json import encode
 
 _BLOCK_BYTES = 2**16
 _NO_RESULT = "No result was recorded for this call."
 _PORTABLE_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+RESULTS_SEEN = Message("assistant", "I have the results.")
 
 Turn = list[Message]  # one message, and after it the result of each call that it makes
 _LEGAL_NAME = re.compile(r"[a-zA-Z][a-zA-Z0-9_-]{0,63}")
@@ -51,9 +54,14 @@ class EncodedHistory:
     """Repairs and encodes a transcript's messages, and caches them for its next request."""
 
     def __init__(
-        self, items: Callable[[Turn], list[Any]], origin: str = "", images: bool = True
+        self,
+        items: Callable[[Turn], list[Any]],
+        origin: str = "",
+        profile: Profile | None = None,
+        refused: frozenset[Image] = frozenset(),
     ) -> None:
-        self._items, self._origin, self._images = items, origin, images
+        self._items, self._origin = items, origin
+        self.profile, self.refused = profile or Profile(), refused
         self._seen: list[Message] = []
         self._done = 0
         self._blocks: list[bytes] = []
@@ -76,6 +84,8 @@ class EncodedHistory:
         if start == end:
             return
         turns = self._repaired(messages, start, end)
+        if self.profile.answers_results:
+            turns = _with_results_answered(turns, _follows_results(messages, start))
         items = b",".join(encode(item) for turn in turns for item in self._items(turn))
         if items and blocks and len(blocks[-1]) < _BLOCK_BYTES:
             blocks[-1] += b"," + items
@@ -100,9 +110,11 @@ class EncodedHistory:
             at = after
 
     def _for_this_model(self, message: Message) -> Message:
-        if message.images and not self._images:
-            parts = (message.content, *(image.marker for image in message.images))
-            message = replace(message, content="\n".join(filter(None, parts)), images=())
+        if hidden := [i for i in message.images if not self.profile.images or i in self.refused]:
+            why = " (not shown: the server refused it)" if self.profile.images else ""
+            text = "\n".join(filter(None, (message.content, *(i.marker + why for i in hidden))))
+            shown = tuple(image for image in message.images if image not in hidden)
+            message = replace(message, content=text, images=shown)
         if message.role == "assistant" and message.origin != self._origin:
             calls = tuple(replace(call, opaque=None) for call in message.tool_calls)
             message = replace(message, reasoning="", opaque=None, tool_calls=calls)
@@ -122,11 +134,30 @@ class EncodedHistory:
             else:
                 stays = is_first and bool(_PORTABLE_ID.fullmatch(call.id))
             call_id = call.id if stays else f"call_{place}_{number}"
+            if self.profile.short_ids and not _SHORT_ID.fullmatch(call_id):
+                call_id = f"{place:06x}{number:03x}"
             name = legal_name(call.name or "unnamed")
             calls[number] = replace(call, id=call_id, name=name)
             answers.append(replace(result, tool_call_id=call_id, name=name))
         yield [replace(message, tool_calls=tuple(calls)), *answers]
         yield from ([_as_user_text(result)] for result in results)
+
+
+def _follows_results(messages: list[Message], at: int) -> bool:
+    for before in range(at - 1, -1, -1):
+        message = messages[before]
+        if message.role != "assistant" or message.tool_calls or message.content.strip():
+            return message.role == "tool" or bool(message.tool_calls)
+    return False
+
+
+def _with_results_answered(turns: Iterator[Turn], after_results: bool) -> Iterator[Turn]:
+    """Put an assistant message between a tool result and a user message."""
+    for turn in turns:
+        if after_results and turn[0].role == "user":
+            yield [RESULTS_SEEN]
+        yield turn
+        after_results = len(turn) > 1
 
 
 def _first_incomplete(transcript: Sequence[Message]) -> int:
