@@ -1,7 +1,8 @@
-"""Set up .cache/run or .cache/test, unless it is up to date, and print its bin folder."""
+"""Set up .cache/run, .cache/test or .cache/lowest if need be, and print its bin folder."""
 
 import fcntl
 import hashlib
+import re
 import subprocess
 import sys
 import tomllib
@@ -10,14 +11,25 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 
 
 def requirements(purpose: str) -> list[str]:
     if purpose == "run":
         return ["--editable", ".[local,server]"]
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
-    extras = ",".join(project["project"]["optional-dependencies"])
-    return ["--editable", f".[{extras}]", *project["dependency-groups"]["dev"]]
+    extras = ",".join(PROJECT["project"]["optional-dependencies"])
+    return ["--editable", f".[{extras}]", *PROJECT["dependency-groups"]["dev"]]
+
+
+def lowest_versions() -> list[str]:
+    """Pin each declared dependency at its lowest version, and the test tools as usual."""
+    extras = PROJECT["project"]["optional-dependencies"].values()
+    declared = [*PROJECT["project"]["dependencies"], *(one for extra in extras for one in extra)]
+    if unbounded := [one for one in declared if ">=" not in one]:
+        sys.exit(f"Give {', '.join(unbounded)} a lowest version (>=) in pyproject.toml.")
+    pins = (ROOT / "constraints.txt").read_text("utf-8").splitlines()
+    tools = [pin for pin in pins if pin.partition("==")[0] in PROJECT["dependency-groups"]["dev"]]
+    return [*(re.sub(r">=([^,;]+)[^;]*", r"==\1", one) for one in declared), *tools]
 
 
 def install(folder: Path, purpose: str) -> None:
@@ -33,7 +45,8 @@ def install(folder: Path, purpose: str) -> None:
         if own_pip
         else [sys.executable, "-m", "pip", "--python", python]
     )
-    options = ["--quiet", "--disable-pip-version-check", "--constraint", "constraints.txt"]
+    versions = lowest_versions() if purpose == "lowest" else ["--constraint", "constraints.txt"]
+    options = ["--quiet", "--disable-pip-version-check", *versions]
     command = [*pip, "install", *options, *requirements(purpose)]
     subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=sys.stderr, check=True)
 
