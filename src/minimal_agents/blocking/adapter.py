@@ -73,7 +73,7 @@ def overrides_run(cls: Any) -> bool:
 
 def own_run_of(agent: object) -> BlockingRun | None:
     """Return the agent's own `run` if the calling code is inside it."""
-    solve = scope.spec.solve if (scope := current_scope.get(None)) else None
+    solve = scope.spec.code if (scope := current_scope.get(None)) else None
     return solve if isinstance(solve, BlockingRun) and solve.agent is agent else None
 
 

@@ -14,6 +14,7 @@ from ..tools.base import Tool, ToolParameter
 from .tokens import estimate_tools
 
 _FOUND_AT_ONCE, _FOUND_KEPT = 5, 20
+_FIT_ANY_WINDOW = 2048 // 3  # tokens of tools
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +37,18 @@ class ToolSelector:
     _cached: tuple[object, tuple[ToolSpec, ...]] = None, ()
 
     def select(
-        self, variables: Variables, first: Sequence[Tool] = (), task: str | None = None
+        self,
+        variables: Variables,
+        first: Sequence[Tool] = (),
+        task: str | None = None,
+        window: int | None = None,
+        logged: Sequence[ToolSpec] = (),
     ) -> VisibleTools:
-        """`first` come before the agent's tools. Without a `task`, the list is never shortened."""
+        """`first` come before the agent's tools. Without a `task`, the list is never shortened.
+
+        Tools take at most a third of `window`. A past step's `logged` tools stand in for the window
+        that the server reported then, which a replay cannot ask for.
+        """
         tools: dict[str, Tool] = {}
         for tool in (*first, *self.available(variables)):
             tools.setdefault(tool.name, tool)
@@ -49,10 +59,15 @@ class ToolSelector:
 
         added = [*first, read_artifact]
         if task is not None:
-            source = (specs, task, variables.found_tools)
+            most = min(self.max_tokens, window // 3) if window else self.max_tokens
+            source = (specs, task, variables.found_tools, most)
             if self._cached[0] != source:
-                self._cached = source, self._shorten(specs, tools, task, variables.found_tools)
-            if len(short := self._cached[1]) < len(specs):
+                self._cached = source, self._shorten(specs, tools, *source[1:])
+            short = self._cached[1]
+            if "find_tools" not in tools and any(spec.name == "find_tools" for spec in logged):
+                current = {spec.name: spec for spec in specs}
+                short = tuple(current[spec.name] for spec in logged if spec.name in current)
+            if len(short) < len(specs):
                 added.append(finder := _FindTools(specs))
                 specs = (*short, finder.to_spec())
         specs = with_read_artifact(specs) if variables.has_artifacts else specs
@@ -60,13 +75,18 @@ class ToolSelector:
         return VisibleTools({tool.name: tool for tool in added} | tools, specs, tuple(added), notes)
 
     def _shorten(
-        self, specs: tuple[ToolSpec, ...], names: Collection[str], task: str, found: Collection[str]
+        self,
+        specs: tuple[ToolSpec, ...],
+        names: Collection[str],
+        task: str,
+        found: Collection[str],
+        left: int,
     ) -> tuple[ToolSpec, ...]:
         """Keep the best matches for the task that fit, in their usual order, for prompt caches.
 
         The loop's own tools, an active skill's, and those that the model has found always stay.
         """
-        if estimate_tools(specs) <= (left := self.max_tokens):
+        if estimate_tools(specs) <= left:
             return specs
         chosen = set(names) - {t.name for t in self.available(Variables()) if not t.lasting}
         for spec in (*_matching(specs, task, len(specs)), *specs):
@@ -75,6 +95,11 @@ class ToolSelector:
                 left -= cost
         extra = (spec for spec in specs if spec.name in found and spec.name not in chosen)
         return (*(spec for spec in specs if spec.name in chosen), *extra)
+
+
+def may_crowd(tools: Iterable[Tool]) -> bool:
+    """Check whether the tools are large enough for a small window to matter."""
+    return estimate_tools([tool.to_spec() for tool in tools]) > _FIT_ANY_WINDOW
 
 
 def with_read_artifact(specs: tuple[ToolSpec, ...]) -> tuple[ToolSpec, ...]:

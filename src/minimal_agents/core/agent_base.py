@@ -218,7 +218,7 @@ class AgentBase:
             sources.insert(0, SkillSource(self.skills, self.name, render, by_keyword))
         return AgentSpec(
             name=self.name,
-            solve=adapter.BlockingRun(self, options) if blocking else self.solve,
+            code=adapter.BlockingRun(self, options) if blocking else self.solve,
             model=llm._for_agent(),
             instructions=self._system_text(),
             tools=lambda: self.tool_registry or (),

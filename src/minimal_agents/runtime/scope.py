@@ -1,6 +1,7 @@
 """What every step is taken in: an agent's spec, one execution of its code, and a scope."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,15 +11,15 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from ..context.builder import Prompt, RequestBuilder
-from ..context.tool_selection import ToolSelector, VisibleTools
+from ..context.tool_selection import ToolSelector, VisibleTools, may_crowd
 from ..contracts import events as ev
-from ..contracts.errors import ConfigError
+from ..contracts.errors import AgentError, ConfigError
 from ..contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall
 from ..contracts.model import Delta, Model, Request, Retrying, TextDelta
 from ..contracts.tools import ToolContext, ToolResponse
 from ..log.journal import Journal
 from ..log.state import ScopeUsage
-from ..log.variables import Variables
+from ..log.variables import Variables, window_key
 from ..permission.policy import Policy
 from ..tools.base import Tool
 from ..tools.results import to_plain
@@ -54,7 +55,7 @@ class AgentSpec:
     """All that the runtime knows of an agent, with the options of one run applied."""
 
     name: str
-    solve: Callable[[Any, str], Awaitable[Any]]  # takes a `Run` and the task
+    code: Callable[[Any, str], Awaitable[Any]]  # takes a `Run` and the task
     model: Model
     instructions: str
     tools: Callable[
@@ -82,6 +83,14 @@ class AgentSpec:
         parts = (self.instructions, *(source.instructions for source in self.sources))
         return "\n\n".join(filter(None, parts))
 
+    async def solve(self, run: Any, task: str) -> Any:
+        """Run the agent's code. The model's window is read first, since it limits the tools."""
+        scope = current_scope.get()
+        assert scope
+        if not (self.window or scope.journal.replaying) and may_crowd(self.tools()):
+            await scope.execution.read_window(self.model)
+        return await self.code(run, task)
+
     def input_for(self, task: str) -> ev.RunStarted:
         """Return the task with the context that the sources give it."""
         if not isinstance(task, str):
@@ -102,6 +111,7 @@ class Execution:
         self.cancelled = False  # set from any thread; no call starts afterwards
         self.leaving = False  # it is cancelled only in this process, and the run stays open
         self.accepted: dict[int, Accepted] = {}  # the typed answers so far, by their value's `id`
+        self.windows: dict[str, int | None] = {}  # as each model last reported its own
         self._streamed: dict[str, list[str]] = {}  # the text of each reply in progress
         self._in_flight: list[asyncio.Task[Any]] = []
 
@@ -117,12 +127,19 @@ class Execution:
                 streamed.clear()
             self.journal.notify(replace(delta, step=key))
 
-        return await self.interruptible(model.respond(request, emit))
+        reply = await self.interruptible(model.respond(request, emit))
+        if reply.tool_calls:  # some servers know the window only once the model is loaded
+            await self.read_window(model)
+        return reply
 
     async def call_tool(
         self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
     ) -> ToolResponse:
         return await self.interruptible(tool.execute_call(arguments, context))
+
+    async def read_window(self, model: Model) -> None:
+        with contextlib.suppress(AgentError):  # the next model call reports it
+            self.windows[model.name] = await model.window()
 
     def partial_text(self) -> str:
         """Return what the model has streamed of the replies that are not in the log."""
@@ -248,14 +265,21 @@ class Scope:
         self, key: str, first: Sequence[Tool] = (), task: str | None = None
     ) -> VisibleTools:
         """Select the tools of a step. A step that is already logged gets those that it had."""
-        step = self.state.run.steps.get(key)
-        return self._selector.select(step.variables if step else self.state.variables, first, task)
+        step, name = self.state.run.steps.get(key), self.spec.model.name
+        variables = step.variables if step else self.state.variables
+        if step and (self.journal.replaying or isinstance(step.ended, ev.ModelAnswered)):
+            logged = self.state.menus[step.menu]
+            return self._selector.select(variables, first, task, self.spec.window, logged)
+        window = self.spec.window or self.execution.windows.get(name)
+        if overflows := self.state.variables.windows:
+            learned = overflows.get(window_key(name, self.spec.window))
+            window = min(filter(None, (window, learned)), default=None)
+        return self._selector.select(variables, first, task, window)
 
     @cached_property
     def _selector(self) -> ToolSelector:
-        most, window = self.spec.max_menu_tokens, self.spec.window
         policies = [agent.spec.policy for agent in self.agents]
-        return ToolSelector(self.tools, policies, min(most, window // 3) if window else most)
+        return ToolSelector(self.tools, policies, self.spec.max_menu_tokens)
 
 
 # How blocking code, such as `llm.complete` or a nested `agent.run`, finds the run that it is in.
