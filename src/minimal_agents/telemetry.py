@@ -1,14 +1,19 @@
 """Runs as OpenTelemetry spans, by the GenAI conventions. No message or argument is included."""
 
+import contextlib
+import weakref
 from typing import Any
 
 from .contracts import events as ev
 from .contracts.errors import ConfigError
 from .contracts.model import Delta
+from .contracts.tools import ToolContext
 from .core import AgentBase
 from .core.agent_base import add_observer
 from .core.session import runner_of
-from .providers.connect import is_bare_name
+from .log.state import RunState
+from .providers.profiles import split_spec, vendor_at
+from .tools.base import AROUND_CALLS
 
 try:
     from opentelemetry import trace
@@ -16,6 +21,24 @@ except ImportError as error:
     raise ConfigError('Tracing needs: pip install "minimal-agents[otel]"') from error
 
 __all__ = ["instrument"]
+
+_PROVIDERS = {  # the conventions' names, where they differ from ours
+    "azure": "azure.ai.openai",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+_tool_spans = weakref.WeakValueDictionary[str, trace.Span]()  # by the call's idempotency key
+
+
+def _in_span(context: ToolContext) -> contextlib.AbstractContextManager[object]:
+    """Make a call's span the current one, so that the tool's own spans become its children."""
+    if span := _tool_spans.get(context.idempotency_key):
+        return trace.use_span(span, record_exception=False, set_status_on_exception=False)
+    return contextlib.nullcontext()
+
+
+AROUND_CALLS.append(_in_span)
 
 
 def instrument(agent: AgentBase, tracer_provider: trace.TracerProvider | None = None) -> None:
@@ -42,7 +65,10 @@ class _Spans:
             case ev.ModelAnswered(response=reply):
                 about = {
                     "response.model": reply.model,
-                    "response.finish_reasons": [reply.stop],
+                    "response.finish_reasons": reply.stop and [reply.stop],
+                    "usage.cache_read.input_tokens": reply.usage.cached_tokens,
+                    "usage.cache_creation.input_tokens": reply.usage.cache_write_tokens,
+                    "usage.reasoning.output_tokens": reply.usage.reasoning_tokens,
                     "usage.input_tokens": reply.usage.input_tokens,
                     "usage.output_tokens": reply.usage.output_tokens,
                 }
@@ -50,10 +76,12 @@ class _Spans:
             case ev.ModelFailed():
                 self._end(session, event, event.fault)
             case ev.ToolStarted():
-                call = runner_of(self._agent.session(session)).state().run.steps[event.step].opened
+                run = runner_of(self._agent.session(session)).state().run
+                call = run.steps[event.step].opened
                 assert isinstance(call, ev.ToolProposed)
-                about = {"tool.name": call.tool, "tool.call.id": event.step}
+                about = {"tool.name": call.tool, "tool.call.id": _call_id(run, call)}
                 self._begin(session, event, "execute_tool", call.tool, about)
+                _tool_spans[event.idempotency_key] = self._open[session][event.step]
             case ev.ToolFinished(response=result):
                 self._end(session, event, str((result.error_info or {}).get("code", "")))
             case ev.RunEnded():
@@ -67,7 +95,8 @@ class _Spans:
         step, name = event.step.partition(".")[0], self._agent.name
         if step not in self._open.get(session, ()):
             opening = ev.Event(step=step, time=event.time)
-            self._begin(session, opening, "invoke_agent", name, {"agent.name": name})
+            about = {"agent.name": name, "provider.name": self._provider(self._agent.llm.model)}
+            self._begin(session, opening, "invoke_agent", name, about)
         return self._open[session][step]
 
     def _begin(
@@ -100,11 +129,25 @@ class _Spans:
             span.end(int(event.time * 1e9))
 
     def _provider(self, model: str) -> str:
-        """Return the model spec's prefix, or "openai" for a server that is given only by URL."""
-        prefix = self._agent.llm.model.partition(":")[0].lower()
-        ours = self._agent.llm.model.endswith(model) and not is_bare_name(self._agent.llm.model)
-        return prefix if ours else "openai"
+        """Name the provider by its host or the spec's prefix. Any other server is "openai"."""
+        llm = self._agent.llm
+        if not llm.model.endswith(model):
+            return "openai"
+        if llm.model.partition(":")[0] == "local":
+            return "local"
+        profile = vendor_at(getattr(llm, "base_url", None) or "") or split_spec(llm.model)[0]
+        return _PROVIDERS.get(profile.provider, profile.provider) if profile else "openai"
+
+
+def _call_id(run: RunState, call: ev.ToolProposed) -> str:
+    """Return the id that the model gave a call. A call made by code is named by its step."""
+    for key in reversed(run.steps) if call.slot is not None else ():
+        reply = run.steps[key].ended
+        if isinstance(reply, ev.ModelAnswered) and ev.parent_of(key) == ev.parent_of(call.step):
+            return next((one.id for one in reply.response.tool_calls[call.slot :]), call.step)
+    return call.step
 
 
 def _named(about: dict[str, Any]) -> dict[str, Any]:
-    return {f"gen_ai.{name}": value for name, value in about.items()}
+    """Prefix the attributes, and leave out those that are not known."""
+    return {f"gen_ai.{name}": value for name, value in about.items() if value}

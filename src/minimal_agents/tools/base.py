@@ -1,5 +1,6 @@
 """The class behind every tool."""
 
+import contextlib
 import inspect
 import logging
 import re
@@ -22,6 +23,9 @@ from ..contracts.tools import (
 from ..threads import call_either, call_for
 from .results import read_async_items, read_items, to_failure, to_plain, to_response
 from .schema import Checker, Schema, brief
+
+# Context managers that every tool call runs in. Tracing adds one.
+AROUND_CALLS: list[Callable[[ToolContext], contextlib.AbstractContextManager[object]]] = []
 
 _TYPE_NAMES = {
     "str": "string",
@@ -152,7 +156,10 @@ class Tool:
     async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
         """Validate the arguments and run the tool. A failure becomes an error response."""
         try:
-            return to_response(await self.run_in_context(self._prepare(arguments), context))
+            with contextlib.ExitStack() as stack:
+                for around in AROUND_CALLS:
+                    stack.enter_context(around(context))
+                return to_response(await self.run_in_context(self._prepare(arguments), context))
         except (Exception, SystemExit) as error:
             return to_failure(error)
 
