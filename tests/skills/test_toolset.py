@@ -102,3 +102,21 @@ def test_a_manual_skill_is_for_people_only(tmp_path):
     assert "ship" not in system(backend) and results(backend)[0]["status"] == "error"
     agent.run("/ship")
     assert system(backend, -1).endswith("Go!")
+
+
+def test_a_published_skill_keeps_its_samples_and_gets_its_placeholders(tmp_path):
+    samples = "```py\nprint(f'{input}')\n```\nUse `awk '{print $1}'`. It costs $1.50 or $9."
+    body = f"Move $0 to $ARGUMENTS[1] with ${{CLAUDE_SKILL_DIR}}/go.py.\n{samples}"
+    (tmp_path / "SKILL.md").write_text(f"---\nname: move\ncompatibility: Needs git\n---\n{body}")
+    agent, backend = make(["ok"], skills=tmp_path)
+    agent.run('/move a "b c"')
+    assert f"Move a to b c with {tmp_path.resolve()}/go.py.\n{samples}" in system(backend)
+    assert "Limits: Needs git" in system(backend)
+
+
+def test_descriptions_are_shortened_only_as_far_as_the_menu_needs():
+    about = "Makes files. " * 20 + "Use for slides. " + "More words. " * 50
+    agent, backend = make(["ok"], skills=[Skill(f"s{n}", about, "Go.") for n in range(17)])
+    agent.run("hi")
+    assert system(backend).count("Use for slides") == 17
+    assert estimate(system(backend)) < 2100

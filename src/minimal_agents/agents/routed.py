@@ -17,7 +17,7 @@ from ..runtime.run import Run
 from ..search import best_match
 from ..skills.loader import with_keywords
 from ..skills.skill import Skill
-from ..skills.toolset import instructions
+from ..skills.toolset import instructions, places_input
 from ..tools.base import Tool
 from ..tools.results import to_plain
 from .plan import unless_unusable
@@ -98,7 +98,7 @@ class RoutedAgent(AgentBase):
     async def _use_skill(self, run: Run, skill: Skill, task: str) -> str:
         run.use_skill(skill.name)
         needed, known = self.skills.resolve(skill.name), self._tools()
-        placed = any("{input}" in active.body for active in needed)
+        placed = any(map(places_input, needed))
         if not skill.tools:  # its input is the request itself
             text = instructions(self.skills, skill.name, task, task)
             return text if placed else _joined(text, task)

@@ -13,8 +13,15 @@ from .skill import LISTS, Skill
 
 _YAML = (".yaml", ".yml")
 _MAX_DEPTH = 4
-_PROSE = ("description", "when_to_use", "examples", "counter_examples", "limits")
-_FIELDS = ("name", "description", "when_to_use", "disable_model_invocation", *LISTS)
+_PROSE = ("description", "compatibility", "when_to_use", "examples", "counter_examples", "limits")
+_FIELDS = (
+    "name",
+    "description",
+    "compatibility",
+    "when_to_use",
+    "disable_model_invocation",
+    *LISTS,
+)
 _OPENING = re.compile(r"\s*---[ \t]*\n")
 _CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$", re.MULTILINE)
 _WORD = re.compile(r"[\w-]+")
@@ -58,6 +65,9 @@ def read_skill(path: Path) -> Skill:
             fields[key] = list(filter(None, map(str.strip, re.split("[,，、]", fields[key]))))
     if path.suffix.lower() not in _YAML:  # published skills list programs here too: "node >= 18"
         fields["requires"] = [r for r in fields.get("requires", ()) if _WORD.fullmatch(r)]
+    if needs := fields.pop("compatibility", ""):
+        limits = fields.get("limits", [])
+        fields["limits"] = [*([limits] if isinstance(limits, str) else limits), needs]
     name = fields.pop("name", "") or default_name(path)
     return Skill(name, **fields, source=path, manual=manual)
 

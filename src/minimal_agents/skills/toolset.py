@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from bisect import bisect_right
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -29,7 +30,8 @@ _COMMAND = re.compile(r"\s*/(\S+)\s*(.*)", re.DOTALL)
 _NO_INPUT = "(the user's request, and what this skill's tools return)"
 _NO_ARGUMENTS = "(the user's request)"
 _FOLDER = ("${CLAUDE_SKILL_DIR}", "{baseDir}")  # as published skills write it
-_PLACEHOLDER = re.compile(r"\$ARGUMENTS\b(?:\[\w*\])?|\$?\{\w+\}", re.ASCII)
+_PLACEHOLDER = re.compile(r"\$ARGUMENTS\b(?:\[\w*\])?|\$?\{\w+\}|\$\d\b(?![.,]\d)", re.ASCII)
+_CODE = re.compile(r"(```+|~~~+).*?\1|`[^`\n]+`", re.DOTALL)
 _WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")  # no escapes, for Windows paths
 _FILES_LISTED = 40
 MENU_TOKENS = 2000
@@ -52,16 +54,28 @@ def as_loader(skills: Skills, tools: Container[str]) -> SkillLoader:
 
 def instructions(loader: SkillLoader, name: str, args: str = "", data: str = _NO_INPUT) -> str:
     """Return a skill's text. Placeholders are filled in one pass, so no value is searched again."""
-    words = () if args is _NO_ARGUMENTS else _WORD.findall(args)
-    values = {f"$ARGUMENTS[{n}]": "".join(word) for n, word in enumerate(words)}
-    values |= {"$ARGUMENTS": args, "{input}": data}
+    return "\n\n".join(_filled(skill, args, data) + _files(skill) for skill in loader.resolve(name))
 
-    def filled(skill: Skill) -> str:
-        folder = os.path.realpath(skill.folder) if skill.folder else ""
-        known = values | dict.fromkeys(_FOLDER if folder else (), folder)
-        return _PLACEHOLDER.sub(lambda found: known.get(found[0], found[0]), skill.body)
 
-    return "\n\n".join(filled(skill) + _files(skill) for skill in loader.resolve(name))
+def places_input(skill: Skill) -> bool:
+    """Check whether the skill's text has a place for `{input}`."""
+    return _filled(skill, "", "") != _filled(skill, "", "x")
+
+
+def _filled(skill: Skill, args: str, data: str) -> str:
+    words = [] if args is _NO_ARGUMENTS else ["".join(word) for word in _WORD.findall(args)]
+    in_code = {f"$ARGUMENTS[{n}]": word for n, word in enumerate(words)} | {"$ARGUMENTS": args}
+    in_prose = {"{input}": data}  # in a SKILL.md's code samples, these belong to the sample
+    if skill.folder:
+        in_code |= dict.fromkeys(_FOLDER, os.path.realpath(skill.folder))
+        in_prose |= {f"${n}": word for n, word in enumerate(words)}
+    samples = [found.span() for found in _CODE.finditer(skill.body)] if skill.folder else []
+
+    def value(found: re.Match[str]) -> str:
+        is_code = any(start <= found.start() < end for start, end in samples)
+        return (in_code if is_code else in_code | in_prose).get(found[0], found[0])
+
+    return _PLACEHOLDER.sub(value, skill.body)
 
 
 class SkillSource(scope.Source):
@@ -244,7 +258,13 @@ def menu(skills: Sequence[Skill]) -> tuple[str, bool]:
     if estimate(whole := "\n".join((_HEAD, *map(entry, skills)))) <= MENU_TOKENS:
         return whole, True
     lines, left = [], MENU_TOKENS - estimate(_HEAD + _MORE) - 1
-    for line in (_headline(skill, 120) for skill in skills):
+
+    def size(length: int) -> int:
+        return sum(estimate(_headline(skill, length) + "\n") for skill in skills)
+
+    lengths = range(120, 1025, 8)
+    longest = lengths[max(0, bisect_right(lengths, left, key=size) - 1)]
+    for line in (_headline(skill, longest) for skill in skills):
         if (left := left - estimate(line + "\n")) < 0:
             break
         lines.append(line)
