@@ -220,3 +220,26 @@ async def test_after_outside_content_an_outbound_call_asks_and_names_the_source(
     assert (later.status, sent) == ("waiting", [1])
     assert "inbox(spam)" in later.pending[0].question
     await session([]).replay()
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("git status 'x & echo second & rem '", "ask"),
+        (r"git status \& echo second", "ask"),
+        (r'git status "\" & echo second & rem "', "ask"),
+        ("git status %MORE%", "ask"),
+        ('git status "%MORE%"', "ask"),
+        ("git status > x", "ask"),
+        (r'git add src\a.py "b & c" 2>NUL && git status', "allow"),
+        (r"type docs\a.txt", "allow"),
+        ("git status 'x & del a & rem '", "deny"),
+        ("git status & d^el a", "deny"),
+    ],
+)
+def test_on_windows_rules_read_a_command_as_cmd_does(command, expected, monkeypatch):
+    monkeypatch.setattr("sys.platform", "win32")
+    rules = {"allow": ["run_command(git *)", r"run_command(type docs\a*)"]}
+    assert (
+        action(run_command, {"command": command}, **rules, deny=["run_command(del *)"]) == expected
+    )

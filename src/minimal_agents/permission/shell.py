@@ -1,6 +1,7 @@
 """Reads a shell command just far enough for rules to judge each part of it."""
 
 import re
+import sys
 from typing import NamedTuple
 
 _TOKEN = re.compile(
@@ -14,7 +15,17 @@ _TOKEN = re.compile(
       | (?P<other>.)""",
     re.VERBOSE | re.DOTALL,
 )
-_EXPANDS = re.compile(r"[$`\\]")
+# In cmd.exe, single quotes, backslashes and semicolons are ordinary characters.
+_CMD_TOKEN = re.compile(
+    r"""(?P<space>[ \t]+)
+      | (?P<harmless>(?<![^ \t])[12]?>(?:&[12]|[ ]?(?i:nul))(?![^ \t\n&|]))
+      | (?P<end>[&|\n])
+      | "(?P<double>[^"\n]*)"
+      | (?P<plain>[^ \t\r\n&|"^%!<>()]+)
+      | (?P<other>.)""",
+    re.VERBOSE | re.DOTALL,
+)
+_EXPANDS = {_TOKEN: re.compile(r"[$`\\]"), _CMD_TOKEN: re.compile(r"[%!]")}
 _ASSIGNMENT = re.compile(r"\w+\+?=")
 _REDIRECTION = re.compile(r"\d*[<>]+")
 # Words that run what follows them.
@@ -37,16 +48,21 @@ class Command(NamedTuple):
 
 
 def parse(command: str) -> Command:
+    """Read a command as this system's shell does, which is cmd.exe on Windows."""
+    return _parse(command, _CMD_TOKEN if sys.platform == "win32" else _TOKEN)
+
+
+def _parse(command: str, syntax: re.Pattern[str]) -> Command:
     parts: list[list[str]] = [[]]
     understood, in_word = True, False
-    for token in _TOKEN.finditer(command):
+    for token in syntax.finditer(command):
         kind = token.lastgroup or ""
         if kind == "end":
             parts.append([])
         if kind in ("space", "harmless", "end"):
             in_word = in_word and token[0] == "\\\n"
             continue
-        if kind == "other" or (kind == "double" and _EXPANDS.search(token[kind])):
+        if kind == "other" or (kind == "double" and _EXPANDS[syntax].search(token[kind])):
             understood = False
         if not in_word:
             parts[-1].append("")
@@ -57,7 +73,13 @@ def parse(command: str) -> Command:
 
 def possible_commands(command: str) -> set[str]:
     """Return every piece that might run as a command. Deny and ask rules check them all."""
-    parsed = parse(command)
+    found = _pieces(_parse(command, _TOKEN))
+    if sys.platform == "win32":  # the POSIX reading stays, as the command may start such a shell
+        found |= _pieces(parse(command)) | _pieces(parse(command.replace("^", "")))
+    return found
+
+
+def _pieces(parsed: Command) -> set[str]:
     parts = {*parsed.parts, *(" ".join(_from_program(words)) for words in parsed.words)} - {""}
     found, understood = set(parts), parsed.understood
     for part in parts:

@@ -107,3 +107,11 @@ async def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "xllamacpp", None)
     with pytest.raises(ConfigError, match=r"minimal-agents\[local\]"):
         await EmbeddedModel().window()
+
+
+def test_a_missing_windows_runtime_is_named(tmp_path, monkeypatch):
+    (tmp_path / "xllamacpp.py").write_text("raise ImportError('DLL load failed while importing x')")
+    (tmp_path / "m.gguf").write_bytes(b"GGUF")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(ModelError, match=r"Visual C\+\+"):
+        Server("m", tmp_path / "m.gguf", tmp_path)

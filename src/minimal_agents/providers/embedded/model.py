@@ -103,6 +103,12 @@ class Server:
             log.seek(0)
             first_error = log.read().decode(errors="replace").strip().partition("\n")[0]
         cause = first_error.rpartition("error loading model: ")[2] or f"exit code {code}"
+        if "DLL load failed" in cause:
+            raise ModelError(
+                f"llama.cpp cannot start ({cause:.200}): install the Microsoft Visual C++ "
+                "Redistributable, which its Windows build needs.",
+                "unusable",
+            )
         raise ModelError(
             f"llama.cpp cannot load {self.path} ({cause:.200}): "
             "fetch the file again if it is damaged, or choose another model.",

@@ -84,7 +84,8 @@ class _CommandTool(Tool):
     )
 
     def __init__(self, workspace: Workspace, sandbox: Sandbox | None, network: bool) -> None:
-        super().__init__("run_command", "Run a shell command in the workspace.")
+        shell = "cmd.exe" if sys.platform == "win32" else "shell"
+        super().__init__("run_command", f"Run a {shell} command in the workspace.")
         self._root, self._sandbox, self._network = workspace.root, sandbox, network
         self._snapshots = Snapshots(workspace)
         self._always_ask = False
