@@ -1,8 +1,10 @@
 import asyncio
 import signal
+from pathlib import Path
 
 import pytest
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowHistory
+from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from minimal_agents import AgentError, ConfigError, MinimalAgent, tool
 from minimal_agents.core.session import runner_of
@@ -28,7 +30,8 @@ async def test_a_program_hands_runs_over_and_only_ids_cross(temporal, tmp_path, 
     monkeypatch.setattr(workflow, "_ADVANCES", 2)
     replies = [call("pay", to="secret"), call("pay", to="another"), "secret"]
     agent, _ = scripted(replies, [pay], store=tmp_path / "s.db")
-    workers = Workers(agent, client := await Client.connect(temporal.address))
+    monkeypatch.setenv("TEMPORAL_ADDRESS", temporal.address)
+    workers, client = Workers(agent), await Client.connect(temporal.address)
     working = asyncio.ensure_future(workers.work())
     for _ in range(2):
         await workers.submit("s", "secret", key="k")
@@ -146,3 +149,11 @@ def test_a_missing_store_or_server_is_named(temporal):
     temporal.kill()
     done = command("worker", "--model", "m", "--temporal", temporal.address)
     assert (done.returncode, "does not answer" in done.stderr) == (2, True)
+
+
+async def test_a_history_of_the_first_release_still_replays():
+    """It has an approval, a cancel during an activity, and the end of the workflow."""
+    history = WorkflowHistory.from_json("s", Path(__file__).with_name("history.json").read_text())
+    runner = UnsandboxedWorkflowRunner()
+    replayer = Replayer(workflows=[workflow.SessionWorkflow], workflow_runner=runner)
+    assert (await replayer.replay_workflow(history)).replay_failure is None

@@ -43,8 +43,9 @@ def parser() -> ArgumentParser:
     serve.add_argument("--stdio", action="store_true", help="speak only MCP, on stdin and stdout")
     worker = command("worker", "worker:work", "Run sessions that Temporal hands out.", id=False)
     worker.add_argument("--jobs", type=_count, default=50, metavar="N", help="sessions at once")
-    for sub, address in ((serve, None), (worker, "127.0.0.1:7233")):
-        summary = f"Temporal's address (default: {address or 'none, and runs stay here'})"
+    defaults = {None: "none, and runs stay here", "": "TEMPORAL_ADDRESS, or 127.0.0.1:7233"}
+    for sub, address in ((serve, None), (worker, "")):
+        summary = f"Temporal's address (default: {defaults[address]})"
         sub.add_argument("--temporal", metavar="HOST:PORT", default=address, help=summary)
         sub.add_argument("--queue", metavar="NAME", help="default: the agent's name")
         _agent(sub)

@@ -20,6 +20,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.result import Result
+from ..contracts.text import redact
 from ..core import AgentBase, Session
 from ..core.agent_base import store_of
 from ..core.session import belongs, runner_of
@@ -31,18 +32,20 @@ from .workflow import SessionWorkflow
 _POLL_SECONDS, _POLLS_A_CHECK = 0.2, 25
 _OUTAGE_SECONDS = _CANCEL_SECONDS = 15
 _BEAT_SECONDS = 1
+_LOCAL = "127.0.0.1:7233"
 
 
 class Workers:
     """Has an agent's runs advanced by workers on any machine that shares its store.
 
-    `temporal` is an address or a connected client. `queue` defaults to the agent's name.
+    `temporal` is an address or a connected client. It defaults to TEMPORAL_ADDRESS, and then to
+    this machine. `queue` defaults to the agent's name.
     """
 
     def __init__(
         self,
         agent: AgentBase,
-        temporal: str | Client = "127.0.0.1:7233",
+        temporal: str | Client = "",
         *,
         queue: str | None = None,
     ) -> None:
@@ -159,22 +162,23 @@ class Workers:
     async def _client(self) -> Client:
         if isinstance(address := self._temporal, str):
             try:  # namespace, key and TLS come from Temporal's own variables
-                settings: Any = ClientConfig.load_client_connect_config() | {"target_host": address}
-                self._temporal = await Client.connect(**settings)
+                settings: Any = ClientConfig.load_client_connect_config()
+                address = address or settings.get("target_host") or _LOCAL
+                self._temporal = await Client.connect(**settings | {"target_host": address})
             except (RuntimeError, ValueError) as error:
                 raise ConfigError(
-                    f"Temporal does not answer at {address}. Check the address, or start one "
-                    "with `temporal server start-dev`."
+                    f"Temporal at {address} does not answer, or refuses this client "
+                    f"({redact(str(error)):.300}). Check the address, TEMPORAL_API_KEY and the "
+                    "TEMPORAL_TLS settings, or start a server with `temporal server start-dev`."
                 ) from error
         assert isinstance(self._temporal, Client)
         return self._temporal
 
 
-async def connect(workers: Workers, settings: Mapping[str, Any]) -> str:
-    """Give workers the command's settings, connect to Temporal, and return the queue's name."""
+async def connect(workers: Workers, settings: Mapping[str, Any]) -> tuple[str, str]:
+    """Give workers the command's settings, connect, and return the queue and the address."""
     workers._settings = settings
-    await workers._client()
-    return workers._queue
+    return workers._queue, (await workers._client()).service_client.config.target_host
 
 
 class Activities:

@@ -18,10 +18,10 @@ def work(arguments: Namespace) -> None:
 
 
 async def _until_stopped(workers: Workers, settings: dict[str, Any], arguments: Namespace) -> None:
-    queue = await connect(workers, settings)
+    queue, address = await connect(workers, settings)
     working = asyncio.ensure_future(workers.work(jobs=arguments.jobs))
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: working.get_loop().call_soon_threadsafe(working.cancel))
-    say(f"Working on the queue {queue} at {arguments.temporal}.")
+    say(f"Working on the queue {queue} at {address}.")
     with contextlib.suppress(asyncio.CancelledError):
         await working
