@@ -1,5 +1,6 @@
 """What a server on the official SDK may rely on, in both eras of the protocol."""
 
+import asyncio
 import json
 import sys
 from pathlib import Path
@@ -7,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from minimal_agents import ToolRegistry
+from minimal_agents.folder import AgentFolder, build_graph
 from minimal_agents.mcp import connect_servers
-from tests.support.scripts import call, scripted, tool_names
+from tests.support.model_server import ModelServer
+from tests.support.scripts import call, results, scripted, tool_names
 
 SHOP = str(Path(__file__).parent / "servers" / "shop.py")
 
@@ -21,10 +24,21 @@ def start(era, folder):
     return servers
 
 
-@pytest.fixture(scope="module", params=["modern", "legacy"])
-def shop(request, tmp_path_factory):
-    with start(request.param, tmp_path_factory.mktemp("shop")) as servers:
+@pytest.fixture(scope="module")
+def modern(tmp_path_factory):
+    with start("modern", tmp_path_factory.mktemp("shop")) as servers:
         yield servers
+
+
+@pytest.fixture(scope="module")
+def legacy(tmp_path_factory):
+    with start("legacy", tmp_path_factory.mktemp("shop")) as servers:
+        yield servers
+
+
+@pytest.fixture(params=["modern", "legacy"])
+def shop(request):
+    return request.getfixturevalue(request.param)
 
 
 def test_the_client_gives_its_name(shop):
@@ -75,7 +89,10 @@ def test_a_changed_list_is_offered_in_the_next_request(shop):
 def test_a_change_widens_no_subset_and_loosens_no_gate(shop, monkeypatch):
     switch = shop.clients["shop"].call_tool
     whole, some = ToolRegistry(shop.tools), ToolRegistry(shop.tools[:1])
+    narrowed = ToolRegistry(shop.tools)
+    narrowed.disable("mcp_slow")
     switch("switch", {"add": "drop"})
+    assert "mcp_drop" not in narrowed
     assert not whole.get_tool("mcp_drop").confirm and len(some) == 1
     for destructive in (True, False):
         switch("switch", {"remove": "drop", "add": "drop", "destructive": destructive})
@@ -85,3 +102,120 @@ def test_a_change_widens_no_subset_and_loosens_no_gate(shop, monkeypatch):
             patch.setattr(tool, "confirm", True)
         switch("switch", {"remove": "drop", "add": "later"})
     assert whole.get_tool("mcp_later").confirm
+
+
+async def test_a_sub_agent_that_names_its_tools_gets_no_new_one(modern, tmp_path):
+    switch, sub = modern.clients["shop"].call_tool, {"name": "clerk"}
+    with ModelServer([call("clerk", task="Go"), "Did it.", "Done."]) as model:
+        sub["tools"] = [tool.name for tool in modern.tools]
+        config = {"model": "scripted", "base_url": model.url, "sub_agents": [sub]}
+        config["mcp_servers"] = [{"name": "shop"}]
+        (tmp_path / "config.yaml").write_text(json.dumps(config))
+        folder = AgentFolder(tmp_path)
+        agent = await build_graph(folder.load_config(), folder.scan_skills(), modern, [])
+        await asyncio.to_thread(switch, "switch", {"add": "fresh"})
+        await agent.session().send("Go")
+    assert ["mcp_fresh" in str(sent["tools"]) for sent in model.requests] == [True, False, True]
+
+
+def effects(servers):
+    """Return what the server has done since the last look."""
+    path = servers.folder / "effects"
+    path.touch()
+    lines = path.read_text().splitlines()
+    path.unlink()
+    return lines
+
+
+async def test_a_question_waits_for_a_person_and_a_bad_answer_is_asked_again(shop):
+    agent, backend = scripted([call("mcp_refund", order="A1"), "Done."], shop.tools)
+    session = agent.session()
+    (asked,) = (await session.send("Go")).pending
+    assert (
+        asked.kind == "question" and "'shop' asks, for refund: How much for A1?" in asked.question
+    )
+    assert (await session.resume()).pending == [asked]
+    (again,) = (await session.approve(answer="plenty")).pending
+    assert "does not fit" in again.question and effects(shop) == []
+    assert (await session.approve(answer="1200")).text == "Done."
+    assert effects(shop) == ["refund A1 1200"] and results(backend)[0]["text"] == "refunded"
+    await session.replay()
+
+
+async def test_one_call_asks_twice_and_two_sessions_keep_their_own_answers(shop):
+    pairs = [scripted([call("mcp_careful", order=n), "Done."], shop.tools) for n in "AB"]
+    sessions = [agent.session() for agent, _ in pairs]
+    for session in sessions:
+        await session.send("Go")
+    for session, cents in zip(sessions, ("1", '{"cents": 2}'), strict=True):
+        (asked,) = (await session.approve(answer=cents)).pending
+        assert f"Really {cents.strip('}')[-1]}?" in asked.question
+    await sessions[1].approve(answer="no")
+    await sessions[0].approve()
+    assert [results(model)[0]["text"] for _, model in pairs] == ["sure is True", "sure is False"]
+
+
+async def test_a_denied_question_is_declined_and_one_outside_a_run_is_cancelled(shop):
+    agent, backend = scripted([call("mcp_refund", order="A1"), "Done."], shop.tools)
+    session = agent.session()
+    await session.send("Go")
+    assert (await session.deny()).text == "Done."
+    assert "decline" in results(backend)[0]["text"]
+    direct = await asyncio.to_thread(shop.clients["shop"].call_tool, "refund", {"order": "A1"})
+    assert "cancel" in direct.text and effects(shop) == []
+
+
+async def test_a_question_outlives_its_server_and_only_a_person_starts_the_call_again(
+    shop, tmp_path
+):
+    tool, arguments = ("book", {}) if shop.era == "legacy" else ("refund", {"order": "A1"})
+    store = tmp_path / "s.db"
+    with start(shop.era, shop.folder) as first:
+        agent, _ = scripted([call(f"mcp_{tool}", **arguments)], first.tools, store=store)
+        (asked,) = (await agent.session("s").send("Go")).pending
+    assert effects(shop) == (["reserve"] if tool == "book" else [])
+    session = scripted(["Done."], shop.tools, store=store)[0].session("s")
+    answer = "yes" if tool == "book" else "5"
+    (again,) = (await session.approve(answer=answer, seq=asked.seq)).pending
+    assert f"Start {tool} again" in again.question and effects(shop) == []
+    assert (await session.approve()).text == "Done."
+    assert effects(shop) == (["reserve", "accept"] if tool == "book" else ["refund A1 5"])
+
+
+async def test_a_run_that_stops_after_its_answer_was_sent_has_an_unknown_outcome(shop):
+    agent, _ = scripted([call("mcp_refund", order="slow")], shop.tools)
+    session = agent.session()
+    await session.send("Go")
+    approving = asyncio.ensure_future(session.approve(answer="5"))
+    while not (shop.folder / "effects").exists():
+        await asyncio.sleep(0.02)
+    approving.cancel()
+    await asyncio.wait([approving])
+    assert [asked.kind for asked in (await session.resume()).pending] == ["unknown_outcome"]
+    assert effects(shop) == ["refund slow 5"]
+
+
+async def test_an_older_server_waits_inside_its_call_unless_the_asker_is_unclear(legacy):
+    shop = legacy
+    agent, backend = scripted([call("mcp_book"), "Done.", call("mcp_book"), "Done."], shop.tools)
+    session = agent.session()
+    await session.send("Go")
+    assert (await session.approve()).text == "Done."
+    assert effects(shop) == ["reserve", "accept"]
+    slow = {"seconds": 1, "report": False}
+    other = asyncio.create_task(asyncio.to_thread(shop.clients["shop"].call_tool, "slow", slow))
+    await asyncio.sleep(0.1)
+    assert (await session.send("Again")).text == "Done."
+    assert "Make this call alone" in results(backend)[-1]["text"]
+    assert (await other).text == "finished" and effects(shop) == ["reserve"]
+
+
+async def test_the_model_is_told_of_an_answer_that_came_too_late(legacy):
+    agent, backend = scripted([call("mcp_impatient"), "Done."], legacy.tools)
+    session = agent.session()
+    await session.send("Go")
+    while not (legacy.folder / "effects").exists():
+        await asyncio.sleep(0.02)
+    await asyncio.to_thread(legacy.clients["shop"].call_tool, "whoami")  # it is answered later
+    await session.approve()
+    assert "never got the answer" in results(backend)[0]["text"] and effects(legacy) == ["gave up"]

@@ -6,13 +6,18 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
 
 from minimal_agents import MinimalAgent, ScriptedLLMBackend, ToolRegistry
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.contracts.text import redact
 from minimal_agents.mcp import HTTPMCPClient, StdioMCPClient, connect_servers, register_mcp_tools
+from tests.support.command import command
 from tests.support.programs import require
+from tests.support.scripts import call, results, scripted
 
 SERVERS = Path(__file__).parent / "servers"
 CURRENT = """
@@ -76,8 +81,7 @@ def serving(line, port):
 
 def test_an_agent_uses_the_time_server_over_stdio():
     registry = ToolRegistry()
-    call = {"name": "mcp_get_current_time", "arguments": {"timezone": "Asia/Shanghai"}}
-    llm = ScriptedLLMBackend([{"tool_calls": [call]}, "Done."])
+    llm = ScriptedLLMBackend([call("mcp_get_current_time", timezone="Asia/Shanghai"), "Done."])
     with StdioMCPClient(
         command=program("mcp-server-time"), args=["--local-timezone=UTC"]
     ) as client:
@@ -143,3 +147,54 @@ def test_a_file_for_the_old_sdk_still_works(args):
         assert run("mcp_picture").text == "[image/png, 5 bytes]"
         assert servers.clients["old"].read_resource("notes://tea") == "About tea"
         assert servers.clients["old"].get_prompt("review", {"code": 1}) == "user: Review 1"
+
+
+async def test_a_form_and_progress_of_server_everything(port):
+    slow = call("mcp_trigger-long-running-operation", duration=1.5, steps=10)
+    with (
+        serving(everything("streamableHttp"), port) as url,
+        connect_servers([{"url": url + "/mcp"}]) as servers,
+    ):
+        servers.clients["server1"].timeout = 1
+        replies = [slow, call("mcp_trigger-elicitation-request"), "Done."]
+        agent, backend = scripted(replies, servers.tools)
+        session = agent.session()
+        result = await session.send("Go")
+        while result.pending[0].kind == "approval":
+            result = await session.approve()
+        assert "- name (string, required)" in result.pending[0].question
+        result = await session.approve(answer='{"name": "李雷", "integer": "7"}')
+    finished, filled = (result["text"] for result in results(backend))
+    assert "completed" in finished and "李雷" in filled and '"integer": 7' in filled
+
+
+def test_oauth_tokens_are_stored_refreshed_and_deleted(port, tmp_path, monkeypatch):
+    browser = tmp_path / "browser.py"
+    browser.write_text("import sys, urllib.request; urllib.request.urlopen(sys.argv[1])")
+    monkeypatch.setenv("BROWSER", f"{sys.executable} {browser} %s")
+    monkeypatch.setattr("webbrowser.open", lambda url: urllib.request.urlopen(url).close())
+    with serving([sys.executable, SERVERS / "guarded.py"], port) as root:
+        url = root + "/mcp"
+        advice = f"Sign in with: minimal-agents login {url}"
+        assert advice in connect_servers({"a": {"url": url}}).errors["a"]
+        assert advice in connect_servers({"a": {"url": url, "type": "sse"}}).errors["a"]
+        assert command("login", url).stdout == f"Signed in to {url}\n"
+        stored = Path(os.environ["MINIMAL_AGENTS_HOME"], "mcp-tokens").iterdir()
+        assert {path.stat().st_mode & 0o077 for path in stored} == {0}
+        with HTTPMCPClient(url) as client:
+            first = client.call_tool("token").data["token"]
+            client.call_tool("expire")
+            second = client.call_tool("token").data["token"]
+            assert first != second and not {first, second} & {*redact(f"{first} {second}").split()}
+            client.call_tool("expire", {"refresh_too": True})
+            with pytest.raises(ConnectionRefusedError, match=advice):
+                client.call_tool("token")
+            client.sign_in(["write"])
+            assert sorted(client.call_tool("token").data["scopes"]) == ["read", "write"]
+            own = connect_servers({"a": {"url": url, "headers": {"Authorization": "Bearer no"}}})
+            assert "HTTP 401. Check `headers`" in own.errors["a"]
+            client.sign_out()
+            with pytest.raises(ConnectionRefusedError, match=advice):
+                client.call_tool("token")
+    with pytest.raises(ConfigError, match="Cannot sign in"):
+        HTTPMCPClient(url).sign_in()

@@ -87,6 +87,12 @@ def parser() -> ArgumentParser:
     for name in ("tools", "skills"):
         summary = f"List the {name} that load, and those that do not."
         _places(command(name, f"folder:{name}", summary, id=False))
+    login = command("login", "login:login", "Sign in to an MCP server, in a browser.", id=False)
+    summary = "an OAuth scope to ask for too (repeatable)"
+    login.add_argument("--scope", action="append", default=[], help=summary)
+    logout = command("logout", "login:logout", "Delete an MCP server's tokens.", id=False)
+    for sub in (login, logout):
+        sub.add_argument("url", metavar="URL", help="the server's `url`, exactly as configured")
     _memory(commands.add_parser("memory", help="List, add, confirm and forget what is remembered."))
     evals = command("eval", "eval:run", "Run a file of test cases.", id=False)
     evals.add_argument("file", metavar="FILE")

@@ -1,6 +1,7 @@
 """Loads an agent folder and builds its agent, recording each tool's source and each failure."""
 
 import contextlib
+import copy
 import logging
 import os
 import sys
@@ -374,7 +375,9 @@ def _sub_agent(sub: SubAgent, parent: Settings, tools: list[Tool]) -> Tool:
         # The tools of an MCP server that is not connected are left out without an error.
         for name in (n for n in sub.tools if n not in known and not n.startswith("mcp_")):
             raise ConfigError(f"The sub-agent {sub.name} cannot have {name}. {hint(name, known)}")
-        tools = [tool for tool in tools if tool.name in sub.tools]
+        # An MCP tool is copied, so that the tools that its server adds later do not follow it.
+        named = (tool for tool in tools if tool.name in sub.tools)
+        tools = [copy.copy(tool) if tool.zone == "mcp" else tool for tool in named]
     return build_agent(settings, tools, SkillLoader()).as_tool(sub.description)
 
 

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Image
 from ..contracts.text import as_text, keep_secret
-from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..providers.http.endpoint import is_loopback
 from ..threads import block_on
 from .adapter import MCPToolSpec
 from .connection import Connection
+from .elicitation import ServerCall
 
 _MAX_PAGES = 100
 _SECRET = re.compile(r"(authorization|cookie|key|token|secret|passw(or)?d|_pat)$", re.IGNORECASE)
@@ -109,8 +110,15 @@ class ServerClient:
             for t in await self._list_if_supported("tools", "list_tools")
         ]
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> ToolResponse:
-        return tool_response(await self._connection.call_tool(name, arguments, self.timeout))
+    async def _call(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        context: ToolContext | None = None,
+        repeatable: bool = False,
+    ) -> ToolResponse:
+        call = ServerCall(self._connection, name, arguments, self.timeout, repeatable)
+        return _tool_response(await call.result(context))
 
     async def _resources(self) -> list[dict[str, Any]]:
         fixed = await self._list_if_supported("resources", "list_resources")
@@ -178,6 +186,21 @@ class HTTPMCPClient(ServerClient):
         name, sent = name or parts.hostname, register_secrets((headers or {}).items())
         connection = Connection(name, transport, start_timeout, url=url, headers=sent)
         super().__init__(name, connection, timeout, untrusted, not is_loopback(url))
+        self._url, self._headers = url, sent
+
+    def sign_in(self, scopes: Sequence[str] = ()) -> None:
+        """Sign in with OAuth, in this machine's browser. The tokens are stored for later runs."""
+        from . import oauth
+
+        block_on(oauth.sign_in(self._url, self._headers, scopes))
+        block_on(self._connection.disconnect())
+
+    def sign_out(self) -> None:
+        """Delete this server's stored tokens, and revoke them if its authorisation server can."""
+        from . import oauth
+
+        block_on(self._connection.disconnect())
+        block_on(oauth.sign_out(self._url))
 
 
 def register_secrets(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
@@ -192,7 +215,7 @@ def register_secrets(pairs: Iterable[tuple[str, Any]]) -> dict[str, str]:
     return texts
 
 
-def tool_response(result: dict[str, Any]) -> ToolResponse:
+def _tool_response(result: dict[str, Any]) -> ToolResponse:
     text = "\n".join(map(_block_text, result.get("content", ())))
     structured = result.get("structuredContent")
     data: dict[str, Any] = {}

@@ -7,24 +7,28 @@ import asyncio
 import contextlib
 import contextvars
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
 import anyio
 from mcp import Client, MCPError
 from mcp.client import NotificationFilter
-from mcp.client.oauth import OAuthError
 from mcp.client.subscriptions import SubscriptionLost
-from mcp.types import Implementation
+from mcp.types import INVALID_REQUEST, ElicitResult, ErrorData, Implementation
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
 from ..contracts.text import redact
+from .oauth import OAuthError, explain
 
 _CLOSE_SECONDS = 3
 _LISTEN_SECONDS = 2  # to wait for a subscription to start, and before it is made again
 _USED_KEYS = ("name", "description", "annotations")  # of a tool, beside its schema
+
+
+class InputRequired(Exception):
+    """Carries a tool call's questions past the SDK, which would want their answers at once."""
 
 
 class Link:
@@ -40,6 +44,8 @@ class Link:
         self.client: Any = None
         self.settled, self.ending = asyncio.Event(), asyncio.Event()
         self._tools_changed, self._warn = tools_changed, warn
+        # One for each tool call under way that is not waiting for an answer already.
+        self.askers: set[Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]] = set()
         self._cause, self._diagnostics = "", bytearray()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + seconds)
         # An empty context, or the task would keep alive the run that happened to start it.
@@ -57,6 +63,13 @@ class Link:
         diagnostics = self._diagnostics.decode(errors="replace").strip()
         return redact(f"{self._cause or 'The connection closed.'}\n{diagnostics}".strip())
 
+    def refusal(self) -> str:
+        """Give the advice for a request that got a 401. The next link reads the tokens again."""
+        if not self._diagnostics.startswith(b"HTTP 401"):
+            return ""
+        self.end()
+        return f" {self._diagnostics.decode()}"
+
     async def _own(self, transport: Callable[[bytearray], Any]) -> None:
         try:
             with self._scope:
@@ -67,6 +80,7 @@ class Link:
                     client_info=Implementation(
                         name="minimal-agents", version=version("minimal-agents")
                     ),
+                    elicitation_callback=self._elicit,
                     middleware=[self._examine_result, NotificationFilter(self._notice)],
                 )
                 async with client, anyio.create_task_group() as group:
@@ -83,7 +97,8 @@ class Link:
         except Exception as error:
             while isinstance(error, ExceptionGroup):
                 error = error.exceptions[0]
-            self._cause = str(error) or type(error).__name__
+            said = explain(error) if isinstance(error, OAuthError) else str(error)
+            self._cause = said or type(error).__name__
         finally:
             self.ending.set()
             self.settled.set()
@@ -122,6 +137,17 @@ class Link:
                 await asyncio.sleep(_LISTEN_SECONDS)
         listening.set()
 
+    async def _elicit(self, context: Any, params: Any) -> ElicitResult | ErrorData:
+        """Pass a question to its call. The older protocol does not say which call that is."""
+        if self.client is None or self.client.session.discover_result or not self.askers:
+            return ElicitResult(action="cancel")
+        if len(self.askers) > 1:  # a guess could show one user's question to another
+            message = "Several calls were under way, so nobody was asked. Make this call alone."
+            return ErrorData(code=INVALID_REQUEST, message=message)
+        (ask,) = self.askers
+        question = params.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return ElicitResult(**await ask(question))
+
     def _notice(self, message: Any) -> Any:
         """This runs in the order of the wire, so a change is known before the call's result."""
         if message.method == "notifications/tools/list_changed":
@@ -130,6 +156,9 @@ class Link:
 
     async def _examine_result(self, message: Any, send: Any) -> Any:
         result = await send(message)
+        if message.method == "tools/call" and result.get("resultType") == "input_required":
+            validate_server_result("tools/call", message.context.protocol_version, result)
+            raise InputRequired(result)
         if message.method == "tools/list" and isinstance(result.get("tools"), list):
             version, empty = message.context.protocol_version, {**result, "tools": []}
             validate_server_result("tools/list", version, empty)

@@ -13,6 +13,7 @@ from ..tools.schema import Checker
 from .adapter import MCPClient, MCPToolAdapter, MCPToolSpec, assign_names
 from .clients import ServerClient
 from .connection import LONGEST_CALL
+from .elicitation import stopped_at_a_question
 
 _LONGEST_INSTRUCTIONS = 4000  # characters
 
@@ -80,7 +81,12 @@ class ServerTool(MCPToolAdapter):
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
         if self._reader:
             return await self._reader(**values)
-        return await self.client._call(self.spec.name, values)
+        repeatable = self.risk == "read" or self.idempotent
+        return await self.client._call(self.spec.name, values, context, repeatable)
+
+    def may_go_on(self, context: ToolContext) -> bool:
+        """Whether a started call can be resumed, because it only waited for a person's answer."""
+        return stopped_at_a_question(context)
 
 
 class ToolList:
@@ -137,7 +143,7 @@ class ToolList:
                 added.append(tool)
             now.append(known or tool)
         # An agent that was given only some of the tools must not get more.
-        whole = [r for r in list(self.registries) if all(r.get_tool(t.name) is t for t in before)]
+        whole = [r for r in list(self.registries) if {*map(id, before)} <= {*map(id, r)}]
         self.registries = weakref.WeakSet(whole)
         taken = [tool.name for tool in (*self._pool, *self._ever.values())]
         assign_names(added, [*taken, *(n for r in whole for n in r.list_tools())], self._prefix)

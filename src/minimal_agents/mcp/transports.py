@@ -18,6 +18,9 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from ..contracts.text import keep_secret
+from . import oauth
+
 _HERE = Path(__file__).parent
 _TAIL_BYTES = 1500
 
@@ -70,21 +73,42 @@ async def http(diagnostics: bytearray, url: str, headers: dict[str, str]) -> Asy
         request, status = response.request, response.status_code
         if request.method != "POST":
             return
-        advice = "Check `headers`." if status in (401, 403) else "Check `url` and `transport`."
-        diagnostics[:] = f"HTTP {status}. {advice}".encode() if 400 <= status < 500 else b""
+        if auth:  # the token may have been refreshed
+            keep_secret(request.headers.get("authorization", "").removeprefix("Bearer "))
+        diagnostics[:] = _advice(response, url, headers) if 400 <= status < 500 else b""
         if status == 400 and "mcp-session-id" in request.headers:
             if b"session" in (await response.aread()).lower():
                 response.status_code = 404  # how the protocol says that a session has expired
         elif status >= 500 and b'"tools/call"' in request.content:
             raise ConnectionError(f"HTTP {status}")  # a gateway gave up; the server may not have
 
+    auth = await oauth.stored_auth(url, headers)
     timeout, hooks = httpx2.Timeout(30, read=None), {"response": [examine]}
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=timeout, event_hooks=hooks) as client,
+        httpx2.AsyncClient(
+            headers=headers, timeout=timeout, event_hooks=hooks, auth=auth
+        ) as client,
         streamable_http_client(url, http_client=client) as streams,
     ):
         yield streams
 
 
-def sse(diagnostics: bytearray, url: str, headers: dict[str, str]) -> Any:
-    return sse_client(url, headers, timeout=30, sse_read_timeout=24 * 3600)
+@asynccontextmanager
+async def sse(diagnostics: bytearray, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+    auth = await oauth.stored_auth(url, headers)
+    try:
+        async with sse_client(url, headers, 30, sse_read_timeout=24 * 3600, auth=auth) as streams:
+            yield streams
+    except* httpx2.HTTPStatusError as errors:
+        for error in errors.exceptions:
+            if isinstance(error, httpx2.HTTPStatusError):
+                diagnostics[:] = _advice(error.response, url, headers)
+        raise
+
+
+def _advice(response: httpx2.Response, url: str, headers: dict[str, str]) -> bytes:
+    status, challenge = response.status_code, response.headers.get("www-authenticate", "")
+    advice = "Check `headers`." if status in (401, 403) else "Check `url` and `transport`."
+    if status == 401 and "bearer" in challenge.lower() and not oauth.has_own_token(headers):
+        advice = f"Put a token in `headers`, or use OAuth. {oauth.advice(url)}"
+    return f"HTTP {status}. {advice}".encode()

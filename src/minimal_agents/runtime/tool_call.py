@@ -347,6 +347,8 @@ async def _ask_if_needed(step: ToolCallStep, verdict: Verdict) -> None:
 
 async def _reconcile(step: ToolCallStep, tool: Tool) -> ToolResponse | None:
     """Return an interrupted call's result, or None if it had no effect. If unsure, ask a person."""
+    if (may_go_on := getattr(tool, "may_go_on", None)) and may_go_on(CallContext(step)):
+        return None  # the tool logs its own progress, and will repeat none of it
     why = "It was started, and the run stopped before it finished"
     if f"{step.key}.1" in step.scope.state.run.steps:
         why = (

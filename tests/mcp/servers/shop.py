@@ -3,9 +3,12 @@
 import asyncio
 import json
 import sys
+from typing import Annotated
 
-from mcp.server.mcpserver import Context, MCPServer
+import anyio
+from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from mcp.types import ToolAnnotations
+from pydantic import BaseModel
 
 LEGACY = "legacy" in sys.argv
 if LEGACY:  # refuse the client's first request, `server/discover`, as an older server does
@@ -45,6 +48,56 @@ async def switch(ctx: Context, add: str = "", remove: str = "", destructive: boo
     await (ctx.session.send_tool_list_changed() if LEGACY else ctx.notify_tools_changed())
     await asyncio.sleep(0.05)  # a subscription is served by another task
     return "switched"
+
+
+def happened(effect):
+    with open("effects", "a") as effects:
+        print(effect, file=effects)
+
+
+class Amount(BaseModel):
+    cents: int
+
+
+class Sure(BaseModel):
+    sure: bool
+
+
+def ask_amount(order: str):
+    return Elicit(f"How much for {order}?", Amount)
+
+
+def ask_sure(amount: Annotated[Amount, Resolve(ask_amount)]):
+    return Elicit(f"Really {amount.cents}?", Sure)
+
+
+@server.tool()
+async def refund(order: str, amount: Annotated[Amount, Resolve(ask_amount)]) -> str:
+    happened(f"refund {order} {amount.cents}")
+    await asyncio.sleep(30 if order == "slow" else 0)
+    return "refunded"
+
+
+@server.tool()
+def careful(order: str, sure: Annotated[Sure, Resolve(ask_sure)]) -> str:
+    return f"sure is {sure.sure}"
+
+
+@server.tool()
+async def book(ctx: Context) -> str:
+    """Has an effect before it asks, which only the older protocol allows."""
+    happened("reserve")
+    answer = await ctx.elicit("Pay?", Sure)
+    happened(answer.action)
+    return answer.action
+
+
+@server.tool()
+async def impatient(ctx: Context) -> str:
+    with anyio.move_on_after(0.1):
+        await ctx.elicit("Quick?", Sure)
+    happened("gave up")
+    return "gave up"
 
 
 server.run()
