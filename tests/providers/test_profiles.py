@@ -12,7 +12,7 @@ def profile(spec, base_url=None, wanted=None):
     return resolve_profile(found, name, wanted, endpoint.base_url)
 
 
-@pytest.mark.parametrize("name", sorted(PROFILES.keys() - {"vllm", "llamacpp", "azure"}))
+@pytest.mark.parametrize("name", sorted(PROFILES.keys() - {"vllm", "llamacpp", "azure", "bedrock"}))
 def test_a_profile_is_recognised_from_its_base_url(name):
     assert profile("m", PROFILES[name].base_url) == profile(f"{name}:m")
     assert profile(f"{name}:m").provider == name
@@ -45,6 +45,7 @@ def test_a_profile_is_recognised_from_its_base_url(name):
         ("gpt-6", f"{AZURE}/deployments/mine?api-version=1", "wire", "chat"),
         ("azure:deepseek-v4", f"{AZURE}/v1", "wire", "chat"),
         ("m", "https://a.cn-beijing.maas.aliyuncs.com/v1", "provider", "dashscope"),
+        ("m", "https://bedrock-runtime.eu-west-1.amazonaws.com", "provider", "bedrock"),
         ("minimax:MiniMax-M3", None, "wire", "messages"),
         ("MiniMax-M3", "https://api.minimaxi.com/v1", "wire", "chat"),
         ("vllm:mistralai/Devstral-Small", None, "short_ids", True),

@@ -115,6 +115,15 @@ _ALL = [
         gateway=True,
     ),
     _hosted(
+        "bedrock",
+        "",  # each region has a host
+        "AWS_BEARER_TOKEN_BEDROCK",
+        other_hosts=r"bedrock-(runtime\.[\w-]+\.amazonaws\.com|mantle\.[\w-]+\.api\.aws)",
+        url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+        default_path="/openai/v1",
+        gateway=True,
+    ),
+    _hosted(
         "volcengine",
         "ark.cn-beijing.volces.com/api/v3",
         "ARK_API_KEY VOLCENGINE_API_KEY",
