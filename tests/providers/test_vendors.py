@@ -286,4 +286,4 @@ async def test_off_linux_certificates_are_checked_by_truststore(trusted, tmp_pat
         chat = session(server)
         monkeypatch.setattr(sys, "platform", "darwin")
         result = await chat.send("Hi")
-    assert result.text == "ok" if trusted else "TLS failed" in result.text
+    assert re.search("^ok$" if trusted else "TLS failed.*certificate verify failed", result.text)

@@ -91,7 +91,7 @@ async def _connect(
     try:
         return await send()
     except aiohttp.ClientSSLError as error:
-        raise Failure("unreachable", f"TLS failed{route}: {error.os_error}") from None
+        raise Failure("unreachable", f"TLS failed{route}: {error.__cause__}") from None
     except aiohttp.ClientConnectorDNSError:
         raise Failure("unreachable", f"the host was not found{route}", retries=1) from None
     except aiohttp.ClientConnectorError as error:
