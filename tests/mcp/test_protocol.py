@@ -182,6 +182,18 @@ async def test_a_question_outlives_its_server_and_only_a_person_starts_the_call_
     assert effects(shop) == (["reserve", "accept"] if tool == "book" else ["refund A1 5"])
 
 
+@pytest.mark.parametrize("answered", [True, False])
+async def test_the_model_cannot_start_a_lost_call_again_after_a_refusal(legacy, tmp_path, answered):
+    store = tmp_path / "s.db"
+    with start("legacy", legacy.folder) as first:
+        await scripted([call("mcp_book")], first.tools, store=store)[0].session("s").send("Go")
+    session = scripted([call("mcp_book")], legacy.tools, store=store)[0].session("s")
+    if answered:
+        await session.approve()
+    kinds = [asked.kind for asked in (await session.deny()).pending]
+    assert (kinds, effects(legacy)) == (["unknown_outcome"], ["reserve"])
+
+
 async def test_a_run_that_stops_after_its_answer_was_sent_has_an_unknown_outcome(shop):
     agent, _ = scripted([call("mcp_refund", order="slow")], shop.tools)
     session = agent.session()

@@ -18,6 +18,7 @@ from ..contracts.tools import ToolContext, ToolError, ToolErrorCode
 from ..log.journal import Suspended
 from ..runtime.run import Run
 from ..runtime.tool_call import CallContext
+from ..tools.results import cut_off
 from ..tools.schema import Checker
 from .connection import Connection, is_paused
 
@@ -62,7 +63,7 @@ class ServerCall:
             else:
                 requests = reply.get("inputRequests") or {}
                 paused, answers = reply, {k: await self._answer(v) for k, v in requests.items()}
-        raise _failure(f"{self._name} still wanted input after {_MAX_ROUNDS} rounds.")
+        raise _stopped(f"{self._name} still wanted input after {_MAX_ROUNDS} rounds.")
 
     async def _record(self, reply: Json) -> Json:
         self._steps += 1
@@ -74,13 +75,13 @@ class ServerCall:
 
     async def _ask_to_start_again(self, why: str, answers: Json) -> None:
         if any(answer["action"] != "accept" for answer in answers.values()):
-            raise _failure(f"The user did not answer the question of {self._name}, so it stopped.")
+            raise _stopped(f"The user did not answer the question of {self._name}, so it stopped.")
         question = (
             f"{why} Start {self._name} again with the same answers? "
             "Whatever it did before it asked would happen a second time."
         )
         if not self._repeatable and not await self._ask(question):
-            raise _failure(f"{why} The user chose not to start {self._name} again.")
+            raise _stopped(f"{why} The user chose not to start {self._name} again.")
 
     async def _answer(self, request: Json) -> Json:
         if request.get("method") != "elicitation/create":
@@ -178,3 +179,10 @@ def _content(text: str, form: Json) -> Any:
 
 def _failure(message: str) -> ToolError:
     return ToolError(ToolErrorCode.EXECUTION_ERROR, message)
+
+
+def _stopped(message: str) -> ToolError:
+    """The failure of a call that may have done part of its work, so an equal call asks first."""
+    error = _failure(message)
+    error.response = cut_off(error.response)
+    return error
