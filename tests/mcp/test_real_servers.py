@@ -198,3 +198,29 @@ def test_oauth_tokens_are_stored_refreshed_and_deleted(port, tmp_path, monkeypat
                 client.call_tool("token")
     with pytest.raises(ConfigError, match="Cannot sign in"):
         HTTPMCPClient(url).sign_in()
+
+
+@pytest.mark.parametrize("transport", ["http", "sse"])
+def test_every_token_is_redacted_also_after_a_refresh(port, monkeypatch, transport):
+    monkeypatch.setattr("webbrowser.open", lambda url: urllib.request.urlopen(url).close())
+    with (
+        serving([sys.executable, SERVERS / "guarded.py", transport], port) as root,
+        HTTPMCPClient(root + "/mcp", transport=transport) as client,
+    ):
+        client.sign_in()
+        client.call_tool("expire")
+        tokens = client.call_tool("issued").data["result"]
+    assert [redact(token) == token for token in tokens] == [False, False]
+
+
+def test_a_damaged_token_store_is_named_and_stops_no_open_server(port, caplog):
+    folder = Path(os.environ["MINIMAL_AGENTS_HOME"], "mcp-tokens")
+    folder.mkdir(parents=True)
+    (folder / "oauth.sqlite3").write_text("This is not a database.")
+    with (
+        serving([sys.executable, "-c", CURRENT], port) as root,
+        HTTPMCPClient(root + "/mcp", {"X-Team": "blue"}) as client,
+    ):
+        assert client.list_tools() and "mcp-tokens" in caplog.text
+        with pytest.raises(ConfigError, match="mcp-tokens"):
+            client.sign_out()

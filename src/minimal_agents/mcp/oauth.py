@@ -4,7 +4,9 @@ Only `sign_in` opens a browser. A run uses and refreshes stored tokens, and neve
 Importing this module imports the SDK, which is slow.
 """
 
+import logging
 import shlex
+import sqlite3
 from collections.abc import Sequence
 
 import httpx2
@@ -14,6 +16,8 @@ from mcp.client.oauth import (
     FileOAuthStore,
     OAuthApp,
     PreRegistrationRequiredError,
+    StoredTokens,
+    StoreKey,
     UserAuth,
     authorize_in_browser,
 )
@@ -26,15 +30,37 @@ from ..paths import home
 _FOLDER = "mcp-tokens"
 
 
+class _Store(FileOAuthStore):
+    """Registers each token that is read or written as a secret, whatever transport uses it."""
+
+    async def get(self, key: StoreKey) -> str | None:
+        return _with_secrets_kept(key, await super().get(key))
+
+    async def compare_and_set(
+        self, key: StoreKey, expected: str | None, value: str | None, ttl: int | None
+    ) -> bool:
+        return await super().compare_and_set(key, expected, _with_secrets_kept(key, value), ttl)
+
+
+def _with_secrets_kept(key: StoreKey, value: str | None) -> str | None:
+    if value and key.kind == "tokens" and (held := StoredTokens.model_validate_json(value).tokens):
+        keep_secret(held.access_token)
+        keep_secret(held.refresh_token)
+    return value
+
+
 async def stored_auth(url: str, headers: dict[str, str]) -> UserAuth | None:
     """Return what adds the stored tokens to requests, if the user has signed in to this server."""
     if has_own_token(headers) or not (home() / _FOLDER).exists():
         return None
     auth = _auth(url)
-    if not (tokens := await auth.get_tokens()):
-        return None
-    keep_secret(tokens.access_token)
-    return auth
+    try:
+        return auth if await auth.get_tokens() else None
+    except OAuthError as error:
+        if not _is_store_failure(error):
+            raise
+        logging.getLogger("minimal_agents").warning(_cause(error))
+        return None  # the server may need no token
 
 
 def has_own_token(headers: dict[str, str]) -> bool:
@@ -54,14 +80,14 @@ async def sign_in(url: str, headers: dict[str, str], scopes: Sequence[str]) -> N
         problem = f"{error.issuer} does not let clients register themselves."
         raise ConfigError(f"{problem} Get a token there, and put it in `headers`.") from None
     except (OAuthError, httpx2.HTTPError) as error:
-        raise ConfigError(redact(f"Cannot sign in to {url}: {error}")) from None
+        raise ConfigError(redact(f"Cannot sign in to {url}: {_cause(error)}")) from None
 
 
 async def sign_out(url: str) -> None:
     try:
         await _auth(url).delete_tokens()
     except OAuthError as error:
-        raise ConfigError(redact(f"Cannot sign out of {url}: {error}")) from None
+        raise ConfigError(redact(f"Cannot sign out of {url}: {_cause(error)}")) from None
 
 
 def advice(url: str, scopes: Sequence[str] = ()) -> str:
@@ -71,15 +97,25 @@ def advice(url: str, scopes: Sequence[str] = ()) -> str:
 
 def explain(error: OAuthError) -> str:
     if not isinstance(error, AuthorizationRequiredError) or not error.context:
-        return str(error)
+        return _cause(error)
     wanted = (
         error.challenge.scopes if error.challenge and error.challenge.insufficient_scope else ()
     )
     return f"{error}. {advice(error.context.server_url, wanted)}"
 
 
+def _is_store_failure(error: Exception) -> bool:
+    return isinstance(error.__cause__, sqlite3.Error | PermissionError)
+
+
+def _cause(error: Exception) -> str:
+    if _is_store_failure(error):
+        return f"{error}. Repair or delete {home() / _FOLDER}, and sign in again."
+    return str(error)
+
+
 def _auth(url: str) -> UserAuth:
-    store = FileOAuthStore(home() / _FOLDER, encryption_key=None)
+    store = _Store(home() / _FOLDER, encryption_key=None)
     return OAuthApp("minimal-agents", store=store).auth(url, user_id="local")
 
 

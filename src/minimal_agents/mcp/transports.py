@@ -18,7 +18,6 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from ..contracts.text import keep_secret
 from . import oauth
 
 _HERE = Path(__file__).parent
@@ -73,8 +72,6 @@ async def http(diagnostics: bytearray, url: str, headers: dict[str, str]) -> Asy
         request, status = response.request, response.status_code
         if request.method != "POST":
             return
-        if auth:  # the token may have been refreshed
-            keep_secret(request.headers.get("authorization", "").removeprefix("Bearer "))
         diagnostics[:] = _advice(response, url, headers) if 400 <= status < 500 else b""
         if status == 400 and "mcp-session-id" in request.headers:
             if b"session" in (await response.aread()).lower():

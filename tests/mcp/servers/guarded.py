@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import time
 
 import uvicorn
@@ -70,6 +71,11 @@ def token() -> dict[str, object]:
 
 
 @server.tool()
+def issued() -> list[str]:
+    return [*access, *refresh]
+
+
+@server.tool()
 def expire(refresh_too: bool = False) -> str:
     access.clear()
     if refresh_too:
@@ -77,4 +83,5 @@ def expire(refresh_too: bool = False) -> str:
     return "expired"
 
 
-uvicorn.run(server.streamable_http_app(), host="127.0.0.1", port=PORT, log_level="error")
+app = server.sse_app(sse_path="/mcp") if "sse" in sys.argv else server.streamable_http_app()
+uvicorn.run(app, host="127.0.0.1", port=PORT, log_level="error")
