@@ -130,6 +130,7 @@ def written():
         (lambda: Pages(), {"output": [1, 2]}),
         (lambda: written(), {"output": "text"}),
         (lambda: {"rows": sqlite3.connect(":memory:").execute("SELECT 7")}, {"rows": [[7]]}),
+        (lambda: [(sqlite3.connect("").execute("SELECT 7"),)], {"output": [[[[7]]]]}),
         (lambda: ToolResponse.success("ok", {"a": [reversed("xy")]}), {"a": [["y", "x"]]}),
     ],
 )
@@ -151,6 +152,7 @@ def test_a_run_method_that_yields_is_run():
         (lambda: (1 / n for n in (1, 0)), "ZeroDivisionError"),
         (lambda: [[(1 / n for n in (1, 0))]], "ZeroDivisionError"),
         (lambda: itertools.count(), "over 100,000 items"),
+        (lambda: {"rows": count_to_two()}, "did not await count_to_two()"),
     ],
 )
 def test_an_iterator_that_fails_or_never_ends_fails_the_call(function, words):
@@ -195,3 +197,16 @@ def test_the_model_sees_the_field_names_of_named_tuples():
     response = respond(lambda: SALES[:1].itertuples(index=False))
     assert response.text == '[{"city": "Oslo", "sold": 40}]'
     assert response.data == {"output": [["Oslo", 40]]}
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (pd.Series({"rows": 10, "columns": 3}), {"rows": 10, "columns": 3}),
+        (pd.Series([0.1], dtype="float32"), [0.1]),
+        (pd.DataFrame({"a": [0.1, None]}, dtype="Float32"), {"a": {"0": 0.1, "1": None}}),
+        (np.ma.array([5, 6], "m8[ns]", mask=[0, 1]), ["5 nanoseconds", None]),
+    ],
+)
+def test_a_label_or_a_data_type_does_not_change_the_values(value, plain):
+    assert to_plain(value) == plain

@@ -1,8 +1,10 @@
 """Whatever a tool returns or raises becomes a response that can be logged as JSON."""
 
 import dataclasses
+import inspect
 import io
 import math
+import operator
 import re
 import subprocess
 import traceback
@@ -24,6 +26,7 @@ _MAX_DEPTH = 64
 _MAX_INT_BITS = 14_000  # Python's JSON refuses an integer of more than 4,300 digits
 _MAX_ITEMS = 100_000  # of an iterator, which may never end
 _MAX_CAUSES = 10
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _ADDRESS = re.compile(r"(?<=[\w>]) at 0x[0-9a-fA-F]{6,}(?=[ >;,])")
 _CODES = {
     FileNotFoundError: ToolErrorCode.NOT_FOUND,
@@ -96,6 +99,9 @@ def _plain(value: Any, parents: tuple[int, ...], consume: bool) -> Any:
             except Exception as error:
                 raise _IteratorError from error
             return _plain(items, parents, consume)
+        if consume and (inspect.isasyncgen(value) or inspect.iscoroutine(value)):
+            message = f"The tool ran, but did not await {value.__name__}(), which it returned."
+            raise _IteratorError from ToolError(ToolErrorCode.EXECUTION_ERROR, message)
         return _plain(_simpler(value), parents, consume)
     except _IteratorError:
         raise
@@ -135,12 +141,12 @@ def _simpler(value: Any) -> Any:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, set | frozenset):  # sorted, so that the same result reads the same
         return sorted(value, key=lambda item: (0, item) if type(item) is int else (1, str(item)))
+    if _is_series(value):  # first, since its labels are attributes, and one may be "columns"
+        return _by_label(value) if _has_labels(value.index) else _cells(value)
     if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a data frame iterates its header
         if not hasattr(value, "items"):  # its rows have no labels, as in Polars
             return value.to_dict()
-        return _labelled((name, _labelled(column.items())) for name, column in value.items())
-    if hasattr(value, "index") and hasattr(value, "to_dict") and _has_labels(value.index):
-        return _labelled(value.items())
+        return _labelled((name, _by_label(column)) for name, column in value.items())
     if hasattr(value, "tolist"):
         return _from_array(value)
     if isinstance(value, Collection):
@@ -152,20 +158,37 @@ def _simpler(value: Any) -> Any:
     return str(value) if isinstance(value, BaseException) else _ADDRESS.sub("", str(value))
 
 
+def _is_series(value: Any) -> bool:
+    return all(hasattr(type(value), name) for name in ("index", "to_dict", "tolist"))
+
+
+def _by_label(series: Any) -> dict[str, Any]:
+    return _labelled(zip(series.index, _cells(series), strict=True))
+
+
+def _cells(series: Any) -> list[Any]:
+    """A series' values. Its own `tolist` would give a float32 digits that it never had."""
+    return list(series.array if _is_odd_float(series.dtype) else series.tolist())
+
+
+def _is_odd_float(dtype: Any) -> bool:
+    return getattr(dtype, "kind", "") == "f" and getattr(dtype, "itemsize", 8) != 8
+
+
 def _has_labels(index: Any) -> bool:
     """Whether a series' index says more than the position of each value."""
     counts = type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
-    return not callable(index) and (not counts or index.name is not None)
+    return not counts or index.name is not None
 
 
 def _from_array(value: Any) -> Any:
     """An array or one of its elements. NumPy's own `tolist` drops units and field names."""
     dtype = getattr(value, "dtype", None)
     kind, names = getattr(dtype, "kind", ""), getattr(dtype, "names", None)
-    odd_float = kind == "f" and getattr(dtype, "itemsize", 8) != 8
-    if type(value).__module__ not in ("numpy", "numpy.rec") or not (
-        kind in ("M", "m") or names or odd_float
-    ):
+    odd_float, module = _is_odd_float(dtype), type(value).__module__
+    if module.startswith("numpy.ma") and value.ndim and (kind in ("M", "m") or odd_float):
+        return list(value)  # a masked element becomes None
+    if module not in ("numpy", "numpy.rec") or not (kind in ("M", "m") or names or odd_float):
         return value.tolist()
     if value.ndim:
         return list(value.__array__())  # as a plain array, since a row of a matrix is a matrix
@@ -187,13 +210,20 @@ def _is_lazy(value: Any) -> bool:
     )
 
 
-def read_items(value: Any) -> Any:
-    """Read an iterator, or those that are the values of a dict. Other values stay as they are."""
-    if type(value) is str:
+def read_items(value: Any, parents: tuple[int, ...] = ()) -> Any:
+    """Read an iterator, or those inside dicts, lists and tuples. Other values stay as they are."""
+    kind = type(value)
+    if kind in _SCALARS or id(value) in parents or len(parents) >= _MAX_DEPTH:
         return value
-    if type(value) is dict:
-        return {k: read_items(v) if _is_lazy(v) else v for k, v in value.items()}
-    return _within_limit(list(islice(value, _MAX_ITEMS + 1))) if _is_lazy(value) else value
+    if kind not in (dict, list, tuple):
+        if not _is_lazy(value):
+            return value
+        return read_items(_within_limit(list(islice(value, _MAX_ITEMS + 1))), (*parents, id(value)))
+    parents, given = (*parents, id(value)), value.values() if kind is dict else value
+    items = [item if type(item) in _SCALARS else read_items(item, parents) for item in given]
+    if all(map(operator.is_, items, given)):
+        return value
+    return dict(zip(value, items, strict=True)) if kind is dict else kind(items)
 
 
 async def read_async_items(iterable: AsyncIterable[Any]) -> list[Any]:
