@@ -194,6 +194,13 @@ def test_a_glob_finds_what_it_means(root, call, glob, found):
     assert call("search", pattern="hit", path=glob).text.count(":1: hit") == len(found)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["[id=integer]", "post-[id]", "[from]-[to]", "[[lang]]"])
+def test_a_route_in_a_glob_matches_itself(root, call, name):
+    write(root, {f"routes/{name}/page.ts": ""})
+    assert call("list_files", path=f"**/{name}/*.ts").text == f"routes/{name}/page.ts"
+
+
 def test_a_search_reads_the_folders_that_a_glob_matches(root, call):
     write(root, dict.fromkeys(["a/deep/x", "b/y", "c/z"], "hit"))
     assert call("search", pattern="hit", path="{a,b}").text == "b/y:1: hit\na/deep/x:1: hit"

@@ -10,7 +10,10 @@ SPECIAL = re.compile(r"[*?\[]|\{.*,.*\}")
 _MAX_WILDCARDS = 6  # matching a glob takes time exponential in their number
 _MAX_CHOICES = 64
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
-_ROUTE = re.compile(r"(?<![^/])\[+[\w.-]+\]+")  # web frameworks name files [id] or [[...slug]]
+# Web frameworks name files [id], [[...slug]], [id=integer] or post-[id].
+# A set may be beside one, so the first reading takes only brackets that start a name literally.
+_ROUTES = [re.compile(before + r"\[+[\w.=-]+\]+") for before in (r"(?<![^/])", r"(?<!\\)")]
+_OPTIONAL_ROUTE = re.compile(r"\[\[[\w.=-]+\]\]")  # which is never meant as a set
 _UNSUPPORTED = re.compile(r"^!|[!@+*?]\(.*\)|\||\{\w+\.\.\w+\}|\*.*[,;] ?\*")
 
 
@@ -20,8 +23,8 @@ def compile_glob(folder: str, glob: str) -> Patterns:
     if any(len(re.findall(r"\*\*?", choice)) > _MAX_WILDCARDS for choice in choices):
         message = f"A glob may have {_MAX_WILDCARDS} wildcards (* or **)."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-    literal = [_ROUTE.sub(lambda name: _escape(name[0]), choice) for choice in choices]
-    choices = literal + [choice for choice in choices if "[[." not in choice]  # that is no set
+    literal = [route.sub(lambda name: _escape(name[0]), c) for c in choices for route in _ROUTES]
+    choices = literal + [choice for choice in choices if not _OPTIONAL_ROUTE.search(choice)]
     lines = (_escape(folder) + choice for choice in dict.fromkeys(choices))
     return Patterns(re.sub(r"^[!#]", r"\\\g<0>", line) for line in lines)
 
