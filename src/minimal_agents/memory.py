@@ -301,6 +301,20 @@ class MemorySource(RunSource):
         )
 
 
+class SessionMemory(MemorySource):
+    """The memory for one session's metadata. Its tools are added, or replace the agent's."""
+
+    def __init__(self, memory: Memory, add: bool) -> None:
+        super().__init__(memory)
+        self._tools, self._add = {type(tool): tool for tool in tools_for(memory)}, add
+
+    def add_tools(
+        self, tools: Iterable[Tool], started: ev.RunStarted, variables: Any
+    ) -> list[Tool]:
+        swapped = [self._tools.get(type(tool), tool) for tool in tools]
+        return [*swapped, *(self._tools.values() if self._add else ())]
+
+
 def rules_in_prompt(memory: Memory) -> list[Record]:
     """Return the rules that every run is told, which are the newest that fit."""
     return _within(memory._records.rules(memory._places, time.time(), _RULES), _RULE_TOKENS)

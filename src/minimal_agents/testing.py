@@ -162,7 +162,7 @@ class _CrashingStore(SQLiteStore):
         super().__init__()
         self.trial = trial
 
-    def append(self, session: str, events: Sequence[ev.Event]) -> None:
+    def append(self, session: str, events: Sequence[ev.Event]) -> bool:
         trial, cut = self.trial, self.trial.cut
         crashes = events[0].seq <= cut <= events[-1].seq
         if crashes:
@@ -172,6 +172,7 @@ class _CrashingStore(SQLiteStore):
         trial.answered.update(e.step for e in events if isinstance(e, ev.ModelAnswered))
         if crashes:
             raise _Crash
+        return True  # the runner then looks at the inbox itself
 
 
 class _CountedExecution(Execution):

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import sqlite3
 import sys
 import time
 from pathlib import Path
+from urllib.parse import urlencode
 
 import psycopg
 import pytest
@@ -136,3 +138,19 @@ def test_accepted_input_is_advanced_although_another_server_held_the_lease_for_a
         return await asyncio.wait_for(service.outcome(session, started), 20)
 
     assert asyncio.run(scene()).text == "Hello."
+
+
+def test_metadata_a_queue_a_signal_and_a_timer_outlast_kills(shop):
+    order = {"text": "order", "metadata": {"user": "ann"}, "wait": True}
+    assert shop.ask(f"{ONE}/input", order)[1]["waits"][0]["signal"] == "paid"
+    assert shop.ask(f"{ONE}/input", order | {"metadata": {"user": "bob"}})[0] == 400
+    assert shop.ask(f"{ONE}/input", {"text": "thanks", "when_busy": "queue"})[0] == 202
+    shop.restart()
+    for user, ids in (("ann", ["s"]), ("bob", [])):
+        query = urlencode({"status": "waiting", "metadata": json.dumps({"user": user})})
+        assert [info["id"] for info in shop.ask(f"/api/sessions?{query}")[1]] == ids
+    assert shop.ask(f"{ONE}/signal", {"name": "paid", "value": 7})[0] == 202
+    shop.restart()
+    until(lambda: shop.ask(ONE)[1]["text"] == "Got: thanks")
+    answers = [run["ended"]["text"] for run in shop.ask(f"{ONE}/runs")[1]["runs"]]
+    assert answers == ["ann paid 7", "Got: thanks"]

@@ -6,7 +6,8 @@ After every operation these must hold:
 - Nothing that was acknowledged is lost, and an idempotency key starts one run.
 - The state from a checkpoint equals the state from the whole log.
 
-At the end, a new process must be able to finish the session and start another run.
+At the end, a new process must be able to finish the session and start another run. Each message
+that an inbox accepted must then be in the log exactly once, and in order.
 To add an operation, write a method and give it a weight in `OPERATIONS`.
 """
 
@@ -20,12 +21,16 @@ from minimal_agents import ConfigError, SessionBusy, StoreError
 from minimal_agents.core.session import runner_of
 from minimal_agents.log.state import State
 from minimal_agents.runtime import abandoned
-from minimal_agents.runtime.runner import Answer, Resume, Start
+from minimal_agents.runtime.answers import Answer
+from minimal_agents.runtime.runner import Resume, Start
 from tests.simulation.world import FREE, Bank, Process
 
 OPERATIONS = {
     "send": 4,
     "send_again": 2,
+    "post": 2,
+    "signal": 1,
+    "work": 2,
     "approve": 6,
     "deny": 1,
     "resolve": 1,
@@ -56,6 +61,7 @@ class History:
         self.id, self.trace = uuid.uuid4().hex, [f"seed {seed}"]
         self.sessions = {}  # those that a process keeps open between operations
         self.inputs, self.answers, self.acknowledged = [], [], {}
+        self.posted = []  # the key of each message that an inbox has accepted, and if it steers
 
     async def play(self, length=16):
         self.loop = asyncio.get_running_loop()
@@ -92,6 +98,7 @@ class History:
                 self.trace.append(f"  refused: {refusal}")
             except StoreError:
                 assert not self.process.alive
+        await self.process.agent._worker.close()  # the history decides when work is done
         self.process.in_tool = self.process.at_append = self.session = None
         self.check()
 
@@ -103,7 +110,7 @@ class History:
         self.bank.check()
         log = self.stores[0].read(self.id)
         assert [e for e in self.acknowledged.values() if e not in log[e.seq - 1 : e.seq]] == []
-        keys = [(e.type, e.key) for e in log if e.type.startswith("run_") and getattr(e, "key", "")]
+        keys = [(e.type, e.key) for e in log if e.type != "noted" and getattr(e, "key", "")]
         assert len(keys) == len(set(keys)), "a repeated request was logged again"
         whole, reopened = State().fold(log, self.id), runner_of(self.reopen()).state()
         assert summary(reopened) == summary(whole)
@@ -115,11 +122,19 @@ class History:
     async def finish(self):
         await self.end_threads()
         runner = runner_of(self.reopen())
-        for _ in range(50):
-            result = await runner.advance_as_worker()
-            if not (pending := runner.state().run.pending):
+        for _ in range(200):
+            result, run = await runner.advance_as_worker(), runner.state().run
+            if run.pending:
+                await runner.submit(Resume(Answer(False, seq=run.pending[0].seq)))
+            elif run.waits:
+                await runner.submit_cancel()
+            elif not await runner.has_work():
                 break
-            await runner.submit(Resume(Answer(False, seq=pending[0].seq)))
+        taken = [getattr(event, "key", "") for event in self.stores[0].read(self.id)]
+        assert [key for key, _ in self.posted if taken.count(key) != 1] == [], "not taken once"
+        for kind in (True, False):
+            order = [taken.index(key) for key, steer in self.posted if steer == kind]
+            assert order == sorted(order), "not taken in order"
         assert result is None or result.status != "failed", result
         await runner.submit(Start("hello"))
         assert (await runner.advance_as_worker()).status == "done"
@@ -134,10 +149,21 @@ class History:
     # Operations
 
     async def send(self):
-        calls = self.random.choices(list(FREE), k=self.random.randint(1, 2))
-        words = (f"{name}:{len(self.trace)}-{n}" for n, name in enumerate(calls))
-        self.inputs.append(Start(f"do {' '.join(words)}", key=self.new_key()))
+        self.inputs.append(Start(self.new_task(), key=self.new_key()))
         await self.deliver(self.inputs[-1])
+
+    async def post(self):
+        start = Start(self.new_task(), key=f"posted {len(self.trace)}")
+        steer = self.random.random() < 0.5
+        for _ in range(self.random.randint(1, 2)):
+            await runner_of(self.session).post(start, steer)
+        self.posted.append((start.key, steer))
+
+    async def signal(self):
+        await self.session.signal("go", idempotency_key=f"signal {self.random.randint(1, 3)}")
+
+    async def work(self):
+        await runner_of(self.session).advance_as_worker()
 
     async def send_again(self):
         if self.inputs:
@@ -176,6 +202,7 @@ class History:
         if at:
             await self.end_threads()
         self.id, self.acknowledged, self.answers = self.session.fork(at).id, {}, []
+        self.posted = []  # the inbox stays with the original
         if at:
             self.bank.excused += self.bank.landed
 
@@ -183,6 +210,12 @@ class History:
         if self.bank.hanging:
             self.bank.hanging.pop(0).set()
             await asyncio.sleep(0.002)
+
+    def new_task(self):
+        calls = self.random.choices(list(FREE), k=self.random.randint(1, 2))
+        words = (f"{name}:{len(self.trace)}-{n}" for n, name in enumerate(calls))
+        verb = self.random.choices(["do", "await-briefly", "await-for-ever"], [6, 1, 1])[0]
+        return f"{verb} {' '.join(words)}"
 
     def new_key(self):
         return self.random.choice(["", f"key {len(self.trace)}"])

@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 
 from minimal_agents.log import checkpoint, state
-from minimal_agents.log.rewinds import Outlasting
-from minimal_agents.runtime import abandoned, tool_call
-from minimal_agents.runtime.runner import Runner
+from minimal_agents.log.rewinds import outlasting
+from minimal_agents.runtime import abandoned, runner, tool_call
 from minimal_agents.stores.postgres.store import PostgresStore
 from minimal_agents.stores.sqlite.store import SQLiteStore
 from tests.simulation.history import History
@@ -45,8 +44,8 @@ async def test_histories_on_postgres(postgres):
 
 
 def answers_ignore_their_seq(monkeypatch):
-    find = Runner._question_for
-    monkeypatch.setattr(Runner, "_question_for", lambda r, a, p: find(r, replace(a, seq=None), p))
+    find = runner.event_for
+    monkeypatch.setattr(runner, "event_for", lambda a, *rest: find(replace(a, seq=None), *rest))
 
 
 def abandoned_calls_are_not_looked_for(monkeypatch):
@@ -57,7 +56,10 @@ def abandoned_calls_are_not_looked_for(monkeypatch):
 
 
 def a_rewind_forgets(monkeypatch):
-    monkeypatch.setattr(state, "outlasting", lambda events: Outlasting())
+    def only_the_money(events):
+        return replace(outlasting(events), unknown_effects={}, keyed=[])
+
+    monkeypatch.setattr(state, "outlasting", only_the_money)
 
 
 @pytest.mark.parametrize(
@@ -65,5 +67,5 @@ def a_rewind_forgets(monkeypatch):
 )
 async def test_it_finds_a_missing_safeguard_by_itself(fault, on_sqlite, monkeypatch):
     fault(monkeypatch)
-    with pytest.raises(AssertionError, match=r"landed \d+ times|logged again"):
+    with pytest.raises(AssertionError, match=r"landed \d+ times|logged again|not taken once"):
         await play(range(500), on_sqlite)

@@ -1,10 +1,11 @@
 """What the runtime is tested against: a bank, a model that retries, and processes that crash."""
 
+import contextlib
 import json
 import threading
 from collections import Counter
 
-from minimal_agents import AgentConfig, MinimalAgent, StoreError, tool
+from minimal_agents import AgentBase, AgentConfig, StoreError, tool
 from tests.support.scripts import call
 
 # How many times each tool may take effect for one order with nobody's consent.
@@ -46,6 +47,14 @@ class Model:
         return {"content": "Done."}
 
 
+class Shop(AgentBase):
+    async def solve(self, run, task):
+        if task.startswith("await"):
+            with contextlib.suppress(TimeoutError):
+                await run.wait("go", timeout=None if "ever" in task.split()[0] else 0.002)
+        return await run.loop(task)
+
+
 class Process:
     """An agent with its own connection to the store. After a crash it can change nothing."""
 
@@ -55,7 +64,7 @@ class Process:
         self.in_tool = self.at_append = None  # what the simulation wants to happen there
         self.tools = [self._tool(name) for name in FREE]
         config = AgentConfig(max_tool_iterations=50)
-        self.agent = MinimalAgent("a", Model(), tools=self.tools, store=self.store, config=config)
+        self.agent = Shop("a", Model(), tools=self.tools, store=self.store, config=config)
 
     def crash(self):
         with self.bank.lock, self.store.lock:
@@ -104,8 +113,11 @@ class _Connection:
                 self.leases.remove(session)
 
     def append(self, session, events):
+        has_mail = []
+
         def write():
-            self.__getattr__("append")(session, events)
+            has_mail.append(self.__getattr__("append")(session, events))
 
         (self.process.at_append or (lambda write: write()))(write)
         self.__getattr__("append")  # it raises if the process has just crashed
+        return has_mail[0]

@@ -6,7 +6,14 @@ import pytest
 from temporalio.client import Client, WorkflowHistory
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
-from minimal_agents import AgentError, ConfigError, MinimalAgent, tool
+from minimal_agents import (
+    AgentBase,
+    AgentError,
+    ConfigError,
+    MinimalAgent,
+    ScriptedLLMBackend,
+    tool,
+)
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime.runner import Resume, Start
 from minimal_agents.temporal import Workers, workflow
@@ -157,3 +164,33 @@ async def test_a_history_of_the_first_release_still_replays():
     runner = UnsandboxedWorkflowRunner()
     replayer = Replayer(workflows=[workflow.SessionWorkflow], workflow_runner=runner)
     assert (await replayer.replay_workflow(history)).replay_failure is None
+
+
+async def test_workers_take_signals_timers_and_what_another_process_queues(temporal, tmp_path):
+    class Shop(AgentBase):
+        async def solve(self, run, task):
+            if task == "order":
+                paid = await run.wait("paid")
+                await run.sleep(1)
+                return f"{run.metadata['user']} paid {paid}"
+            return task
+
+    def shop():
+        return Shop("shop", ScriptedLLMBackend([]), store=tmp_path / "s.db")
+
+    workers = Workers(shop(), client := await Client.connect(temporal.address))
+    working = asyncio.ensure_future(workers.work())
+    await workers.submit("s", "order", metadata={"user": "ann"})
+    assert (await workers.result("s")).waits[0].signal == "paid"
+    await workers.signal("s", "paid", 7)
+    await asyncio.to_thread(
+        until, lambda: shop().session("s").messages()[-1].content == "ann paid 7"
+    )
+    history = await client.get_workflow_handle("shop/s").fetch_history()
+    timers = [e.timer_started_event_attributes for e in history.events]
+    assert any(0 < timer.start_to_fire_timeout.ToMilliseconds() <= 1000 for timer in timers)
+
+    await runner_of(shop().session("s")).post(Start("hello"), steer=False)  # Temporal is not told
+    assert (await workers.result("s")).text == "hello"
+    working.cancel()
+    await asyncio.wait([working])

@@ -141,6 +141,12 @@ def describe(event: ev.Event) -> str:
             return f"resolved: {event.result.text}"
         case ev.HumanAnswered():
             return f"{'approved' if event.approved else 'denied'} {event.text}"
+        case ev.Steered():
+            return f"user, during the run: {event.text}"
+        case ev.WaitStarted():
+            return f"waits for the signal {event.signal}" if event.signal else "sleeps"
+        case ev.WaitEnded():
+            return f"got the signal: {as_text(event.value)}" if event.key else "its time has come"
         case ev.Recorded():
             return f"recorded {event.name}: {as_text(event.value)}"
         case ev.Noted():

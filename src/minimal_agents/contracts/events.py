@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from .errors import ModelFault
-from .messages import Image, LLMResponse, Message
+from .messages import Image, LLMResponse, Message, Usage
 from .tools import ToolResponse, ToolSpec
 
 Status = Literal["done", "waiting", "limit", "failed", "cancelled"]
@@ -41,6 +41,7 @@ class RunStarted(Event, frozen=True, tag="run_started"):
     rules: str = ""  # from memory, for the system prompt
     recalled: str = ""  # from memory, to go with the request
     keeps_unfinished: bool = False  # the previous run gave no answer, and stays in the history
+    metadata: dict[str, Any] = {}  # the session's, which only its first run logs
 
 
 class RunResumed(Event, frozen=True, tag="run_resumed"):
@@ -57,6 +58,7 @@ class RunEnded(Event, frozen=True, tag="run_ended"):
     partial: str = ""  # what the model had streamed when the run was cancelled
     # What a typed answer needs besides `text`: the model's JSON as "source", and its "fields".
     output: dict[str, Any] | None = None
+    traceback: str = ""  # of the exception that failed the run
 
 
 class ScopeOpened(Event, frozen=True, tag="scope_opened"):
@@ -149,15 +151,52 @@ class HumanAsked(Event, frozen=True, tag="human_asked"):
     tool: str = ""
     arguments: dict[str, Any] = {}
     preview: str = ""  # the diff or the command
+    until: float | None = None  # the time at which the question is given up
 
 
 class HumanAnswered(Event, frozen=True, tag="human_answered"):
     approved: bool
     text: str = ""
     result: ToolResponse | None = None  # a person says that the call happened, with this result
+    arguments: dict[str, Any] = {}  # those that the approver changed
+    by: str = ""  # who answered, in the caller's own words
 
     def __bool__(self) -> bool:
         return self.approved
+
+
+class Steered(Event, frozen=True, tag="steered"):
+    """A message that came during the run, and joins the request of the model call at `step`."""
+
+    text: str
+    key: str
+    images: tuple[Image, ...] = ()
+
+
+class WaitStarted(Event, frozen=True, tag="wait_started"):
+    """The run waits for a signal, for a time, or for whichever comes first."""
+
+    signal: str = ""
+    until: float | None = None
+
+
+class WaitEnded(Event, frozen=True, tag="wait_ended"):
+    """The signal came with this value. Without a `key`, the time came first."""
+
+    key: str = ""
+    value: Any = None
+
+
+class Patched(Event, frozen=True, tag="patched"):
+    """This run takes the new branch of the code that is guarded by `run.patched(name)`."""
+
+    name: str
+
+
+class Spent(Event, frozen=True, tag="spent"):
+    """A tool ran another session, whose model call counts towards this run too."""
+
+    usage: Usage
 
 
 class Recorded(Event, frozen=True, tag="recorded"):
@@ -210,6 +249,11 @@ AnyEvent = (
     | ToolFinished
     | HumanAsked
     | HumanAnswered
+    | Steered
+    | WaitStarted
+    | WaitEnded
+    | Patched
+    | Spent
     | Recorded
     | Noted
     | LimitReached

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from .errors import AgentError
-from .events import HumanAsked, Status
+from .events import HumanAsked, Status, WaitStarted
 from .messages import Usage
 
 
@@ -24,6 +24,7 @@ class Result(msgspec.Struct, frozen=True):
     output: Any = None  # the validated value, when an output type was given
     thinking: str = ""
     skill: str | None = None
+    waits: list[WaitStarted] = []  # the signals and times that a waiting run waits for
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as JSON data, without `output`, which may be any Python object."""
@@ -31,6 +32,8 @@ class Result(msgspec.Struct, frozen=True):
         fields["usage"] = msgspec.structs.asdict(self.usage)
         fields["usage"]["total_tokens"] = self.usage.total_tokens
         del fields["output"]
+        if not self.waits:
+            del fields["waits"]
         return fields
 
 

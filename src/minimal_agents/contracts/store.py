@@ -1,12 +1,12 @@
 """The interface of a store, which keeps logs, artifacts and memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from .events import Event
+from .events import Event, RunStarted
 from .memory import Records
 
 
@@ -15,6 +15,20 @@ class SessionInfo(Struct, frozen=True):
     status: str  # a run's status, "running", or "interrupted" when its writer died
     title: str
     updated: float
+    metadata: dict[str, Any] = {}
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """Something in a session's inbox, which any process may add to. Only a runner takes it out."""
+
+    key: str  # unique in the session
+    kind: Literal["queue", "steer", "signal", "cancel", "timer"]
+    time: float = 0.0  # when it was sent
+    due: float | None = 0.0  # when a worker should look at it. None: not until the run moves on
+    started: RunStarted | None = None  # a message, as the run that it would start
+    name: str = ""  # of a signal
+    value: Any = None
+    seen: int = 0  # the last event that whoever cancels had seen
 
 
 class Store(Protocol):
@@ -42,8 +56,11 @@ class Store(Protocol):
     def is_held(self, session: str) -> bool:
         """Whether a live writer holds the lease, in this process or another."""
 
-    def append(self, session: str, events: Sequence[Event]) -> None:
-        """Write all of the events or none. They survive the death of this process."""
+    def append(self, session: str, events: Sequence[Event]) -> bool:
+        """Write all of the events or none. They survive the death of this process.
+
+        Return whether the session's inbox has a new entry, which saves a run from asking.
+        """
 
     @property
     def on_disk(self) -> bool:
@@ -54,8 +71,31 @@ class Store(Protocol):
 
     def read(self, session: str, after: int = 0) -> list[Event]: ...
 
-    def sessions(self, limit: int | None = None, status: str | None = None) -> list[SessionInfo]:
-        """List the sessions, or those that have this status, with the latest first."""
+    def sessions(
+        self,
+        limit: int | None = None,
+        status: str | None = None,
+        metadata: Mapping[str, Any] = {},
+        before: tuple[float, str] | None = None,
+    ) -> list[SessionInfo]:
+        """List the sessions that have this status and metadata, with the latest first.
+
+        `before` is the `updated` and `id` of the last session of the previous page.
+        """
+
+    def post(self, session: str, agent: str, entry: Entry) -> None:
+        """Add an entry to the inbox, unless one with its key is there. This needs no lease."""
+
+    def inbox(self, session: str) -> list[Entry]:
+        """Return the entries in the order in which they were added."""
+
+    def update_inbox(
+        self, session: str, remove: Sequence[str], park: Sequence[str], wake: Sequence[str]
+    ) -> None:
+        """By their keys: remove some entries, set `due` to None for some, and to 0 for others."""
+
+    def due(self, agent: str, now: float, limit: int) -> list[str]:
+        """Return the agent's sessions that have an entry which is due."""
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
         """Add or replace an artifact. This needs no lease."""
@@ -68,4 +108,4 @@ class Store(Protocol):
     def get_checkpoint(self, session: str) -> bytes | None: ...
 
     def delete(self, session: str) -> None:
-        """Remove a session with its artifacts and its checkpoint."""
+        """Remove a session with its artifacts, its inbox and its checkpoint."""

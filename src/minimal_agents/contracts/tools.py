@@ -1,6 +1,6 @@
 """A tool's definition, context and result. A failure is a result like any other."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
@@ -48,7 +48,7 @@ class Gated(Protocol):
 
     name: str
     risk: Risk | None
-    confirm: bool
+    confirm: bool | Callable[..., bool]
     also_called: tuple[str, ...]
     zone: str
     outbound: bool
@@ -65,6 +65,14 @@ class ToolContext(Protocol):
     @property
     def idempotency_key(self) -> str:
         """Unique to this call, and the same each time that it is tried again."""
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The session's metadata, which the model never sees."""
+
+    @property
+    def deps(self) -> Any:
+        """What the agent's `deps=` function built for this session, in this process."""
 
     def note(self, key: str, value: Any) -> None:
         """Log a JSON value that later calls in this session can read, even after a restart."""
@@ -107,6 +115,22 @@ _LONG_TEXT = 2000  # characters
 _WITHHELD = "The tool failed. The details are in the log and are not shown here."
 
 
+class Deferred(Struct, frozen=True):
+    """Return this from a tool that has done its part. The value of that signal is its result.
+
+    The run waits for `session.signal(signal, value)`, or for `timeout` seconds at most.
+    """
+
+    signal: str
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.signal, str) and self.signal):
+            raise ValueError(f"Deferred takes the name of a signal, not {self.signal!r:.80}.")
+        if not (self.timeout is None or isinstance(self.timeout, int | float)):
+            raise ValueError(f"timeout is a number of seconds, not {self.timeout!r:.80}.")
+
+
 class ToolResponse(Struct, frozen=True, omit_defaults=True):
     """The result of a tool call, as text and optional data. Make one with `success` or `error`."""
 
@@ -116,6 +140,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
     error_info: dict[str, Any] | None = None  # code, message, suggestion, retryable, safe
     warning: str = ""
     images: tuple[Image, ...] = ()  # `text` has a marker for each
+    deferred: Deferred | None = None
 
     @classmethod
     def success(cls, text: str, data: dict[str, Any] | None = None) -> Self:

@@ -1,23 +1,32 @@
 """What every agent has: a model, tools, limits, a history and sessions."""
 
+import copy
 import inspect
+import json
 import os
+import threading
 import uuid
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol, Self
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Protocol, Self, get_args
 
 from ..blocking import adapter, steps
 from ..contracts.errors import ConfigError, SessionBusy
+from ..contracts.events import Status
 from ..contracts.messages import Message
+from ..contracts.model import Model
 from ..contracts.result import RunCancelled, RunFailed, RunWaiting
-from ..contracts.store import Store
-from ..memory import Memory, MemorySource, tools_for
+from ..contracts.store import SessionInfo, Store
+from ..contracts.text import clean
+from ..log.state import State
+from ..memory import Memory, MemorySource, SessionMemory, tools_for
 from ..permission.policy import Policy
 from ..runtime.run import Run, ToolLike, run_sub_agent
-from ..runtime.runner import Advanced, Start, check_session_id
+from ..runtime.runner import Advanced, Runner, Start, check_session_id, other_metadata
 from ..runtime.scope import AgentSpec, Scope, Source, enclosing_scope
+from ..runtime.worker import Worker, poll
 from ..skills.toolset import Skills, SkillSource, as_loader, instructions
 from ..stores.opening import StoreSpec, open_store
 from ..threads import block_on
@@ -25,13 +34,17 @@ from ..tools.base import Tool
 from ..tools.registry import ToolRegistry
 from ..tools.schema import OutputType
 from .config import AgentConfig
-from .llm import HelloAgentsLLM, as_llm
+from .llm import HelloAgentsLLM, as_llm, is_plain_data
 from .rule_check import warn_of_rules
-from .session import Observer, Session
+from .session import Observer, Session, belongs
 from .sub_agent import SubAgent
 
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant. Answer in the user's language."
 
+Metadata = Mapping[str, Any]
+
+_MAX_METADATA = 16_000
+_STATUSES = (*get_args(Status), "running", "interrupted", "rewound")
 _ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled}
 
 
@@ -45,6 +58,9 @@ class AgentBase:
     `llm` is a model spec such as "deepseek:deepseek-flash", a `HelloAgentsLLM` or a backend.
     `tools` are functions, `Tool` objects or other agents. `store` is a file's path or a PostgreSQL
     URL; without one, sessions are kept in memory and end with the process.
+
+    `system_prompt` and `memory` may be functions of a session's metadata. `deps` is one that builds
+    live objects, such as clients and secrets, for tools and `solve`. They are never logged.
     """
 
     _history: list[Message]
@@ -61,7 +77,7 @@ class AgentBase:
         name: str,
         llm: HelloAgentsLLM | str | Any,
         *,
-        system_prompt: str | None = None,
+        system_prompt: str | Callable[[Metadata], str] | None = None,
         tool_registry: ToolRegistry | None = None,
         config: AgentConfig | None = None,
         skill_resolver: SkillRenderer | None = None,
@@ -69,7 +85,8 @@ class AgentBase:
         skills: Skills = None,
         store: StoreSpec = None,
         output_type: Any = None,
-        memory: Memory | bool | None = None,
+        memory: Memory | bool | Callable[[Metadata], Memory | None] | None = None,
+        deps: Callable[[Metadata], Any] | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise ConfigError(f"An agent's first argument is its name, not {name!r:.80}.")
@@ -88,17 +105,23 @@ class AgentBase:
             self.tool_registry.register_tool(tool)
         self.skills = as_loader(skills, self.tool_registry)
         self._session_store = open_store(store)
-        if not isinstance(memory, Memory | bool | None):
-            raise ConfigError(f"memory= takes True or a Memory, not {memory!r:.80}.")
-        self._memory = (
-            Memory(self._session_store, project=name) if memory is True else memory or None
-        )
+        if not (isinstance(memory, Memory | bool | None) or callable(memory)):
+            raise ConfigError(f"memory= takes True, a Memory or a function, not {memory!r:.80}.")
+        if not (deps is None or callable(deps)):
+            raise ConfigError("deps= takes a function of the metadata; write deps=lambda _: value.")
+        self._deps, self._worker = deps, Worker()
+        self._memory_for = memory if callable(memory) else None
+        self._memory = memory if isinstance(memory, Memory) else None
+        if memory is True:  # sessions with different metadata may be different people's
+            self._memory = Memory(self._session_store, project=name)
+            self._memory_for = partial(_memory_by_metadata, self._memory, self._session_store, name)
         for tool in tools_for(self._memory) if self._memory else ():
             if tool.name not in self.tool_registry:
                 self.tool_registry.register_tool(tool)
         self._open_sessions: weakref.WeakValueDictionary[str, Session] = (
             weakref.WeakValueDictionary()
         )
+        self._open_runners = weakref.WeakValueDictionary[str, Runner]()
         self._observers: list[Observer] = []  # of every session
         self._own_session: Session | None = None
         self._process = 0  # the process that opened it
@@ -127,13 +150,68 @@ class AgentBase:
         chosen = {"skill": skill, "skill_args": skill_args} if skill else {}
         return self._submit(input_text, chosen | model_options)
 
-    def session(self, id: str | None = None) -> Session:
-        """Open the conversation with this id in the agent's store, or a new one."""
-        id = uuid.uuid4().hex[:12] if id is None else id
+    def session(self, id: str | None = None, *, metadata: Metadata | None = None) -> Session:
+        """Open the conversation with this id in the agent's store, or a new one.
+
+        `metadata` is JSON that says who it is for. It is logged once, and is never sent to the
+        model. Opening a session with other metadata than it has raises `ConfigError`.
+        """
+        new, id = id is None, uuid.uuid4().hex[:12] if id is None else id
         check_session_id(id)
-        return self._open_sessions.get(id) or self._open_sessions.setdefault(
+        session = self._open_sessions.get(id) or self._open_sessions.setdefault(
             id, Session(self, id, self._session_store)
         )
+        # A worker may hold the runner of a session object that is gone.
+        session._runner = self._open_runners.setdefault(id, session._runner)
+        if metadata is not None:
+            runner, wanted = session._runner, checked_metadata(metadata)
+            state = State() if new else runner.state()
+            if (state.metadata if state.seq else runner.metadata) not in (None, wanted):
+                raise other_metadata(id)
+            runner.metadata = wanted
+        return session
+
+    def sessions(
+        self,
+        *,
+        status: str | None = None,
+        metadata: Metadata | None = None,
+        limit: int = 50,
+        before: SessionInfo | str | float | None = None,
+    ) -> list[SessionInfo]:
+        """List the store's sessions that have this status and these metadata, the latest first.
+
+        For the next page, pass the last one as `before`. Its id, or a time, will also do.
+        """
+        if status not in (None, *_STATUSES):
+            raise ConfigError(f"status is {status!r}; use one of {', '.join(_STATUSES)}.")
+        if not (isinstance(limit, int) and limit >= 0):
+            raise ConfigError(f"limit must be a whole number from 0 up, not {limit!r}.")
+        cursor = (before, "") if isinstance(before, int | float) else None
+        if isinstance(before, SessionInfo):
+            cursor = before.updated, before.id
+        elif isinstance(before, str):
+            cursor = Runner(self._session_store, before).require().time, before
+        return self._session_store.sessions(limit, status, checked_metadata(metadata or {}), cursor)
+
+    async def work(self) -> None:
+        """Until cancelled, advance this agent's sessions that are due, queued or interrupted.
+
+        Any number of processes may do so at once. On a cancel, the steps in flight may finish.
+        """
+        mine = Worker()
+
+        async def wake(runner: Runner) -> None:
+            mine.wake(runner)
+
+        def is_ours(state: State) -> bool:
+            return belongs(state.run.started, self.name, {})
+
+        try:
+            store = self._session_store
+            await poll(store, self.name, lambda id: self.session(id)._runner, is_ours, wake, mine)
+        finally:
+            await mine.close()
 
     def as_tool(self, description: str | None = None, *, name: str | None = None) -> Tool:
         """Make this agent a tool of another. Each call starts with an empty context."""
@@ -155,7 +233,7 @@ class AgentBase:
     ) -> list[dict[str, Any]]:
         """Return the system message, the history and the input, as dicts for `llm.complete`."""
         rules = ""
-        if self._memory and (scope := adapter.scope_of(self)):
+        if (self._memory or self._memory_for) and (scope := adapter.scope_of(self)):
             rules, user_input = scope.input.rules, scope.with_memories(user_input)
         system = "\n\n".join(filter(None, (self._system_text(), rules, extra_system_prompt)))
         opening = [Message("system", system)] if system else []
@@ -186,8 +264,22 @@ class AgentBase:
 
     # How the runtime sees this agent.
 
-    def _system_text(self) -> str:
-        return DEFAULT_SYSTEM_PROMPT if self.system_prompt is None else self.system_prompt
+    def _system_text(self, metadata: Metadata | None = None) -> str:
+        if not callable(prompt := self.system_prompt):
+            return DEFAULT_SYSTEM_PROMPT if prompt is None else prompt
+        if metadata is None:
+            metadata = scope.state.metadata if (scope := adapter.scope_of(self)) else {}
+        if not isinstance(text := prompt(copy.deepcopy(metadata)), str):
+            raise ConfigError(f"The system_prompt function must return text, not {text!r:.80}.")
+        return text
+
+    def _memory_sources(self, metadata: Metadata) -> list[Source]:
+        memory = self._memory_for(copy.deepcopy(metadata)) if self._memory_for else self._memory
+        if not isinstance(memory, Memory | None):
+            raise ConfigError(f"The memory function must return a Memory, not {memory!r:.80}.")
+        if memory is None or memory is self._memory:
+            return [MemorySource(memory)] if memory else []
+        return [SessionMemory(memory, add=self._memory is None)]
 
     def _turns(self) -> list[Message]:
         return list(map(Message.of, self.history))
@@ -201,7 +293,11 @@ class AgentBase:
         return Policy.read(mode, config.allow, config.ask, config.deny)
 
     def _spec(
-        self, options: Mapping[str, Any], nested: bool = False, use_solve: bool = False
+        self,
+        options: Mapping[str, Any],
+        metadata: Metadata,
+        nested: bool = False,
+        use_solve: bool = False,
     ) -> AgentSpec:
         """Freeze this agent's settings, and the options of one run, for the runtime."""
         config, llm, options = self.config, as_llm(self.llm), dict(options)
@@ -212,7 +308,7 @@ class AgentBase:
         output = self.output_type if its_own else options.pop("output_type", self.output_type)
         # A blocking `run` gets the options as arguments. It reads skills and calls models itself.
         passed_on = {} if blocking else options
-        sources: list[Source] = [MemorySource(self._memory)] if self._memory else []
+        sources = self._memory_sources(metadata)
         if not blocking and (options.get("skill") or self.skills.sources):
             render, by_keyword = self._resolve_skill_context, not self._routes_keywords
             sources.insert(0, SkillSource(self.skills, self.name, render, by_keyword))
@@ -220,13 +316,15 @@ class AgentBase:
             name=self.name,
             code=adapter.BlockingRun(self, options) if blocking else self.solve,
             model=llm._for_agent(),
-            instructions=self._system_text(),
+            instructions=self._system_text(metadata),
             tools=lambda: self.tool_registry or (),
             sources=sources,
             policy=self._policy(nested),
             output=output if isinstance(output, OutputType | None) else OutputType(output),
             run_options=options,
             model_options=llm._with_defaults({**passed_on, "skill": None, "skill_args": None}),
+            deps=_built_once(self._deps, metadata) if self._deps else None,
+            connect=_connect,
             owner=self,
             max_turns=self._turn_limit(),
             max_tokens=config.max_total_tokens,
@@ -267,7 +365,9 @@ class AgentBase:
         own_run = adapter.own_run_of(self)  # set if this is `super().run` inside it
         if own_run and parent.spec.output and options.get("output_type", self.output_type) is None:
             options = options | {"output_type": parent.spec.output}
-        spec = self._spec(options, nested=True, use_solve=own_run is not None)
+        spec = self._spec(
+            options, parent.state.metadata, nested=True, use_solve=own_run is not None
+        )
         outcome = await run_sub_agent(parent, spec, task, self._turns())
         if outcome.history is None:
             self._save_turn(task, outcome.text)
@@ -289,6 +389,39 @@ class AgentBase:
                 advanced.outcome.other_histories.values() if advanced.outcome else ()
             ):
                 saved[:] = edited
+
+
+def _built_once(build: Callable[[Metadata], Any], metadata: Metadata) -> Callable[[], Any]:
+    built, lock = list[Any](), threading.Lock()  # tools may ask for it from several threads
+
+    def get() -> Any:
+        with lock:
+            built[:] = built or [build(copy.deepcopy(metadata))]
+        return built[0]
+
+    return get
+
+
+def _connect(given: Any) -> tuple[Model, Mapping[str, Any]]:
+    llm = as_llm(given)
+    return llm._for_agent(), llm._with_defaults({})
+
+
+def _memory_by_metadata(shared: Memory, store: Store, name: str, metadata: Metadata) -> Memory:
+    user = json.dumps(metadata, sort_keys=True, ensure_ascii=False)
+    return Memory(store, project=name, user=user) if metadata else shared
+
+
+def checked_metadata(metadata: Metadata) -> dict[str, Any]:
+    """Return metadata as the log will hold it, or raise if it is not a small JSON object."""
+    if not (isinstance(metadata, Mapping) and is_plain_data(metadata)):
+        raise ConfigError(
+            "metadata= takes a dict of JSON values. Live objects go in the agent's deps= function."
+        )
+    if len(text := clean(json.dumps(dict(metadata), ensure_ascii=False))) > _MAX_METADATA:
+        raise ConfigError(f"metadata may have {_MAX_METADATA:,} characters of JSON at most.")
+    stored: dict[str, Any] = json.loads(text)
+    return stored
 
 
 # For the command, the server and workers.

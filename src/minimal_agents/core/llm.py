@@ -1,12 +1,15 @@
 """`HelloAgentsLLM`, the object through which users choose and call a model."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 from ..blocking import steps
 from ..blocking.adapter import warn_if_stray
 from ..context.builder import Prompt
+from ..contracts.errors import ConfigError
 from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
@@ -104,10 +107,28 @@ class HelloAgentsLLM:
 
     def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
         merged = {"temperature": self.temperature, **self._options, **options}
+        for name, value in merged.items():
+            if name == "deps" or not is_plain_data(value):
+                raise ConfigError(
+                    f"The option {name}= would be sent to the model's vendor and logged, so it is "
+                    "refused. Live objects and secrets go in the agent's deps= function, and facts "
+                    "about the user in agent.session(id, metadata=)."
+                )
         return {name: value for name, value in merged.items() if value is not None}
 
 
 _COMPLETE = HelloAgentsLLM.complete
+
+
+def is_plain_data(value: Any, depth: int = 64) -> bool:
+    """Whether a value is made only of what JSON has, and nests no deeper than `depth`."""
+    if isinstance(value, Mapping):
+        value = [*value.keys(), *value.values()]
+    if isinstance(value, list | tuple):
+        return depth > 0 and all(is_plain_data(item, depth - 1) for item in value)
+    return isinstance(value, str | int | Enum | None) or (
+        isinstance(value, float) and math.isfinite(value)
+    )
 
 
 def model_of(llm: HelloAgentsLLM) -> Model:

@@ -4,34 +4,44 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 from ..contracts import events as ev
+from ..contracts.errors import ConfigError, SessionBusy
+from ..contracts.messages import Message, Usage
 from ..contracts.model import Delta
 from ..contracts.result import Result
 from ..contracts.store import Store
+from ..contracts.text import clean
+from ..log import views
 from ..log.journal import Watcher
 from ..log.variables import COMPACT
+from ..runtime import inbox, worker
+from ..runtime.answers import Answer
 from ..runtime.branches import fork
 from ..runtime.replay import replay
-from ..runtime.runner import Advanced, Answer, Command, Resume, Runner, Start
+from ..runtime.runner import Advanced, Command, Resume, Runner, Start
 from ..runtime.scope import AgentSpec
+from ..runtime.worker import Worker
 from ..tools.results import to_response
 
 if TYPE_CHECKING:  # it is imported on first use, because it loads the file tools
     from .rewind import RewindReport
 
 Observer = Callable[[str, ev.Event | Delta], None]  # a watcher that also gets the session's id
+WhenBusy = Literal["refuse", "steer", "queue"]
 
 
 class Agent(Protocol):
     """What a session needs of its agent."""
 
+    name: str
     _observers: list[Observer]
+    _worker: Worker
 
     def session(self, id: str | None = None) -> "Session": ...
 
-    def _spec(self, options: Mapping[str, Any]) -> AgentSpec: ...
+    def _spec(self, options: Mapping[str, Any], metadata: Mapping[str, Any]) -> AgentSpec: ...
 
     def _update_history(self, session: "Session", advanced: Advanced | None = None) -> None: ...
 
@@ -48,12 +58,69 @@ class Session:
         self._runner = Runner(store, id, agent._spec)
         self._runner.watchers += [partial(observer, id) for observer in agent._observers]
 
-    async def send(self, text: str, **options: Any) -> Result:
-        """Start a run, and return when it ends or waits for a person.
+    async def send(
+        self,
+        text: str,
+        *,
+        when_busy: WhenBusy = "refuse",
+        idempotency_key: str = "",
+        **options: Any,
+    ) -> Result:
+        """Start a run, and return when it ends or waits.
 
+        If a run is under way, `when_busy="steer"` gives the message to its model, and `"queue"`
+        starts the next run with it. A message is taken once, however often its key is sent.
         The options are `skill`, `skill_args`, `output_type`, `images`, and those of the model.
         """
-        return await self._advance(Start(text, options, previous="interrupted"))
+        start = Start(text, options, idempotency_key, previous="interrupted")
+        if is_posted(when_busy):
+            key = await self._runner.post(start, when_busy == "steer")
+        elif idempotency_key and await self._runner.has_taken(start):
+            key = f"start {clean(idempotency_key)}"
+        else:
+            return await self._advance(start)
+        return await worker.result_for(self._runner, key, advance=True)
+
+    async def start(
+        self,
+        text: str,
+        *,
+        when_busy: WhenBusy = "refuse",
+        idempotency_key: str = "",
+        **options: Any,
+    ) -> None:
+        """Like `send`, but return once the message is stored.
+
+        A task of this process goes on with it. If the process ends, any `agent.work()` does.
+        """
+        await submit(self._runner, Start(text, options, idempotency_key), when_busy)
+        self._agent._worker.wake(self._runner)
+
+    async def follow(self, after: int = 0) -> AsyncIterator[ev.Event | Delta]:
+        """Yield the events after number `after`, from any process, until the run ends or waits.
+
+        The model's deltas come too if this process is the one that advances the run.
+        """
+        async with contextlib.aclosing(worker.follow(self._runner, after)) as items:
+            async for item in items:
+                if item is not None:
+                    yield item
+
+    async def signal(
+        self, name: str, value: Any = None, *, idempotency_key: str = ""
+    ) -> Result | None:
+        """Send a signal, and go on with a run that waits for it. One that comes early is kept.
+
+        Return the session's `result` afterwards.
+        """
+        runner, entry = self._runner, inbox.signal(name, value, idempotency_key)
+        await inbox.post(runner.store, self.id, self._agent.name, entry)
+        with contextlib.suppress(SessionBusy):
+            if not (await runner.refresh()).is_open:
+                await runner.advance_as_worker()
+        if await runner.has_work():  # another writer has it, and may leave without the signal
+            self._agent._worker.wake(runner)
+        return runner.result(await runner.refresh())
 
     async def stream(self, text: str, **options: Any) -> AsyncIterator[ev.Event | Delta]:
         """Like `send`, yielding events and the model's deltas. The last event is `run_ended`."""
@@ -75,27 +142,36 @@ class Session:
         return await self._advance(Resume())
 
     async def approve(
-        self, step: str | None = None, *, answer: str = "", seq: int | None = None
+        self,
+        step: str | None = None,
+        *,
+        answer: str = "",
+        seq: int | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        by: str = "",
     ) -> Result:
         """Say yes to a pending question, and go on.
 
         Name the question by its `seq`, so that an answer that comes late or twice is refused. With
         only a `step` it answers whatever waits there now, and with neither, the first question.
+        `arguments` change some of the call's. The model is told of them, and of `answer`.
         """
-        return await self._advance(Resume(Answer(True, answer, seq, step)))
+        return await self._advance(Resume(Answer(True, answer, seq, step, None, arguments, by)))
 
     async def deny(
-        self, reason: str = "", *, step: str | None = None, seq: int | None = None
+        self, reason: str = "", *, step: str | None = None, seq: int | None = None, by: str = ""
     ) -> Result:
         """Say no to a pending question, named as for `approve`. The model is given the reason."""
-        return await self._advance(Resume(Answer(False, reason, seq, step)))
+        return await self._advance(Resume(Answer(False, reason, seq, step, by=by)))
 
-    async def resolve(self, result: Any, *, seq: int | None = None) -> Result:
+    async def resolve(self, result: Any, *, seq: int | None = None, by: str = "") -> Result:
         """Answer a question about an unknown outcome: the call happened, and returned `result`."""
-        return await self._advance(Resume(Answer(False, seq=seq, result=to_response(result))))
+        return await self._advance(
+            Resume(Answer(False, seq=seq, result=to_response(result), by=by))
+        )
 
     def cancel(self) -> None:
-        """Stop the run, or withdraw its questions, from any thread. The session can continue."""
+        """Stop the run, or withdraw its questions, from any process. The session can continue."""
         self._runner.cancel()
 
     def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
@@ -120,6 +196,21 @@ class Session:
     def events(self, after: int = 0) -> list[ev.Event]:
         """Return the stored events whose number is greater than `after`."""
         return self._runner.store.read(self.id, after)
+
+    def messages(self) -> list[Message]:
+        """Return the chat history: what the user said and the answers, without the tool calls."""
+        state = self._runner.state()
+        unanswered = state.run.started.seq and not state.run.finished
+        return [*state.turns.messages, *(state.run.inputs if unanswered else ())]
+
+    def runs(self) -> list[views.RunView]:
+        """Return each run with its steps, without what was rewound."""
+        return views.runs(self.events())
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens and cost of all of its runs, also of those that were rewound."""
+        return self._runner.state().spent
 
     @contextlib.contextmanager
     def watch(self, watcher: Watcher) -> Iterator[None]:
@@ -150,8 +241,27 @@ class Session:
     async def _advance(self, command: Command) -> Result:
         advanced = await self._runner.advance(command)
         self._agent._update_history(self, advanced)
+        if self._runner.has_queue:
+            self._agent._worker.wake(self._runner)
         assert advanced.result
         return advanced.result
+
+
+def is_posted(when_busy: str) -> bool:
+    """Whether a message goes through the inbox."""
+    if when_busy not in get_args(WhenBusy):
+        raise ConfigError(
+            f"when_busy is {when_busy!r}; use one of {', '.join(get_args(WhenBusy))}."
+        )
+    return when_busy != "refuse"
+
+
+async def submit(runner: Runner, start: Start, when_busy: str) -> None:
+    """Store a message, in the log or in the inbox."""
+    if is_posted(when_busy):
+        await runner.post(start, when_busy == "steer")
+    else:
+        await runner.submit(start)
 
 
 def runner_of(session: Session) -> Runner:

@@ -16,11 +16,13 @@ class Agent(Protocol):
     """What a sub-agent's tool needs of the agent."""
 
     name: str
-    system_prompt: str | None
+    system_prompt: Any
 
     def run(self, input_text: str) -> Any: ...
 
-    def _spec(self, options: Mapping[str, Any], nested: bool = False) -> AgentSpec: ...
+    def _spec(
+        self, options: Mapping[str, Any], metadata: Mapping[str, Any], nested: bool = False
+    ) -> AgentSpec: ...
 
 
 class SubAgent(Delegation):
@@ -29,7 +31,8 @@ class SubAgent(Delegation):
     risk = "read"  # handing over does nothing by itself; each call inside is judged
 
     def __init__(self, agent: Agent, name: str | None, description: str | None) -> None:
-        role = (agent.system_prompt or "").strip().partition("\n")[0][:200]
+        prompt = agent.system_prompt if isinstance(agent.system_prompt, str) else ""
+        role = prompt.strip().partition("\n")[0][:200]
         super().__init__(
             name or re.sub(r"\W+", "_", agent.name),
             description or f"Hand a task to the agent {agent.name}. {role}".strip(),
@@ -45,7 +48,8 @@ class SubAgent(Delegation):
             return await super().execute_call(arguments, context)
         task, scope = self.meaning_of(arguments)["task"], context.scope
         try:
-            outcome = await run_sub_agent(scope, agent._spec({}, nested=True), task, [])
+            spec = agent._spec({}, scope.state.metadata, nested=True)
+            outcome = await run_sub_agent(scope, spec, task, [])
         except Exception as error:
             # An outage or a wrong setting fails the whole run, which can then resume in here.
             outage = isinstance(error, ModelError) and error.fault != "unusable"

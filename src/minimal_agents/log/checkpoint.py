@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from ..contracts import events as ev
-from ..contracts.messages import Message
+from ..contracts.messages import Message, Usage
 from ..contracts.store import Store
 from ..contracts.tools import ToolSpec
 from .state import RunState, State
@@ -18,7 +18,7 @@ from .transcript import SentRequest, Transcript, Turns
 from .variables import Variables
 
 INTERVAL = 100  # events
-_VERSION = b"1"  # change it with any change to what the fold makes of an event
+_VERSION = b"2"  # change it with any change to what the fold makes of an event
 
 
 class _Transcript(msgspec.Struct):
@@ -45,6 +45,8 @@ class _Checkpoint(msgspec.Struct):
     notes: dict[str, Any]
     unknown_effects: dict[str, str]
     keys: dict[str, tuple[int, str]]
+    metadata: dict[str, Any]
+    spent: Usage
 
 
 def dump(state: State) -> bytes:
@@ -59,6 +61,8 @@ def dump(state: State) -> bytes:
         state.notes,
         state.unknown_effects,
         state.keys,
+        state.metadata,
+        state.spent,
     )
     body = msgspec.json.encode(saved) + b"\n" + state.turns.encode()
     return _header(body) + body
@@ -91,6 +95,7 @@ def _state(saved: _Checkpoint, started: ev.RunStarted, turns: Turns) -> State:
     state.replaced_conversation = _unpack(saved.replaced_conversation)
     state.menus, state.variables, state.notes = saved.menus, saved.variables, saved.notes
     state.unknown_effects, state.keys = saved.unknown_effects, saved.keys
+    state.metadata, state.spent = saved.metadata, saved.spent
     return state
 
 

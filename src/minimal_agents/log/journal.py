@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, LogMismatch, StoreError
 from ..contracts.model import Delta
-from ..contracts.store import Store
+from ..contracts.store import Entry, Store
 from ..stores.codec import as_stored
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
@@ -27,7 +27,7 @@ _sync_seconds: weakref.WeakKeyDictionary[Store, float] = weakref.WeakKeyDictiona
 
 
 class Suspended(BaseException):
-    """The run waits for a person. It is no `Exception`, so agents' own handlers let it pass."""
+    """The run has to wait. It is no `Exception`, so agents' own handlers let it pass."""
 
 
 class Halted(BaseException):
@@ -53,6 +53,7 @@ class Journal:
         self._visited: set[str] = set()
         self._watchers = watchers
         self.committed = state.seq  # the last event that is in the store
+        self.has_mail, self._looked = False, time.monotonic()  # as of the latest commit
         self._unwritten: list[ev.Event] = []
         self._artifacts: dict[str, str] = {}
         self._committing = asyncio.Lock()
@@ -113,8 +114,8 @@ class Journal:
         try:
             for name, text in artifacts.items():
                 self.store.put_artifact(self.session, name, text)
-            self.store.append(self.session, events)
-            self.committed = events[-1].seq
+            self.has_mail = self.store.append(self.session, events)
+            self.committed, self._looked = events[-1].seq, time.monotonic()
         except StoreError as error:
             self.open, self._fault = False, self._fault or error
 
@@ -130,6 +131,17 @@ class Journal:
         if self.store.on_disk:
             with self.storing():
                 await _sync(self.store)
+
+    @property
+    def may_have_mail(self) -> bool:
+        """Whether the inbox is worth reading. Each commit says so, which saves most reads."""
+        return not self.replaying and (self.has_mail or time.monotonic() - self._looked > 0.05)
+
+    async def inbox(self) -> list[Entry]:
+        """Return the entries of the session's inbox that are not in the log yet."""
+        with self.storing():
+            entries = await off_loop(self.store.inbox, self.session)
+        return [entry for entry in entries if entry.key not in self.state.keys]
 
     def notify(self, event: ev.Event | Delta) -> None:
         for watcher in list(self._watchers):
@@ -232,6 +244,8 @@ def _identity(event: ev.Event) -> object:
             return event.type, event.tool, event.arguments
         case ev.Recorded():
             return event.type, event.name
+        case ev.WaitStarted():
+            return event.type, event.signal
     return event.type
 
 
@@ -248,6 +262,8 @@ def describe(event: ev.Event) -> str:
             return "a model call"
         case ev.HumanAsked():
             return "a question for a person"
+        case ev.WaitStarted():
+            return f"a wait for {event.signal!r}" if event.signal else "a sleep"
         case ev.LimitReached():
             return f"a stop at {event.reason}"
     return event.type.replace("_", " ")

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..contracts import events as ev
-from ..contracts.messages import Usage
+from ..contracts.messages import LLMResponse, Usage
+
+Keyed = ev.RunStarted | ev.RunResumed | ev.Steered | ev.WaitEnded
 
 
 @dataclass
@@ -13,8 +15,9 @@ class Outlasting:
     """These facts, read from every event of a log, the rewound ones included."""
 
     unknown_effects: dict[str, str] = field(default_factory=dict)  # as in `State`
-    keyed: list[tuple[ev.RunStarted | ev.RunResumed, int]] = field(default_factory=list)
+    keyed: list[tuple[Keyed, int]] = field(default_factory=list)
     spent: dict[int, Usage] = field(default_factory=lambda: defaultdict(Usage))  # by a run's seq
+    total: Usage = field(default_factory=Usage)  # since the session was last forked
 
 
 def outlasting(events: Sequence[ev.Event]) -> Outlasting:
@@ -22,11 +25,14 @@ def outlasting(events: Sequence[ev.Event]) -> Outlasting:
     unknown, settled = facts.unknown_effects, list[tuple[int, str, str]]()
     for event in events:
         match event:
-            case ev.RunStarted() | ev.RunResumed():
+            case ev.RunStarted() | ev.RunResumed() | ev.Steered() | ev.WaitEnded():
                 runs += [event.seq] if isinstance(event, ev.RunStarted) else []
                 facts.keyed += [(event, runs[-1])] if event.key else []
-            case ev.ModelAnswered():
-                facts.spent[runs[-1]] += event.response.usage
+            case ev.ModelAnswered(response=LLMResponse(usage=usage)) | ev.Spent(usage=usage):
+                facts.spent[runs[-1]] += usage
+                facts.total += usage
+            case ev.Forked():
+                facts.total = Usage()
             case ev.ToolStarted() if event.effect:
                 starts.setdefault(event.step, []).append(event)
                 unknown[event.effect] = event.attempt

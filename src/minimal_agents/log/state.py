@@ -4,7 +4,10 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
+
+from msgspec.structs import replace
 
 from ..contracts import events as ev
 from ..contracts.errors import StoreError
@@ -12,8 +15,9 @@ from ..contracts.events import lineage, parent_of
 from ..contracts.messages import Message, Usage
 from ..contracts.result import Result
 from ..contracts.tools import ToolSpec
+from ..stores.codec import metadata_of
 from .loop_detection import Repeats
-from .rewinds import outlasting
+from .rewinds import Keyed, outlasting
 from .transcript import INTERRUPTED, Transcript, Turns
 from .variables import SKILL, THINKING, Variables
 
@@ -38,6 +42,9 @@ class Step:
     answer: ev.HumanAnswered | None = None  # cleared by the start that uses it
     started: ev.ToolStarted | None = None
     ended: StepEnd | None = None
+    approval: ev.HumanAnswered | None = None  # the latest, with any changed arguments
+    wait: ev.WaitStarted | None = None
+    woke: ev.WaitEnded | None = None
 
 
 @dataclass(slots=True)
@@ -63,6 +70,9 @@ class RunState:
         self.histories: dict[str, Turns] = {}  # by the scope of each agent
         self.noted: dict[str, Any] = {}  # what its `noted` events say, so none is logged twice
         self.skill = self.thinking = ""  # the skill that it last activated, and its thought
+        self.steers: dict[str, list[Message]] = {}  # by the model call that each one joined
+        self.patches: set[str] = set()
+        self.cancelled_at = 0  # the seq of its latest cancel
         self.summaries: Counter[str] = Counter()  # by the step that needed them
         self.input_appended = not started.seq  # whether its input is in the conversation
         self.partial = ""  # what the model had streamed when it was stopped
@@ -79,6 +89,28 @@ class RunState:
     def pending(self) -> list[ev.HumanAsked]:
         """The questions that wait for a person."""
         return [s.question for s in self.steps.values() if s.question and s.answer is None]
+
+    @property
+    def waits(self) -> list[ev.WaitStarted]:
+        """The signals and times that it waits for."""
+        if self.ended and self.ended.status == "cancelled":
+            return []
+        return [s.wait for s in self.steps.values() if s.wait and not s.woke]
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.pending or self.waits)
+
+    @property
+    def wake_time(self) -> float | None:
+        """When its next timer is due, if it has one."""
+        times = [*(wait.until for wait in self.waits), *(asked.until for asked in self.pending)]
+        return min((until for until in times if until is not None), default=None)
+
+    @property
+    def inputs(self) -> list[Message]:
+        """What the user has said in this run."""
+        return [Message("user", self.started.input), *chain(*self.steers.values())]
 
     def is_agents_own(self, key: str) -> bool:
         """Whether a step is the agent's own, and not inside a tool call or a summary."""
@@ -127,6 +159,8 @@ class State:
         self.unknown_effects: dict[str, str] = {}
         # By a sender's idempotency key: the seq of the run that it went to, and a digest of it.
         self.keys: dict[str, tuple[int, str]] = {}
+        self.metadata: dict[str, Any] = {}
+        self.spent = Usage()  # by all of its runs, but not by a session that it was forked from
         self.checkpointed = 0  # the seq of the latest checkpoint
 
     @property
@@ -164,6 +198,7 @@ class State:
             run.pending,
             thinking=run.thinking,
             skill=run.skill or run.started.options.get("skill"),
+            waits=run.waits,
         )
 
     def fold(self, events: Sequence[ev.Event], session: str) -> "State":
@@ -188,12 +223,16 @@ class State:
         for event, run in facts.keyed:
             self._keep_key(event, run)
         self.run.usage[started.step].tokens = facts.spent[started.seq]
+        self.metadata, self.spent = metadata_of(events), facts.total
 
-    def _keep_key(self, event: ev.RunStarted | ev.RunResumed, run: int) -> None:
-        if isinstance(event, ev.RunStarted):
-            self.keys[f"start {event.key}"] = run, digest(event.input)
-        else:
-            self.keys[f"resume {event.key}"] = run, event.request
+    def _keep_key(self, event: Keyed, run: int) -> None:
+        match event:
+            case ev.RunStarted(input=text) | ev.Steered(text=text):
+                self.keys[f"start {event.key}"] = run, digest(text)
+            case ev.RunResumed():
+                self.keys[f"resume {event.key}"] = run, event.request
+            case ev.WaitEnded():
+                self.keys[f"signal {event.key}"] = run, ""
 
     def apply(self, event: ev.Event) -> None:
         match event:
@@ -206,11 +245,36 @@ class State:
             case ev.HumanAsked():
                 step = self._step(event)
                 step.question, step.answer = event, None
+                if not step.started:  # once started, a call keeps the arguments that it ran with
+                    step.approval = None
             case ev.HumanAnswered():
-                self._step(event).answer = event
+                step = self._step(event)
+                step.answer = event
+                if event.approved:
+                    earlier_changes = step.approval.arguments if step.approval else {}
+                    step.approval = replace(event, arguments=earlier_changes | event.arguments)
+            case ev.WaitStarted():
+                step = self._step(event)
+                step.wait = event
+                if step.started:  # a tool that defers its result has done its own part
+                    self.unknown_effects.pop(step.started.effect, None)
+            case ev.WaitEnded():
+                step = self._step(event)
+                step.woke, step.question = event, None
+                if event.key:
+                    self._keep_key(event, self.run.started.seq)
+            case ev.Steered():
+                message = Message("user", event.text, images=event.images)
+                self.run.steers.setdefault(event.step, []).append(message)
+                self._keep_key(event, self.run.started.seq)
+            case ev.Patched():
+                self.run.patches.add(event.name)
+            case ev.Spent():
+                self._spend(event.step, event.usage)
             case ev.Forked() | ev.Rewound():
                 if isinstance(event, ev.Forked):
                     self.run.partial = event.partial or self.run.partial
+                    self.spent = Usage()
                 else:
                     self.run.rewound = True
                 self.run.idle += event.time - self.time
@@ -244,6 +308,11 @@ class State:
             steps[event.step] = Step(event, self.variables)
         return steps[event.step]
 
+    def _spend(self, scope: str, usage: Usage) -> None:
+        self.spent += usage
+        for key in lineage(scope):
+            self.run.usage[key].tokens += usage
+
     def _noted(self, event: ev.Noted) -> None:
         run, step = self.run, self.run.steps.get(event.step)
         run.noted[event.key] = event.value
@@ -262,7 +331,7 @@ class State:
         match event:
             case ev.RunStarted():
                 self._close_unfinished(event.keeps_unfinished)
-                self.run = RunState(event)
+                self.run, self.metadata = RunState(event), event.metadata or self.metadata
                 if event.history is not None:
                     self.turns = Turns(event.history)
                     self.conversation = Transcript(list(event.history))
@@ -277,11 +346,11 @@ class State:
                 last = conversation.messages[-1]
                 if (last.role, last.content.strip()) != ("assistant", event.text.strip()):
                     conversation.messages.append(answer)
-                usual = [Message("user", run.started.input), answer]
-                turn = usual if event.turn is None else event.turn
+                turn = [*run.inputs, answer] if event.turn is None else event.turn
                 self.turns = self.turns.plus(turn, event.keep)
             case ev.RunEnded(status="cancelled"):
                 run.ended, run.partial = event, event.partial or run.partial
+                run.cancelled_at = event.seq
                 run.withdraw_questions(event.step)
             case ev.RunEnded(status="failed"):
                 run.ended = event
@@ -308,7 +377,7 @@ class State:
         ends = (step.ended for key, step in run.steps.items() if run.is_agents_own(key))
         replies = [end.response.content for end in ends if isinstance(end, ev.ModelAnswered)]
         whole = notice(*replies, run.partial)
-        self.turns = self.turns.plus([Message("user", run.started.input), whole])
+        self.turns = self.turns.plus([*run.inputs, whole])
         if unknown_to_the_model:
             self.conversation.messages.append(whole)
         elif keep and run.partial:
@@ -317,7 +386,7 @@ class State:
     def _append_input(self) -> None:
         """Add the input to the conversation, for a run that did all its work in other scopes."""
         if not self.run.input_appended:
-            self.conversation.messages.append(Message("user", self.run.started.input))
+            self.conversation.messages += self.run.inputs
             self.run.input_appended = True
 
     def _model(self, event: _ModelEvent) -> None:
@@ -336,8 +405,7 @@ class State:
             case ev.ModelAnswered(response=response):
                 step.ended = event
                 transcript.add_reply(response, step.menu)
-                for key in lineage(scope):
-                    run.usage[key].tokens += response.usage
+                self._spend(scope, response.usage)
             case ev.ModelFailed():
                 step.ended = event
                 if event.fault == "overflow":
@@ -354,7 +422,7 @@ class State:
                 for key in lineage(scope):
                     self.run.usage[key].tool_calls += 1
             case ev.ToolJudged():
-                step.verdict = event
+                step.verdict, step.variables = event, self.variables
             case ev.ToolStarted():
                 step.started, step.question, step.answer = event, None, None  # uses the approval
                 if event.effect:
@@ -368,6 +436,9 @@ class State:
                     self.unknown_effects.pop(effect, None)
                 if f"{event.step}.1" in self.run.steps:
                     self.run.withdraw_questions(event.step)
+                    for wait in self.run.waits:
+                        if wait.step.startswith(f"{event.step}."):
+                            self.run.steps[wait.step].wait = None
                 if call.slot is not None:
                     text, images = event.response.to_message(), event.response.images
                     self.transcript(scope).set_result(call.slot, text, images)

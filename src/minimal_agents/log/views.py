@@ -12,8 +12,15 @@ from msgspec.structs import replace
 from ..contracts import events as ev
 from ..contracts.messages import Usage
 
-_Ending = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
-_Opening = ev.ModelAsked | ev.ToolProposed | ev.ScopeOpened | ev.HumanAsked
+_Ending = (
+    ev.ModelAnswered
+    | ev.ModelFailed
+    | ev.ToolFinished
+    | ev.Recorded
+    | ev.LimitReached
+    | ev.WaitEnded
+)
+_Opening = ev.ModelAsked | ev.ToolProposed | ev.ScopeOpened | ev.HumanAsked | ev.WaitStarted
 _Instant = ev.Recorded | ev.LimitReached  # one event both opens and ends the step
 
 
@@ -45,6 +52,7 @@ class RunView(Struct):
     steps: list[StepView] = []
     last_seq: int = 0
     last_time: float = 0.0
+    steers: list[ev.Steered] = []  # the messages that came during the run
 
 
 class RunChanges(Struct):
@@ -112,6 +120,10 @@ class SessionView:
                 run.ended = None
             case ev.ModelAnswered():
                 run.usage += event.response.usage
+            case ev.Spent():
+                run.usage += event.usage
+            case ev.Steered():
+                run.steers.append(event)
             case ev.Noted(key="thinking"):
                 run.thinking = event.value
         if event.step not in self.steps and isinstance(event, _Opening | _Instant):

@@ -1,6 +1,7 @@
 """Decides whether a tool call is allowed, needs approval or is denied. Deny wins, then ask."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -56,7 +57,10 @@ class Policy:
         if untrusted and (tool.outbound or tool.risk == "network"):
             sources = ", ".join(untrusted)
             return Verdict("ask", f"it can send data out, after content came from {sources}")
-        if tool.confirm:
+        if callable(tool.confirm):
+            if why := _needs_confirming(tool.confirm, arguments):
+                return Verdict("ask", why)
+        elif tool.confirm:
             return Verdict("ask", "this tool always asks")
         if rule := _matching_any_part(self.ask, tool, arguments):
             return Verdict("ask", f"the rule ask {rule}")
@@ -69,6 +73,20 @@ class Policy:
         if rule := _matching_every_part(self.allow, tool, arguments):
             return Verdict("allow", f"the rule allow {rule}")
         return Verdict("ask", f"ask mode asks before tools that {_VERBS[tool.risk]}")
+
+
+def _needs_confirming(confirm: Callable[..., object], arguments: Arguments) -> str:
+    """Say why a tool's `confirm` function wants a person. If the function fails, one is asked."""
+    try:
+        parameters = inspect.signature(confirm).parameters
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        wanted = confirm(**{k: v for k, v in arguments.items() if takes_all or k in parameters})
+        if inspect.iscoroutine(wanted):
+            wanted.close()
+            return "its confirm function is async, and must not be"
+    except Exception as error:
+        return f"its confirm function failed with {type(error).__name__}: {error}"
+    return "this tool asks for these arguments" if wanted else ""
 
 
 def command_of(tool: Gated, arguments: Arguments) -> str | None:

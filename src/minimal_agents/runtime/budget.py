@@ -59,6 +59,13 @@ def check_tool_call(scope: Scope, key: str) -> None:
     check_time(scope, key)
 
 
+def allows_calls(scope: Scope, count: int) -> bool:
+    """Whether this many more tool calls are sure to be within the budgets."""
+    limits = ((agent.spec.max_tool_calls, agent.usage.tool_calls) for agent in scope.agents)
+    enough = all(most is None or made + count <= most for most, made in limits)
+    return enough and all(left > 1 for _, left in _clocks(scope))
+
+
 def check_time(scope: Scope, key: str, slack: float = 0.0) -> None:
     for agent, left in _clocks(scope):
         if left <= slack:

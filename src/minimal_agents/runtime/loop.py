@@ -7,7 +7,7 @@ returns its logged result at once, and the first unfinished one really runs.
 import asyncio
 import json
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ..context.builder import Prompt
@@ -22,7 +22,7 @@ from ..tools.schema import Accepted, OutputType
 from .budget import Limit
 from .model_call import guard, infer
 from .scope import Scope
-from .tool_call import ToolCallStep, act, observe, runs_in_parallel
+from .tool_call import ToolCallStep, act, ask_ahead, observe, runs_in_parallel
 
 T = TypeVar("T")
 
@@ -50,6 +50,9 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
     new_messages, repairs = [Message("user", text)], options.max_repairs
     while True:
         key = scope.next_key()
+        if scope.journal.may_have_mail and options.tools is not None:
+            await _take_steering(scope, key)
+        new_messages += scope.state.run.steers.get(key, ())
         prompt, tools = prepare(scope, key, task, new_messages, options)
         guard(scope, key, prompt)  # stop if a budget is spent
         reply = await infer(scope, key, prompt)  # the reply joins the conversation
@@ -59,8 +62,14 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
             _log_decision(scope, key, decision)
 
         if isinstance(decision, CallTools):
-            for steps in _in_groups(scope, key, decision.calls, tools, options.until):
-                results = await together(map(use_tool, steps))
+            options = _without_forced_call(options, prompt)
+            groups = _in_groups(scope, key, decision.calls, tools, options.until)
+            for number, steps in enumerate(groups, 1):
+                try:
+                    results = await together(map(use_tool, steps))
+                except Suspended:
+                    await ask_ahead([step for group in groups[number:] for step in group])
+                    raise
                 if options.until and steps[-1].call.name == options.until and results[-1].ok:
                     decision = _conclude(results[-1].text, repairs, options.output, logged)
                     if options.output and options.output.runs_own_code and logged not in _VERDICTS:
@@ -112,6 +121,21 @@ def prepare(
         may_add_tools=first is not None,
     )
     return prompt, tools
+
+
+async def _take_steering(scope: Scope, key: str) -> None:
+    """Move the messages that have come during the run from the inbox into this turn."""
+    if key not in scope.state.run.steps and scope.state.run.is_agents_own(key):
+        for entry in await scope.journal.inbox():
+            if entry.kind == "steer" and (sent := entry.started):
+                scope.journal.add(ev.Steered(sent.input, sent.key, sent.images, step=key))
+
+
+def _without_forced_call(options: LoopOptions, prompt: Prompt) -> LoopOptions:
+    """A `tool_choice` that forces a call holds for one reply, so that the model can answer."""
+    if prompt.options.get("tool_choice", "auto") in ("auto", "none"):
+        return options
+    return replace(options, model_options={**options.model_options, "tool_choice": "auto"})
 
 
 # Decide

@@ -102,6 +102,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
     reply = replace(reply, usage=budget.usage_of(scope, model.name, request, reply))
     answered = journal.add(ev.ModelAnswered(reply, step=key))
     _log_version(scope, asked, reply.model)
+    execution.charge(reply.usage)
     await journal.commit()
     scope.requested = answered.response.tool_calls
     return answered.response
@@ -109,7 +110,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
 
 def _log_version(scope: Scope, asked: ev.ModelAsked, version: str) -> None:
     """Log it when another version answers. A sub-agent's is compared with that of its own model."""
-    key = "model" if len(scope.agents) == 1 else f"model {asked.model}"
+    key = "model" if scope.spec is scope.agents[0].spec else f"model {asked.model}"
     earlier = scope.state.variables.versions.get(key)
     if version and version != earlier:
         scope.journal.add(ev.Noted(key, version, step=asked.step))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,11 +21,12 @@ from ..tools.base import Tool
 from ..tools.function import as_tool
 from ..tools.results import to_plain
 from ..tools.schema import OutputType
+from . import waits
 from .budget import Limit
 from .loop import LoopOptions, first_of, loop, together
 from .model_call import call_model, infer
 from .scope import AgentSpec, OtherHistories, Scope, current_scope
-from .tool_call import ToolCallStep, call_tool, wait_for_human
+from .tool_call import ToolCallStep, call_tool
 
 T = TypeVar("T")
 ToolLike = Tool | Callable[..., Any]
@@ -104,6 +106,16 @@ class Run:
     def output_type(self) -> Any:
         """The type that the caller wants back, or None. Pass it to the step that answers."""
         return self._scope.spec.output
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The session's metadata, which the model never sees."""
+        return copy.deepcopy(self._scope.state.metadata)
+
+    @property
+    def deps(self) -> Any:
+        """What the agent's `deps=` function built for this session, in this process."""
+        return self._scope.deps
 
     @property
     def skill(self) -> str | None:
@@ -212,20 +224,72 @@ class Run:
         await journal.commit()
         return to_plain(recorded.value)
 
-    async def human(self, question: str) -> ev.HumanAnswered:
-        """Wait for a person. The answer is true if they approved; `.text` has their words."""
-        asked = ev.HumanAsked("question", question, step=self._scope.next_key())
-        self._scope.journal.look_up(asked)
-        return await wait_for_human(self._scope, asked)
+    async def human(
+        self, question: str, *, timeout: waits.Duration | None = None
+    ) -> ev.HumanAnswered:
+        """Wait for a person. The answer is true if they approved; `.text` has their words.
 
-    def child(self, name: str, *, history: bool = False, skill: bool = True) -> "Run":
+        It raises `TimeoutError` if nobody has answered within `timeout`.
+        """
+        until = waits.deadline(timeout)
+        asked = ev.HumanAsked("question", question, until=until, step=self._scope.next_key())
+        self._scope.journal.look_up(asked)
+        return await waits.wait_for_human(self._scope, asked)
+
+    async def sleep(self, duration: waits.Duration) -> None:
+        """Wait for some seconds or a timedelta, or until a datetime. `agent.work()` wakes it."""
+        await self._wait("", 0 if duration is None else duration)
+
+    async def wait(self, signal: str, *, timeout: waits.Duration | None = None) -> Any:
+        """Return the value of `session.signal(signal, value)`, which may have come already.
+
+        It raises `TimeoutError` if the signal was not sent within `timeout`.
+        """
+        if not (isinstance(signal, str) and signal):
+            raise ConfigError(f"A signal's name is text, not {signal!r:.80}.")
+        if not (ended := await self._wait(signal, timeout)).key:
+            raise TimeoutError(f"The signal {signal!r} did not come in time.")
+        return to_plain(ended.value)
+
+    async def _wait(self, signal: str, timeout: waits.Duration | None) -> ev.WaitEnded:
+        wanted = ev.WaitStarted(signal, waits.deadline(timeout), step=self._scope.next_key())
+        self._scope.journal.look_up(wanted)
+        return await waits.wait(self._scope, wanted)
+
+    def patched(self, name: str) -> bool:
+        """Guard a change to `solve`. It is false for a run that passed here before the change."""
+        scope, run = self._scope, self._scope.state.run
+        if name not in (known := scope.execution.patches):
+            passed = any(scope.upcoming_key in ev.lineage(key) for key in run.steps)
+            known[name] = name in run.patches or not (passed or run.finished)
+            if known[name] and name not in run.patches:
+                scope.journal.annotate(ev.Patched(name, step=scope.key))
+        return known[name]
+
+    def child(
+        self,
+        name: str,
+        *,
+        history: bool = False,
+        skill: bool = True,
+        llm: Any = None,
+        system_prompt: str | None = None,
+    ) -> "Run":
         """Open a scope with its own transcript, which begins with the earlier turns if `history`.
 
-        With `skill=False` it does not get the text of the skill that the run was given.
+        With `skill=False` it does not get the text of the skill that the run was given. `llm` and
+        `system_prompt` take the place of the agent's. Budgets and permissions stay the same.
         """
         scope = self._scope.inner(self._scope.open(name, inherits=history))
         if not skill:
             scope.guidance = ""
+        if llm is not None:
+            model, options = scope.spec.connect(llm)
+            scope.spec = dataclasses.replace(
+                scope.spec, model=model, model_options=options, window=None
+            )
+        if system_prompt is not None:
+            scope.spec = dataclasses.replace(scope.spec, instructions=system_prompt)
         return Run(scope)
 
     async def parallel(self, *jobs: Awaitable[T]) -> list[T]:

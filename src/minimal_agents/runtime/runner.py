@@ -22,20 +22,24 @@ from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.messages import Message
 from ..contracts.result import Result
-from ..contracts.store import Store
+from ..contracts.store import Entry, Store
 from ..contracts.text import clean
-from ..contracts.tools import ToolResponse
 from ..log import checkpoint
 from ..log.journal import Halted, Journal, Suspended, Watcher
 from ..log.state import State, digest
 from ..stores.errors import held_elsewhere
 from ..stores.nonblocking import off_loop
+from ..tools.results import report
 from ..tools.schema import OutputType
+from . import inbox
+from .answers import Answer, event_for
 from .run import Outcome, run_agent
-from .scope import AgentSpec, Execution, Scope
+from .scope import AgentSpec, Execution, Scope, enclosing_scope
+from .waits import describe_waits
 
 _RELEASE_SECONDS = 0.5  # a writer logs the end of a run a moment before it releases the lease
 _PAUSE_SECONDS = 1  # a longer gap is logged, so that it does not count as work
+_CANCEL_POLL_SECONDS = 0.25  # how often a run looks for a cancel from another process
 _CANCELLED = Outcome("cancelled", "The run was cancelled.")
 
 
@@ -51,17 +55,6 @@ class Start:
     # its questions, and allows "interrupted" too. A submitted run that no worker has begun yet
     # looks like an interrupted one, so a server allows only "ended".
     previous: Literal["ended", "interrupted", "waiting"] = "ended"
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A person's answer to the question at `seq` or `step`. With neither, to the first one."""
-
-    approved: bool
-    text: str = ""
-    seq: int | None = None
-    step: str | None = None
-    result: ToolResponse | None = None  # "it happened, and this is the result"
 
 
 @dataclass(frozen=True)
@@ -83,21 +76,22 @@ class Advanced(NamedTuple):
     execution: Execution | None = None
 
 
-def _no_agent(options: Mapping[str, Any]) -> AgentSpec:
+def _no_agent(options: Mapping[str, Any], metadata: Mapping[str, Any]) -> AgentSpec:
     raise ConfigError("This session was opened without its agent, so it cannot run.")
 
 
 class Runner:
-    """Holds one session's lease, state and cancellation. `build_spec` takes a run's options."""
+    """Holds one session's lease, state and cancellation."""
 
     def __init__(
         self,
         store: Store,
         session: str,
-        build_spec: Callable[[Mapping[str, Any]], AgentSpec] = _no_agent,
+        build_spec: Callable[[Mapping[str, Any], Mapping[str, Any]], AgentSpec] = _no_agent,
     ) -> None:
         self.store, self.session, self._build_spec = store, session, build_spec
         self.settings: dict[str, Any] = {}  # what the command needs to build this agent again
+        self.metadata: dict[str, Any] | None = None  # what the session must have, if it is given
         self.watchers: list[Watcher] = []
         self.new_execution: Callable[[Journal, RequestBuilder], Execution] = Execution
         self._reset()
@@ -114,51 +108,66 @@ class Runner:
         self._journal: Journal | None = None  # while it holds the lease
         self._execution: Execution | None = None  # while it advances the run
         self._task: asyncio.Task[Outcome] | None = None
+        self.has_queue = False  # when it last held the lease, it left work in the inbox
 
     # Start, answer, advance and cancel
 
     async def advance(self, command: Command | None = None) -> Advanced:
-        """Log the command, if there is one. Then run the agent until the run ends or must wait."""
-        if command is None and not (state := await self.refresh()).is_open:
-            return Advanced(self.result(state))  # without the lease, which an answer may need
+        """Log the command. Then run the agent until the run ends or must wait.
+
+        With no command, go on with an open run, or with what the inbox has for the session.
+        """
+        if command is None and not await self.has_work():
+            return Advanced(self.result(self._state))  # without the lease, which others may need
         if command and self.cancel_wanted and not self._claim:  # the store failed to take it
             await self.submit_cancel()
         opening, seen = await self._prepare(command)
-        async with self._lease("advance") as journal:
-            advanced = await self._log_and_execute(journal, command, opening, seen)
+        async with self._lease("advance") as journal, self._using_inbox(journal) as entries:
+            with self._lock:
+                self._execution = execution = self.new_execution(journal, self._builder)
+                execution.paid_by = enclosing_scope()
+                execution.cancelled = self.cancel_wanted
+            before = journal.state.seq
+            if command:
+                await self._log(journal, command, entries, opening, seen)
+            else:
+                await self._log_next(journal, entries)
+            if not journal.state.is_open:
+                advanced = Advanced(self.result(journal.state))
+            elif isinstance(command, Start) and opening and journal.state.run.started.seq > before:
+                self._given = journal.state.run.started, command.options, opening[1].output
+                advanced = await self._execute(execution, opening[1])
+            else:
+                advanced = await self._execute(execution, None)
         if self.cancel_wanted:  # it came after the agent's last step
             await self.submit_cancel()
             return advanced._replace(result=self.result(self._state))
         return advanced
 
-    async def _log_and_execute(
-        self,
-        journal: Journal,
-        command: Command | None,
-        opening: tuple[ev.RunStarted, AgentSpec] | None,
-        seen: int,
-    ) -> Advanced:
-        state = journal.state
-        with self._lock:
-            self._execution = execution = self.new_execution(journal, self._builder)
-            execution.cancelled = self.cancel_wanted
-        if command:
-            await self._log(journal, command, opening, seen)
-        elif state.is_open and time.time() - state.time > _PAUSE_SECONDS:
-            await self._log(journal, Resume())
-        if not state.is_open:
-            return Advanced(self.result(state))
-        if isinstance(command, Start):
-            assert opening
-            self._given = state.run.started, command.options, opening[1].output
-        return await self._execute(execution, opening[1] if opening else None)
+    async def has_work(self) -> bool:
+        """Whether `advance`, given no command, has anything to do."""
+        entries = await off_loop(self.store.inbox, self.session)
+        return inbox.has_work(await self.refresh(), entries)
+
+    async def has_taken(self, start: Start) -> bool:
+        """Whether the log already has a message with this one's idempotency key."""
+        return bool(start.key and _run_of_repeat(start, await self.refresh()))
+
+    async def post(self, start: Start, steer: bool) -> str:
+        """Put a message into the inbox, and return the key under which the log will have it."""
+        if await self.has_taken(start):
+            return f"start {clean(start.key)}"
+        started, _ = await self._opening(start)
+        entry = inbox.message(started, steer)
+        await inbox.post(self.store, self.session, started.agent, entry)
+        return entry.key
 
     async def submit(self, command: Command) -> ev.RunStarted:
         """Only log the command, and return the start of its run. `advance` does the work."""
         if not (seq := command.key and _run_of_repeat(command, await self.refresh())):
             opening, seen = await self._prepare(command)
-            async with self._lease("write") as journal:
-                seq = await self._log(journal, command, opening, seen)
+            async with self._lease("write") as journal, self._using_inbox(journal) as entries:
+                seq = await self._log(journal, command, entries, opening, seen)
         started: ev.Event = self._state.run.started
         if started.seq != seq:  # a repeated command, whose run is no longer the latest
             started = (await off_loop(self.store.read, self.session, seq - 1))[0]
@@ -184,20 +193,40 @@ class Runner:
             raise
 
     def cancel(self) -> None:
-        """Stop the run, or withdraw its questions. Any thread may call this."""
-        if not self.interrupt():
+        """Stop the run, or withdraw its questions, from any thread of any process."""
+        if self.interrupt():
+            return
+        try:
             with self.writing() as journal:
+                inbox.unpark(self.store, self.session, self.store.inbox(self.session))
                 _log_cancel(journal)
-            self.cancel_wanted = False
+        except SessionBusy:
+            state = self.state()
+            self.store.post(self.session, state.run.started.agent, inbox.cancel(state))
+        self.cancel_wanted = False
 
     async def submit_cancel(self) -> None:
         """Like `cancel`, without blocking the event loop."""
         while self._claim == "write":
             await asyncio.sleep(0.005)
-        if not self.interrupt():
-            async with self._lease("write") as journal:
+        if self.interrupt():
+            return
+        try:
+            async with self._lease("write") as journal, self._using_inbox(journal):
                 _log_cancel(journal)
-            self.cancel_wanted = False
+        except SessionBusy:
+            state = await self.refresh()
+            entry = inbox.cancel(state)
+            await off_loop(self.store.post, self.session, state.run.started.agent, entry)
+        self.cancel_wanted = False
+
+    async def _watch_for_a_cancel(self, state: State) -> None:
+        while True:
+            await asyncio.sleep(_CANCEL_POLL_SECONDS)
+            with contextlib.suppress(StoreError):
+                if inbox.is_cancelled(state, await off_loop(self.store.inbox, self.session)):
+                    self.interrupt()
+                    return
 
     def interrupt(self) -> bool:
         """Cancel the run if this runner is advancing it, and return whether it is."""
@@ -221,13 +250,17 @@ class Runner:
         assert caller
         journal, cancellations = execution.journal, caller.cancelling()
         self._task = asyncio.ensure_future(self.run_once(execution, spec))
+        watching = asyncio.ensure_future(self._watch_for_a_cancel(journal.state))
         try:
             outcome = await self._task
         except asyncio.CancelledError:  # the task was cancelled before it began
             outcome = _CANCELLED
         finally:
             self._task = None
+            watching.cancel()
         left_open = execution.leaving and outcome.status == "cancelled"
+        if outcome.status == "waiting":
+            await inbox.set_timer(journal, journal.state.run.started.agent)
         if not left_open:
             _log_end(journal, outcome, execution.partial_text())
         await journal.commit()
@@ -264,8 +297,8 @@ class Runner:
             raise Halted
         if outcome.status in ("done", "limit"):
             journal.check_nothing_skipped()
-        if outcome.status != "cancelled" and run.pending:  # even if the agent caught `Suspended`
-            outcome = Outcome("waiting", " ".join(asked.question for asked in run.pending))
+        if outcome.status != "cancelled" and run.is_waiting:  # even if `Suspended` was caught
+            outcome = Outcome("waiting", describe_waits(run))
         return outcome
 
     # From a command to events
@@ -278,51 +311,87 @@ class Runner:
         A question that is asked while the answer waits for the lease must not get that answer.
         """
         if isinstance(command, Start):
-            return await off_loop(self._opening, command), 0
+            return await self._opening(command), 0
         return None, (await self.refresh()).seq if command and command.answer else 0
 
-    def _opening(self, start: Start) -> tuple[ev.RunStarted, AgentSpec]:
+    async def _opening(self, start: Start) -> tuple[ev.RunStarted, AgentSpec]:
         """Check a request and read its skill and memories, before anything is logged."""
-        spec = self._build_spec(_without_images(start.options))
-        images = read_images(start.options["images"]) if "images" in start.options else ()
-        started = spec.input_for(start.text)
-        return replace(started, settings=self.settings, images=images, key=start.key), spec
+        state = self.check_metadata(await self.refresh())
+        metadata = state.metadata if state.seq else self.metadata or {}
+
+        def read() -> tuple[ev.RunStarted, AgentSpec]:
+            spec = self._build_spec(_without_images(start.options), metadata)
+            images = read_images(start.options["images"]) if "images" in start.options else ()
+            started = replace(spec.input_for(start.text), images=images, metadata=metadata)
+            return replace(started, settings=self.settings, key=start.key), spec
+
+        return await off_loop(read)
+
+    def check_metadata(self, state: State) -> State:
+        if state.seq and self.metadata not in (None, state.metadata):
+            raise other_metadata(self.session)
+        return state
 
     def _spec_of(self, started: ev.RunStarted) -> AgentSpec:
         """Build a run's spec from the options that this process was given, or else from the log."""
+        metadata = self.check_metadata(self._state).metadata
         if self._given and self._given[0] == started:
-            spec = self._build_spec(_without_images(self._given[1]))
+            spec = self._build_spec(_without_images(self._given[1]), metadata)
             return dataclasses.replace(spec, output=self._given[2])
-        spec, schema = self._build_spec(started.options), started.output_schema
+        spec, schema = self._build_spec(started.options, metadata), started.output_schema
         if schema == (spec.output and spec.output.schema):
             return spec
         return dataclasses.replace(spec, output=None if schema is None else OutputType(schema))
+
+    @contextlib.asynccontextmanager
+    async def _using_inbox(self, journal: Journal) -> AsyncIterator[list[Entry]]:
+        """Take a cancel that was sent meanwhile, give the other entries, and tidy up afterwards."""
+        state = self.check_metadata(journal.state)
+        if entries := await off_loop(self.store.inbox, self.session):
+            await off_loop(inbox.unpark, self.store, self.session, entries)
+            if inbox.is_cancelled(state, entries):
+                _log_cancel(journal)
+                await journal.commit()
+            journal.has_mail = True
+        yield entries and [entry for entry in entries if inbox.belongs_here(state, entry)]
+        await journal.commit()
+        if entries or journal.has_mail:
+            self.has_queue = await inbox.tidy(self.store, self.session, state)
+
+    async def _log_next(self, journal: Journal, entries: list[Entry]) -> None:
+        state = journal.state
+        paused = state.is_open and time.time() - state.time > _PAUSE_SECONDS
+        if paused or inbox.wakes(state, entries):
+            self._log_resume(journal, Resume(), 0)
+        elif started := inbox.next_message(state, entries):
+            await self._log_start(journal, Start(started.input), started)
 
     async def _log(
         self,
         journal: Journal,
         command: Command,
-        opening: tuple[ev.RunStarted, AgentSpec] | None = None,
-        seen: int = 0,
+        entries: list[Entry],
+        opening: tuple[ev.RunStarted, AgentSpec] | None,
+        seen: int,
     ) -> int:
         state = journal.state
         if earlier := _run_of_repeat(command, state):
             return earlier
         if isinstance(command, Resume):  # not committed yet, so a `LogMismatch` uses up no answer
             self._log_resume(journal, command, seen)
-            return state.run.started.seq
-        assert opening
-        self._log_start(journal, command, opening[0])
-        await journal.commit()
-        if state.seq >= state.checkpointed + checkpoint.INTERVAL:
-            state.checkpointed = state.seq
-            with contextlib.suppress(StoreError):  # it is only a cache
-                await off_loop(self.store.put_checkpoint, self.session, checkpoint.dump(state))
+        elif entries and inbox.next_message(state, entries):
+            raise SessionBusy(
+                f"Session {self.session!r} has queued messages, which come first. "
+                'Send with when_busy="queue", or let agent.work() take them.'
+            )
+        else:
+            assert opening
+            await self._log_start(journal, command, opening[0])
         return state.run.started.seq
 
-    def _log_start(self, journal: Journal, start: Start, started: ev.RunStarted) -> None:
+    async def _log_start(self, journal: Journal, start: Start, started: ev.RunStarted) -> None:
         state, run = journal.state, journal.state.run
-        if start.previous == "ended" and (state.is_open or run.pending):
+        if start.previous == "ended" and (state.is_open or run.is_waiting):
             raise SessionBusy(
                 f"Session {self.session!r} has a run under way. Wait for it, answer its "
                 "question, or cancel it."
@@ -333,50 +402,40 @@ class Runner:
         stopped = run.ended is None or run.ended.status == "cancelled"
         keep = unfinished and (stopped or start.history is None)
         drop = unfinished and not keep and not any(step.started for step in run.steps.values())
-        if run.pending and start.previous == "waiting":
+        if run.is_waiting and start.previous == "waiting":
             _log_cancel(journal)
-        if run.pending:
+        if run.is_waiting:
+            what = "a person" if run.pending else "a signal or a time"
             raise ConfigError(
-                f"Session {self.session!r} is waiting for a person: {run.pending[0].question} "
-                "Approve, deny or cancel that before you send more."
+                f"Session {self.session!r} is waiting for {what}: {describe_waits(run)} "
+                'Answer or cancel that first, or send with when_busy="queue".'
             )
+        if state.seq:
+            if started.metadata != state.metadata:  # another sender began the session meanwhile
+                raise other_metadata(self.session)
+            started = replace(started, metadata={})
         history = start.history
         if history is not None and not drop and history == state.turns.messages:
             history = None
         step = str(int(run.started.step) + 1)
         journal.add(replace(started, history=history, keeps_unfinished=keep, step=step))
+        await journal.commit()
+        if state.seq >= state.checkpointed + checkpoint.INTERVAL:
+            state.checkpointed = state.seq
+            with contextlib.suppress(StoreError):  # it is only a cache
+                await off_loop(self.store.put_checkpoint, self.session, checkpoint.dump(state))
 
     def _log_resume(self, journal: Journal, resume: Resume, seen: int) -> None:
-        run, answer = self.require(journal.state).run, resume.answer
-        asked = answer and self._question_for(answer, [q for q in run.pending if q.seq <= seen])
+        run, pending = self.require(journal.state).run, journal.state.run.pending
+        known = [asked for asked in pending if asked.seq <= seen]
+        answered = [event_for(resume.answer, known, self.session)] if resume.answer else []
         if not run.started.seq:
             raise ConfigError(f"Session {self.session!r} was rewound to its start. Send a message.")
         if not run.finished:
             request = _digest_of(resume) if resume.key else ""
             journal.add(ev.RunResumed(self.settings, resume.key, request, step=run.started.step))
-        if answer and asked:
-            journal.add(
-                ev.HumanAnswered(answer.approved, answer.text, answer.result, step=asked.step)
-            )
-
-    def _question_for(self, answer: Answer, pending: list[ev.HumanAsked]) -> ev.HumanAsked:
-        """Find the question that an answer names. A step can be asked about twice; a seq cannot."""
-        if not pending:
-            raise ConfigError(f"Session {self.session!r} is not waiting for an answer.")
-        named = [
-            q for q in pending if answer.seq in (None, q.seq) and answer.step in (None, "", q.step)
-        ]
-        if not named:
-            what = f"Step {answer.step}" if answer.seq is None else f"Question {answer.seq}"
-            others = ", ".join(f"{asked.step} (seq {asked.seq})" for asked in pending)
-            raise ConfigError(
-                f"{what} is not waiting, so nothing was answered; these are: {others}."
-            )
-        if answer.result and named[0].kind != "unknown_outcome":
-            raise ConfigError(
-                f"Question {named[0].seq} is not about an unknown outcome. Approve or deny it."
-            )
-        return named[0]
+        for event in answered:
+            journal.add(event)
 
     # The state
 
@@ -488,7 +547,7 @@ class Runner:
 
     @property
     def _is_ending(self) -> bool:
-        return self._execution is not None and self._task is None and not self._state.is_open
+        return self._task is None and not self._state.is_open
 
     @contextlib.contextmanager
     def _claimed(self, purpose: Literal["write", "advance"]) -> Iterator[None]:
@@ -534,6 +593,12 @@ def check_session_id(id: object) -> None:
         raise ConfigError(f"A session id is 1 to 200 printable characters, not {id!r:.80}.")
 
 
+def other_metadata(session: str) -> ConfigError:
+    return ConfigError(
+        f"Session {session!r} was begun with other metadata, which cannot change. Use another id."
+    )
+
+
 def _digest_of(command: Command) -> str:
     return digest(clean(command.text if isinstance(command, Start) else repr(command.answer)))
 
@@ -564,6 +629,8 @@ def _log_end(journal: Journal, outcome: Outcome, partial: str = "") -> None:
     ended = ev.RunEnded(
         outcome.status, outcome.text, partial=partial, output=outcome.output, step=step
     )
+    if outcome.error and not isinstance(outcome.error, AgentError):
+        ended = replace(ended, traceback=report(outcome.error, "An agent raised an exception"))
     if outcome.history is not None:
         keep = shared_prefix(journal.state.turns.messages, outcome.history)
         ended = replace(ended, keep=keep, turn=outcome.history[keep:])

@@ -14,7 +14,7 @@ from ..context.builder import Prompt, RequestBuilder
 from ..context.tool_selection import ToolSelector, VisibleTools, may_crowd
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError
-from ..contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall
+from ..contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall, Usage
 from ..contracts.model import Delta, Model, Request, Retrying, TextDelta
 from ..contracts.tools import ToolContext, ToolResponse
 from ..log.journal import Journal
@@ -66,6 +66,8 @@ class AgentSpec:
     output: OutputType | None
     run_options: Mapping[str, Any]  # the keyword arguments of `run` or `send`
     model_options: Mapping[str, Any]
+    deps: Callable[[], Any] | None  # builds them on first use
+    connect: Callable[[Any], tuple[Model, Mapping[str, Any]]]  # another llm, and its options
     owner: object  # the agent object, which is only compared by identity
 
     max_turns: int
@@ -112,6 +114,8 @@ class Execution:
         self.leaving = False  # it is cancelled only in this process, and the run stays open
         self.accepted: dict[int, Accepted] = {}  # the typed answers so far, by their value's `id`
         self.windows: dict[str, int | None] = {}  # as each model last reported its own
+        self.paid_by: Scope | None = None  # the tool call of another run that started this one
+        self.patches: dict[str, bool] = {}
         self._streamed: dict[str, list[str]] = {}  # the text of each reply in progress
         self._in_flight: list[asyncio.Task[Any]] = []
 
@@ -147,6 +151,20 @@ class Execution:
         unfinished = (key for key in list(self._streamed) if not run.steps[key].ended)
         texts = ("".join(self._streamed[key]) for key in unfinished if run.is_agents_own(key))
         return "\n\n".join(filter(None, texts))
+
+    def charge(self, usage: Usage) -> None:
+        """Count a model call towards the run whose tool started this one, and so on outwards."""
+        if (payer := self.paid_by) and not payer.returned:
+
+            def add() -> None:
+                if payer.journal.open:
+                    payer.journal.annotate(ev.Spent(usage, step=payer.key))
+                    payer.execution.charge(usage)
+
+            if payer.execution.loop is self.loop:
+                add()
+            else:
+                payer.execution.loop.call_soon_threadsafe(add)
 
     def stop_if_cancelled(self) -> None:
         if self.cancelled:
@@ -216,6 +234,16 @@ class Scope:
     @property
     def usage(self) -> ScopeUsage:
         return self.state.run.usage[self.key]
+
+    @property
+    def deps(self) -> Any:
+        """The agent's dependencies. A sub-agent that has none gets those of the agent above it."""
+        build = next((agent.spec.deps for agent in reversed(self.agents) if agent.spec.deps), None)
+        return build() if build else None
+
+    @property
+    def upcoming_key(self) -> str:
+        return f"{self.key}.{self._steps + 1}"
 
     def next_key(self) -> str:
         """Number a step. Steps are numbered as they are requested, never as they finish."""

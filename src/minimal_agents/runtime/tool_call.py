@@ -8,11 +8,12 @@ events that its step already has decide how it goes on.
 import asyncio
 import contextlib
 import contextvars
+import copy
 import difflib
 import json
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from ..context.tokens import clip, estimate
 from ..context.tool_selection import VisibleTools
 from ..contracts import events as ev
 from ..contracts.messages import Message, ToolCall
-from ..contracts.text import REDACTED, clean
+from ..contracts.text import REDACTED, as_text, clean
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Halted, Suspended
 from ..log.loop_detection import WARNING
@@ -36,8 +37,8 @@ from ..log.variables import HAS_ARTIFACTS, UNTRUSTED, Variables, key_of_note
 from ..permission.policy import Verdict, strictest
 from ..threads import ThreadTracker, call_either, tracker
 from ..tools.base import Tool
-from ..tools.results import to_failure, to_plain
-from . import abandoned, budget
+from ..tools.results import to_failure, to_plain, to_response
+from . import abandoned, budget, inbox, waits
 from .model_call import call_model, window_for_results
 from .scope import Scope, current_scope
 
@@ -48,6 +49,11 @@ _SHORTEST_EXCERPT = 600  # characters, however small the window
 _SOURCES_NAMED = 5
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _LATE = "An earlier, equal call finished late. This is its result; it was not run again."
+_STEERED = ToolResponse.error(
+    ToolErrorCode.EXECUTION_ERROR,
+    "This call was not run, because the user has just sent a new message.",
+    suggestion="Read that message, and call it again only if it is still wanted.",
+)
 _error = ToolResponse.error
 _CHECK_FIRST = {"retryable": False, "suggestion": "Check whether it took effect before you go on."}
 
@@ -69,7 +75,7 @@ class CallResult(NamedTuple):
     settles: str = ""  # the `effect` of an earlier call whose result this really is
 
 
-@dataclass
+@dataclass(eq=False)
 class ToolCallStep:
     """A proposed call, with all that is needed to judge and run it."""
 
@@ -143,6 +149,24 @@ async def call_tool(step: ToolCallStep) -> ToolResponse:
 
 async def act(step: ToolCallStep) -> CallResult:
     """Return the logged result if there is one. Otherwise pass the gates and run the tool."""
+    scope = step.scope
+    propose(step)
+    if approval := step.logged.approval:
+        step.call = replace(step.call, arguments=step.call.arguments | approval.arguments)
+    if scope.journal.replaying:
+        await _replay(step)
+    if isinstance(step.logged.ended, ev.ToolFinished):
+        return CallResult(step.logged.ended.response)
+    if step.logged.wait:
+        return await _deferred_result(step, step.logged.wait)
+    result = await scope.execution.in_flight(_gate_and_run(step))
+    if later := result.response.deferred:
+        wait = ev.WaitStarted(later.signal, waits.deadline(later.timeout), step=step.key)
+        return await _deferred_result(step, wait)
+    return result
+
+
+def propose(step: ToolCallStep) -> None:
     scope, call = step.scope, step.call
     proposal = ev.ToolProposed(
         call.name, call.arguments, step.slot, "model" if step.for_model else "code", step=step.key
@@ -152,15 +176,19 @@ async def act(step: ToolCallStep) -> CallResult:
     else:
         budget.check_tool_call(scope, step.key)
         scope.journal.add(proposal)
-    if scope.journal.replaying:
-        await _replay(step)
-    if isinstance(step.logged.ended, ev.ToolFinished):
-        return CallResult(step.logged.ended.response)
-    return await scope.execution.in_flight(_gate_and_run(step))
+
+
+async def _deferred_result(step: ToolCallStep, wait: ev.WaitStarted) -> CallResult:
+    if (ended := await waits.wait(step.scope, wait)).key:
+        return CallResult(to_response(ended.value))
+    message = f"{step.call.name} has done its part, but its result did not come in time."
+    return CallResult(_error(ToolErrorCode.TIMEOUT, message, suggestion="Tell the user."))
 
 
 async def _gate_and_run(step: ToolCallStep) -> CallResult:
     logged, tool, answer = step.logged, step.tool, step.logged.answer
+    if step.scope.journal.may_have_mail and await _is_steered(step):
+        return CallResult(_STEERED)
     if logged.question and answer is None:
         if logged.question.kind == "unknown_outcome" and (late := (await _late(step)).response):
             return _result_of_earlier(step, late)
@@ -174,8 +202,12 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
         return CallResult(_error(ToolErrorCode.PERMISSION_DENIED, denial), step.interrupted)
 
     verdict, refusal = _judge(step, step.scope.state.variables)
-    if not logged.verdict or (logged.verdict.action, logged.verdict.rule) != verdict:
-        step.scope.journal.add(ev.ToolJudged(*verdict, step=step.key))
+    if answer and answer.arguments and (refusal or step.unknown_effect):
+        why = refusal.text if refusal else "An equal call has an unknown outcome."
+        step.call = replace(step.call, arguments=step.proposal.arguments)
+        question = f"Run {step.call.name}? The changed arguments were refused: {why}"
+        await _ask(step, "approval", question, await _preview(step), again=True)
+    _log_verdict(step, verdict)
     if refusal:
         return CallResult(refusal, step.interrupted)
     assert tool
@@ -206,6 +238,19 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
         return await _run(step, tool)
 
 
+async def _is_steered(step: ToolCallStep) -> bool:
+    """Whether a new message has come, which the model must read before this call of its starts."""
+    if step.slot is None or step.logged.started or not step.scope.state.run.is_agents_own(step.key):
+        return False
+    return any(entry.kind == "steer" for entry in await step.scope.journal.inbox())
+
+
+def _log_verdict(step: ToolCallStep, verdict: Verdict) -> None:
+    old = step.logged.verdict
+    if not old or (old.action, old.rule) != verdict:
+        step.scope.journal.add(ev.ToolJudged(*verdict, step=step.key))
+
+
 def _judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolResponse | None]:
     """Return the verdict and, if the call may not run, what the model is told."""
     call, tool, scope = step.call, step.tool, step.scope
@@ -224,7 +269,7 @@ def _judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolRespo
             _validate(step, tool)
         except ToolError as error:
             return Verdict("deny", "invalid arguments"), error.response
-        verdict = strictest(p.judge(tool, step.meaning, variables.untrusted) for p in policies)
+        verdict = _policy_verdict(step, variables)
     if verdict.action == "deny":
         message = f"{tool.name} may not run: {verdict.rule}."
         return verdict, _error(ToolErrorCode.PERMISSION_DENIED, message)
@@ -232,6 +277,14 @@ def _judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolRespo
     if repeated and any(requested.name == call.name for requested in scope.requested):
         return Verdict("deny", _REPEATED), _error(ToolErrorCode.INVALID_PARAM, WARNING)
     return verdict, None
+
+
+def _policy_verdict(step: ToolCallStep, variables: Variables | None = None) -> Verdict:
+    assert step.tool
+    untrusted = (variables or step.scope.state.variables).untrusted
+    return strictest(
+        a.spec.policy.judge(step.tool, step.meaning, untrusted) for a in step.scope.agents
+    )
 
 
 def _validate(step: ToolCallStep, tool: Tool) -> None:
@@ -264,6 +317,8 @@ async def _commit_start(step: ToolCallStep, tool: Tool) -> None:
         return await scope.journal.commit()
     try:
         await scope.journal.commit_durably()
+        if scope.journal.has_mail and inbox.is_cancelled(scope.state, await scope.journal.inbox()):
+            scope.execution.cancelled, scope.execution.leaving = True, False
         if not scope.execution.leaving:  # a worker that is stopping finishes this step first
             scope.execution.stop_if_cancelled()
     except asyncio.CancelledError:
@@ -397,21 +452,37 @@ async def _preview(step: ToolCallStep) -> str:
     return str(preview)
 
 
-async def _ask(step: ToolCallStep, kind: ev.QuestionKind, question: str, preview: str) -> None:
-    call = step.proposal
-    asked = ev.HumanAsked(kind, question, call.tool, call.arguments, preview, step=step.key)
-    await wait_for_human(step.scope, asked)
+async def _ask(
+    step: ToolCallStep, kind: ev.QuestionKind, question: str, preview: str, again: bool = False
+) -> None:
+    arguments = step.call.arguments
+    asked = ev.HumanAsked(kind, question, step.call.name, arguments, preview, step=step.key)
+    if again:
+        step.scope.journal.add(asked)
+    await waits.wait_for_human(step.scope, asked)
 
 
-async def wait_for_human(scope: Scope, question: ev.HumanAsked) -> ev.HumanAnswered:
-    """Return the logged answer. Without one, log the question once and suspend the run."""
-    logged = scope.state.run.steps.get(question.step)
-    if logged and logged.answer is not None:
-        return logged.answer
-    if not (logged and logged.question):
-        scope.journal.add(question)
-        await scope.journal.commit()
-    raise Suspended
+async def ask_ahead(later: Sequence[ToolCallStep]) -> None:
+    """While a call waits, ask about the later ones of its reply too. They still run in order."""
+    if not later or later[0].scope.journal.replaying:
+        return
+    scope, gated = later[0].scope, list[ToolCallStep]()
+    for step in later:
+        if step.key in scope.state.run.steps and (step.logged.question or step.logged.approval):
+            continue
+        with contextlib.suppress(ToolError):
+            if step.tool and not step.call.fault and _policy_verdict(step).action == "ask":
+                gated.append(step)
+    if not gated or not budget.allows_calls(scope, len(later)):
+        return
+    for step in later[: later.index(gated[-1]) + 1]:
+        propose(step)
+        verdict, _ = _judge(step, scope.state.variables)
+        if verdict.action == "ask" and step in gated:
+            # A preview may fail only because an earlier call has not run. That call is asked later.
+            with contextlib.suppress(ToolError, Suspended):
+                _log_verdict(step, verdict)
+                await _ask_if_needed(step, verdict)
 
 
 # Observe
@@ -435,6 +506,13 @@ async def _finish(step: ToolCallStep, result: CallResult) -> ToolResponse:
         response, artifact = _cut(step, response)
         if scope.usage.repeats.is_repeat(step.proposal, response):
             response = replace(response, warning=WARNING)
+    approval = step.logged.approval if step.logged.started else None
+    if approval and (approval.arguments or approval.text):
+        changed = f" They changed these arguments: {as_text(approval.arguments)}."
+        said = changed * bool(approval.arguments) + f" They said: {approval.text}" * bool(
+            approval.text
+        )
+        response = replace(response, warning=f"A person approved this call.{said}")
     polling = bool(tool and tool.polling)
     event = ev.ToolFinished(response, artifact, unknown, polling, settles, step=step.key)
     event = scope.journal.add(event)
@@ -480,6 +558,14 @@ class CallContext:
     def idempotency_key(self) -> str:
         started = self._step.logged.started
         return started.idempotency_key if started else ""
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return copy.deepcopy(self.scope.state.metadata)
+
+    @property
+    def deps(self) -> Any:
+        return self.scope.deps
 
     def note(self, key: str, value: Any) -> None:
         self._noted[key_of_note(key)] = to_plain(value)

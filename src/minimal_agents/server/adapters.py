@@ -182,7 +182,7 @@ def mcp_server(service: Service) -> MCPServer:
 
 def reply_text(result: Result) -> str:
     """Return the answer or, for a waiting run, a text that lists its pending questions."""
-    if result.status != "waiting":
+    if not (result.status == "waiting" and result.pending):
         return result.text
     questions = "\n".join(
         f"- [seq {ask.seq}] {ask.question}\n{ask.preview}".strip() for ask in result.pending

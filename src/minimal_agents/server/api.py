@@ -1,8 +1,10 @@
 """The JSON API. Each route's docstring and body type go into the OpenAPI document."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,9 +16,10 @@ from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Usage
 from ..contracts.result import Result
 from ..core import Session
-from ..core.session import runner_of
+from ..core.session import WhenBusy, runner_of
 from ..log.views import SessionView
-from ..runtime import runner
+from ..runtime import answers, runner
+from ..runtime.worker import result_for
 from ..stores.nonblocking import off_loop
 from ..tools.results import to_response
 from .http import data, idempotency_key, read, reply, stream
@@ -33,6 +36,13 @@ class Resume(Struct, forbid_unknown_fields=True, kw_only=True):
 class Input(Resume):
     text: str
     skill: str = ""
+    when_busy: WhenBusy = "refuse"
+    metadata: Annotated[dict[str, Any], Meta(description="Who a new session is for.")] | None = None
+
+
+class Signal(Resume):
+    name: Annotated[str, Meta(min_length=1)]
+    value: Any = None
 
 
 _Seq = Annotated[int, Meta(ge=1, description="The seq of a pending question.")]
@@ -42,6 +52,8 @@ class Answer(Resume):
     seq: _Seq | None = None
     step: Annotated[str, Meta(description="Its step, if there is no seq. A step can recur.")] = ""
     text: Annotated[str, Meta(description="The answer's words, or the reason to deny.")] = ""
+    arguments: Annotated[dict[str, Any], Meta(description="Those to change, if approved.")] = {}
+    by: Annotated[str, Meta(description="Who answers.")] = ""
 
     def __post_init__(self) -> None:
         if not (self.seq or self.step):  # it could answer a question that nobody has seen
@@ -51,6 +63,7 @@ class Answer(Resume):
 class Resolution(Resume):
     seq: _Seq
     result: Annotated[Any, Meta(description="What the call returned: text or any JSON value.")]
+    by: str = ""
 
 
 class Fork(Struct, forbid_unknown_fields=True):
@@ -66,6 +79,7 @@ class SessionStatus(Struct, kw_only=True):
     pending: list[ev.HumanAsked] = []
     usage: Usage = Usage()
     writable: bool = True
+    waits: list[ev.WaitStarted] = []
 
 
 SessionStatus.__name__ = "Standing"  # the schema's released name, which generated clients use
@@ -78,8 +92,19 @@ class Api:
 
     async def sessions(self, request: Request) -> Response:
         """List sessions, the latest first."""
-        limit = _number(request.query_params.get("limit", "200"))
-        return reply(await off_loop(self._service.store.sessions, limit))
+        query = request.query_params
+        try:
+            metadata = msgspec.json.decode(query.get("metadata", "{}"), type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError):
+            raise HTTPException(400, "metadata must be a JSON object.") from None
+        listing = partial(
+            self._service.agent.sessions,
+            status=query.get("status"),
+            metadata=metadata,
+            limit=_number(query.get("limit", "200")),
+            before=query.get("before"),
+        )
+        return reply(await off_loop(listing))
 
     async def start(self, request: Request) -> Response:
         """Start a session with its first input."""
@@ -104,13 +129,20 @@ class Api:
     async def resolve(self, request: Request) -> Response:
         """Say that a call with an unknown outcome did happen, and give its result."""
         session, given = await self._session(request), await read(request, Resolution)
-        answer = runner.Answer(False, seq=given.seq, result=to_response(given.result))
+        answer = answers.Answer(False, seq=given.seq, result=to_response(given.result), by=given.by)
         return await self._resume(request, session, answer, given.wait)
 
     async def resume(self, request: Request) -> Response:
         """Resume a run that failed, was cancelled or was interrupted. This approves nothing."""
         session, given = await self._session(request), await read(request, Resume)
         return await self._resume(request, session, None, given.wait)
+
+    async def signal(self, request: Request) -> Response:
+        """Send a signal to a run that waits for it, now or later."""
+        session, given = await self._session(request), await read(request, Signal)
+        await self._service.signal(session, given.name, given.value, idempotency_key(request))
+        started = (await runner_of(session).refresh()).run.started
+        return await self._accepted(session, started, given.wait)
 
     async def cancel(self, request: Request) -> Response:
         """Stop the run, or withdraw its questions."""
@@ -162,16 +194,26 @@ class Api:
     async def _input(self, request: Request, session: Session) -> Response:
         given = await read(request, Input)
         options = {"skill": given.skill, "skill_args": given.text} if given.skill else {}
-        started = await self._service.submit(session, given.text, options, idempotency_key(request))
+        key, agent = idempotency_key(request), self._service.agent
+        await off_loop(partial(agent.session, session.id, metadata=given.metadata))
+        if given.when_busy != "refuse":
+            start = runner.Start(given.text, options, key)
+            key = await self._service.post(session, start, given.when_busy == "steer")
+            if not given.wait:
+                return await self._status_reply(session, 202)
+            return reply(_of(await result_for(runner_of(session), key, advance=False)))
+        started = await self._service.submit(session, given.text, options, key)
         return await self._accepted(session, started, given.wait)
 
     async def _answer(self, request: Request, approved: bool) -> Response:
         session, given = await self._session(request), await read(request, Answer)
-        answer = runner.Answer(approved, given.text, given.seq, given.step)
+        answer = answers.Answer(
+            approved, given.text, given.seq, given.step, None, given.arguments, given.by
+        )
         return await self._resume(request, session, answer, given.wait)
 
     async def _resume(
-        self, request: Request, session: Session, answer: runner.Answer | None, wait: bool
+        self, request: Request, session: Session, answer: answers.Answer | None, wait: bool
     ) -> Response:
         command = runner.Resume(answer, idempotency_key(request))
         try:
@@ -189,7 +231,7 @@ class Api:
         state, fault = await runner_of(session).refresh(), self._service.fault_of(session.id)
         if result := state.result(session.id):
             status = _of(result)
-        elif state.is_open:
+        elif state.is_open or not state.seq:
             status = SessionStatus(
                 id=session.id, status="failed" if fault else "running", text=fault
             )
@@ -202,7 +244,7 @@ class Api:
 
 
 def _of(result: Result) -> SessionStatus:
-    fields = ("status", "text", "pending", "usage")
+    fields = ("status", "text", "pending", "usage", "waits")
     return SessionStatus(id=result.session, **{name: getattr(result, name) for name in fields})
 
 

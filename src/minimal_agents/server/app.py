@@ -24,7 +24,7 @@ from ..contracts.text import keep_secret
 from ..core import AgentBase
 from ..log.views import RunChanges
 from .adapters import Completion, OpenAIRoute, mcp_server
-from .api import Answer, Api, Fork, Input, Resolution, Resume, SessionStatus
+from .api import Answer, Api, Fork, Input, Resolution, Resume, SessionStatus, Signal
 from .http import Guard, failure, reply
 from .service import Service
 
@@ -34,6 +34,9 @@ _OPTIONS = {
     "after": ("query", "integer", "The same, for a client that cannot set headers."),
     "follow": ("query", "boolean", "Stay open for later runs too."),
     "since": ("query", "integer", "The `seq` of the last reply that the client has."),
+    "status": ("query", "string", "Only the sessions that have this status."),
+    "metadata": ("query", "string", "Only those that have this JSON object's keys and values."),
+    "before": ("query", "string", "The id of the last session of the previous page."),
     "limit": ("query", "integer", "At most this many; 200 by default."),
 }
 _PAGE = {path.name: path for path in Path(__file__).with_name("page").iterdir()}
@@ -145,15 +148,17 @@ def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
 
 def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
     one, keyed = "/api/sessions/{id}", ["Idempotency-Key"]
+    filters = ["limit", "status", "metadata", "before"]
     resumable, sse = ["Last-Event-ID", "after", "follow"], "text/event-stream"
     return [
-        Operation("GET", "/api/sessions", api.sessions, None, list[SessionInfo], ["limit"]),
+        Operation("GET", "/api/sessions", api.sessions, None, list[SessionInfo], filters),
         Operation("POST", "/api/sessions", api.start, Input, SessionStatus, keyed),
         Operation("POST", f"{one}/input", api.input, Input, SessionStatus, keyed),
         Operation("POST", f"{one}/approve", api.approve, Answer, SessionStatus, keyed),
         Operation("POST", f"{one}/deny", api.deny, Answer, SessionStatus, keyed),
         Operation("POST", f"{one}/resolve", api.resolve, Resolution, SessionStatus, keyed),
         Operation("POST", f"{one}/resume", api.resume, Resume, SessionStatus, keyed),
+        Operation("POST", f"{one}/signal", api.signal, Signal, SessionStatus, keyed),
         Operation("POST", f"{one}/cancel", api.cancel, None, SessionStatus, keyed),
         Operation("POST", f"{one}/fork", api.fork, Fork, SessionStatus, keyed),
         Operation("GET", f"{one}/events", api.events, None, AnyEvent | Delta, resumable, sse),

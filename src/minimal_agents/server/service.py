@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,15 +15,14 @@ from ..core import AgentBase, Session
 from ..core.agent_base import add_observer, store_of
 from ..core.session import belongs, runner_of
 from ..log.state import State
-from ..runtime.runner import Resume, Start
+from ..runtime import inbox, worker
+from ..runtime.runner import Resume, Runner, Start
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
 
 if TYPE_CHECKING:
     from ..temporal import Workers
 
-_POLL_SECONDS = 0.3  # for events that another process writes
-_RETRIES, _RETRY_SECONDS = 150, 2  # while the store is locked or down
 _SERVED = "served"
 _RESTRICTIONS = ("deny", "ask", "hide")
 
@@ -48,27 +46,40 @@ class Service:
     ) -> None:
         self.agent, self.store = agent, store_of(agent)
         self._settings = {**settings, _SERVED: True} if settings else {}
-        self._local = LocalDispatcher(agent)  # it stays idle if there are workers
-        self._dispatcher = workers or self._local
+        self._workers, self._local = workers, worker.Worker()  # it stays idle if there are workers
+        self._polling: asyncio.Task[None] | None = None
         self._closing = self._closed = False
         self._unfinished: dict[str, dict[str, list[Delta]]] = {}  # replies so far, by session, step
         add_observer(agent, self._observe)
 
     async def open(self) -> None:
-        """Resume the runs that a server left unfinished, but not those of a terminal."""
-        for id in [info.id for info in await off_loop(self.store.sessions, None, "interrupted")]:
-            try:
-                state = await runner_of(self.agent.session(id)).refresh()
-                served = state.run.started.settings.get(_SERVED) or not self._settings
-                if served and self.may_write(state) and not self._other_strategy(state):
-                    await self._dispatcher.wake(id)
-            except AgentError as error:
-                logging.getLogger("minimal_agents").error("Session %s is left: %s", id, error)
+        """Begin to wake the sessions that are due, queued or interrupted, but not a terminal's."""
+
+        def is_ours(state: State) -> bool:
+            served = state.run.started.settings.get(_SERVED) or not (self._settings and state.seq)
+            return bool(served) and self.may_write(state) and not self._other_strategy(state)
+
+        def open_session(id: str) -> Runner:
+            (runner := runner_of(self.agent.session(id))).settings = self._settings
+            return runner
+
+        polling = worker.poll(
+            self.store, self.agent.name, open_session, is_ours, self._wake, self._local
+        )
+        self._polling = asyncio.create_task(polling)
 
     async def close(self) -> None:
         self._closing = True
+        if self._polling:
+            self._polling.cancel()
         await self._local.close()
         self._closed = True
+
+    async def _wake(self, runner: Runner) -> None:
+        if self._workers:
+            await self._workers.wake(runner.session)
+        else:
+            self._local.wake(runner)
 
     async def session(self, id: str) -> Session:
         session = self.agent.session(id)
@@ -99,7 +110,7 @@ class Service:
             raise ConfigError("The input is empty.")
         await self._require_writable(session)
         started = await runner_of(session).submit(Start(text, options, key, history))
-        await self._dispatcher.wake(session.id)
+        await self._wake(runner_of(session))
         return started
 
     async def resume(self, session: Session, command: Resume) -> ev.RunStarted:
@@ -109,7 +120,7 @@ class Service:
                 f"with `minimal-agents approve`, `deny` or `resume` and the id {session.id}."
             )
         started = await runner_of(session).submit(command)
-        await self._dispatcher.wake(session.id)
+        await self._wake(runner_of(session))
         return started
 
     async def cancel(self, session: Session, key: str = "") -> None:
@@ -118,9 +129,35 @@ class Service:
         name = f"cancel {_id_from(key)}"
         repeated = await off_loop(self.store.get_artifact, session.id, name)
         if not repeated:
-            await self._dispatcher.cancel(session.id)
+            await (self._workers.cancel(session.id) if self._workers else self._cancel(session))
             if key:
                 await off_loop(self.store.put_artifact, session.id, name, "done")
+
+    async def _cancel(self, session: Session) -> None:
+        await (runner := runner_of(session)).submit_cancel()
+        self._local.faults.pop(session.id, None)
+        for _ in range(500):  # so that the reply can say that it has stopped
+            if not runner.cancel_wanted and not (await runner.refresh()).is_open:
+                return
+            await asyncio.sleep(0.01)
+        if runner.cancel_wanted:
+            raise StoreError(
+                "The run has stopped, but the cancel is not stored yet. Send it again."
+            )
+
+    async def post(self, session: Session, start: Start, steer: bool) -> str:
+        """Put a message into a session's inbox, and return its key there."""
+        if not start.text.strip():
+            raise ConfigError("The input is empty.")
+        await self._require_writable(session)
+        key = await runner_of(session).post(start, steer)
+        await self._wake(runner_of(session))
+        return key
+
+    async def signal(self, session: Session, name: str, value: Any, key: str) -> None:
+        await self._require_writable(session)
+        await inbox.post(self.store, session.id, self.agent.name, inbox.signal(name, value, key))
+        await self._wake(runner_of(session))
 
     async def fork(self, session: Session, at: int | None, key: str = "") -> Session:
         branch = self.opened_by(key and f"fork {session.id} {key}")
@@ -150,65 +187,31 @@ class Service:
         runner_of(session).settings = self._settings
         return state
 
-    async def follow(
+    def follow(
         self, session: Session, after: int = 0, forever: bool = False
     ) -> AsyncGenerator[ev.Event | Delta | None]:
         """Yield stored, then live events and deltas until the run ends or waits; None when idle."""
-        live: asyncio.Queue[ev.Event | Delta] = asyncio.Queue()
-        with session.watch(live.put_nowait):
-            replies = self._unfinished.get(session.id, {}).values()
-            deltas = [delta for reply in replies for delta in reply]
-            stored = await off_loop(session.events, after)
-            newer = [live.get_nowait() for _ in range(live.qsize())]  # they came during the read
-            first = next((item.seq for item in newer if isinstance(item, ev.Event)), None)
-            backlog = [*(e for e in stored if not first or e.seq < first), *deltas, *newer]
-            while True:
-                for item in backlog:
-                    if isinstance(item, ev.Event):
-                        if item.seq <= after:
-                            continue
-                        after = item.seq
-                    yield item
-                ended = self._closed or not (forever or await self._busy(session, after, live))
-                if ended and live.empty():
-                    return
-                backlog = await self._next(session, live, after)
-                if not backlog:
-                    yield None
 
-    async def _busy(
-        self, session: Session, after: int, live: asyncio.Queue[ev.Event | Delta]
-    ) -> bool:
-        if not live.empty():
-            return True
-        state = await runner_of(session).refresh()
-        if state.seq > after and not runner_of(session).is_writing:
-            return True
-        return state.is_open and not self.fault_of(session.id)
+        def goes_on() -> bool | None:
+            if self._closed or forever:
+                return not self._closed
+            return False if self.fault_of(session.id) else None
 
-    async def _next(
-        self, session: Session, live: asyncio.Queue[ev.Event | Delta], after: int
-    ) -> list[ev.Event | Delta]:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_SECONDS):
-                item = await live.get()
-            if not isinstance(item, ev.Event) or item.seq <= after + 1:
-                return [item]
-        return [*await off_loop(session.events, after)]
+        def deltas() -> list[Delta]:
+            return [
+                delta for reply in self._unfinished.get(session.id, {}).values() for delta in reply
+            ]
+
+        return worker.follow(runner_of(session), after, deltas, goes_on)
 
     async def outcome(self, session: Session, started: ev.RunStarted) -> Result:
-        """Wait until a run ends or needs a person. It need not be the session's latest run."""
+        """Wait until a run ends or waits. It need not be the session's latest run."""
         if (await runner_of(session).refresh()).run.started.seq == started.seq:
             async with contextlib.aclosing(self.follow(session, started.seq)) as items:
                 async for item in items:
                     if isinstance(item, ev.RunStarted):
                         break
-        state = await runner_of(session).refresh()
-        if state.run.started.seq != started.seq:
-            log = await off_loop(session.events)
-            later = (e.seq for e in log[started.seq :] if isinstance(e, ev.RunStarted | ev.Rewound))
-            state = State().fold(log[: next(later, len(log) + 1) - 1], session.id)
-        if result := state.result(session.id):
+        if result := await worker.result_of(runner_of(session), started.seq):
             return result
         if self._closing:
             raise Stopping(f"The server is stopping. Session {session.id} goes on once it is back.")
@@ -222,65 +225,6 @@ class Service:
             self._unfinished.get(session, {}).pop(item.step, None)
         elif isinstance(item, ev.RunEnded | ev.RunResumed):
             self._unfinished.pop(session, None)
-
-
-class LocalDispatcher:
-    """Advances each open run on a task of this process."""
-
-    def __init__(self, agent: AgentBase) -> None:
-        self._agent = agent
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self.faults: dict[str, str] = {}  # why a run that is still open could not go on
-
-    async def wake(self, session: str) -> None:
-        """Have the session's open run advanced. It is harmless if there is none."""
-        if session not in self._tasks:
-            self.faults.pop(session, None)
-            self._tasks[session] = asyncio.create_task(self._advance(self._agent.session(session)))
-
-    async def cancel(self, session: str) -> None:
-        runner = runner_of(self._agent.session(session))
-        await runner.submit_cancel()
-        self.faults.pop(session, None)
-        if task := self._tasks.get(session):
-            await asyncio.wait([task], timeout=5)
-        if runner.cancel_wanted:
-            raise StoreError(
-                "The run has stopped, but the cancel is not stored yet. Send it again."
-            )
-
-    async def close(self) -> None:
-        """Let each step in flight finish, and leave the runs open."""
-        tasks = list(self._tasks.values())
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _advance(self, session: Session) -> None:
-        try:
-            await _advance_while_open(session)
-        except AgentError as error:
-            self.faults[session.id] = str(error)
-            logging.getLogger("minimal_agents").error("Session %s stopped: %s", session.id, error)
-        finally:
-            del self._tasks[session.id]
-
-
-async def _advance_while_open(session: Session) -> None:
-    """Go on by itself after an outage of the store. That is safe, as resuming is never consent."""
-    runner, failures = runner_of(session), 0
-    while True:
-        try:
-            while (await runner.refresh()).is_open:  # the next input may have come meanwhile
-                await runner.advance_as_worker()
-            return
-        except SessionBusy:  # another process may be advancing it, or only refusing a request
-            await asyncio.sleep(_POLL_SECONDS)
-        except StoreError as error:
-            if (failures := failures + 1) > _RETRIES:
-                raise
-            logging.getLogger("minimal_agents").warning("Session %s waits: %s", session.id, error)
-            await asyncio.sleep(_RETRY_SECONDS)
 
 
 def _id_from(key: str) -> str:

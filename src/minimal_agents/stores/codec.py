@@ -1,6 +1,7 @@
 """Events and memory records to JSON text and back."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from ..contracts.errors import StoreError
 from ..contracts.events import AnyEvent, Event, Rewound, RunEnded, RunResumed, RunStarted
 from ..contracts.memory import Record
+from ..contracts.store import Entry
 from ..contracts.text import clean, redact
 
 FORMAT_VERSION = 2
@@ -30,7 +32,7 @@ def _cleaned(value: Any) -> Any:
     return value
 
 
-def encode(value: Event | Record) -> str:
+def encode(value: Event | Record | Entry) -> str:
     return _encoder.encode(value).decode()
 
 
@@ -51,6 +53,27 @@ def as_stored(event: E) -> E:
     if not spotless:
         text = _encoder.encode(_cleaned(msgspec.to_builtins(event, enc_hook=repr))).decode()
     return cast(E, _decoder.decode(text))
+
+
+def decode_inbox(rows: Iterable[tuple[str, float | None]]) -> list[Entry]:
+    try:
+        entries = [(msgspec.json.decode(text, type=Entry), due) for text, due in rows]
+    except (msgspec.DecodeError, TypeError) as error:
+        raise StoreError(
+            f"An entry of an inbox is damaged ({error}); restore the store."
+        ) from error
+    return [msgspec.structs.replace(entry, due=due) for entry, due in entries]
+
+
+def tags_of(metadata: Mapping[str, Any]) -> list[str]:
+    """Return a word for each key and value, by which a store finds the sessions that have it."""
+    pairs = (msgspec.json.encode(pair, order="sorted") for pair in metadata.items())
+    return [hashlib.sha256(pair).hexdigest()[:32] for pair in pairs]
+
+
+def metadata_of(events: Sequence[Event]) -> dict[str, Any]:
+    """Return a session's metadata if these are its first events."""
+    return events[0].metadata if isinstance(events[0], RunStarted) else {}
 
 
 def summary_of(events: Iterable[Event]) -> tuple[str | None, str | None]:

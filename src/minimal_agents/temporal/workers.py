@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity
@@ -23,8 +24,11 @@ from ..contracts.result import Result
 from ..contracts.text import redact
 from ..core import AgentBase, Session
 from ..core.agent_base import store_of
-from ..core.session import belongs, runner_of
-from ..runtime.runner import Answer, Resume, Start
+from ..core.session import WhenBusy, belongs, runner_of, submit
+from ..log.state import State
+from ..runtime import inbox, worker
+from ..runtime.answers import Answer
+from ..runtime.runner import Resume, Runner, Start
 from ..stores.nonblocking import off_loop
 from ..tools.results import to_response
 from .workflow import SessionWorkflow
@@ -66,24 +70,63 @@ class Workers:
             max_concurrent_activities=jobs,
             max_heartbeat_throttle_interval=timedelta(seconds=1),  # heartbeats deliver cancels
         ):
-            await asyncio.Event().wait()
+            # Temporal has the timers. This finds what other processes have put into an inbox.
+            agent = self._agent
 
-    async def submit(self, session: str, text: str, *, key: str = "", **options: Any) -> None:
-        """Like `Session.send`, returning once it is logged. A `key` makes it safe to repeat."""
-        await runner_of(self._agent.session(session)).submit(Start(text, options, key))
+            async def wake(runner: Runner) -> None:
+                if await runner.has_work() and not (await runner.refresh()).is_open:
+                    await self.wake(runner.session)
+
+            def is_ours(state: State) -> bool:
+                places = self._settings if state.run.started.settings else {}
+                return belongs(state.run.started, agent.name, places)
+
+            def open_session(id: str) -> Runner:
+                return runner_of(agent.session(id))
+
+            await worker.poll(
+                store_of(agent), agent.name, open_session, is_ours, wake, worker.Worker()
+            )
+
+    async def submit(
+        self,
+        session: str,
+        text: str,
+        *,
+        key: str = "",
+        when_busy: WhenBusy = "refuse",
+        metadata: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """Like `Session.start`, for a worker to go on with. A `key` makes it safe to repeat."""
+        opened = await off_loop(partial(self._agent.session, session, metadata=metadata))
+        await submit(runner_of(opened), Start(text, options, key), when_busy)
+        await self.wake(session)
+
+    async def signal(self, session: str, name: str, value: Any = None, *, key: str = "") -> None:
+        """Like `Session.signal`, for a worker to go on with."""
+        runner = runner_of(self._agent.session(session))
+        await inbox.post(runner.store, session, self._agent.name, inbox.signal(name, value, key))
         await self.wake(session)
 
     async def approve(
-        self, session: str, step: str, *, answer: str = "", seq: int | None = None
+        self,
+        session: str,
+        step: str,
+        *,
+        answer: str = "",
+        seq: int | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        by: str = "",
     ) -> None:
         """Say yes to the question at `step`. With its `seq`, a stale answer is refused."""
-        await self._answer(session, Answer(True, answer, seq, step))
+        await self._answer(session, Answer(True, answer, seq, step, None, arguments, by))
 
     async def deny(
-        self, session: str, step: str, *, reason: str = "", seq: int | None = None
+        self, session: str, step: str, *, reason: str = "", seq: int | None = None, by: str = ""
     ) -> None:
         """Say no to a pending question, which is named as for `approve`."""
-        await self._answer(session, Answer(False, reason, seq, step))
+        await self._answer(session, Answer(False, reason, seq, step, by=by))
 
     async def resolve(self, session: str, result: Any, *, seq: int) -> None:
         """Say that a call with an unknown outcome did happen, and returned `result`."""
@@ -97,10 +140,12 @@ class Workers:
         """Wait until the latest run ends, or needs a person."""
         runner = runner_of(self._agent.session(session))
         for poll in itertools.count(1):
-            if result := runner.result(state := runner.require(await runner.refresh())):
-                return result
-            if not (state.is_open or runner.is_writing):
-                raise AgentError(f"Session {session!r} was rewound. Resume it, or send a message.")
+            has_work, state = await runner.has_work(), await runner.refresh()
+            if not (has_work or runner.is_writing):
+                if result := runner.result(runner.require(state)):
+                    return result
+                if not state.is_open:
+                    raise AgentError(f"Session {session!r} was rewound. Resume it, or send more.")
             if poll % _POLLS_A_CHECK == 0 and not await self._keep_going(session):
                 break
             await asyncio.sleep(_POLL_SECONDS)
@@ -109,15 +154,13 @@ class Workers:
     async def cancel(self, session: str) -> None:
         """Stop the run on whichever worker has it, or withdraw its questions."""
         runner = runner_of(self._agent.session(session))
-        seen = runner.require(await runner.refresh()).seq
-        try:
-            await runner.submit_cancel()
-        except SessionBusy:
-            await self._signal(session, "cancel", seen)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.result(session), _CANCEL_SECONDS)
-        else:
-            await self.wake(session)  # so that its workflow ends
+        runner.require(await runner.refresh())
+        await runner.submit_cancel()
+        await self.wake(session)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                while (await runner.refresh()).is_open:
+                    await asyncio.sleep(_POLL_SECONDS)
 
     async def wake(self, session: str) -> None:
         """Have a worker look at the session. It is harmless if there is nothing to do."""
@@ -188,8 +231,8 @@ class Activities:
         self._agent, self._settings = agent, settings
 
     @activity.defn
-    async def advance(self, session_id: str) -> bool:
-        """Advance a session's open run, and return whether it now waits for a person."""
+    async def advance(self, session_id: str) -> bool | float:
+        """Advance a session, and return whether it now waits, or the seconds until it is due."""
         async with self._opened(session_id) as session:
             work = asyncio.ensure_future(runner_of(session).advance_as_worker())
             try:
@@ -201,8 +244,10 @@ class Activities:
                     work.cancel()  # this worker is stopping or has timed out: the run stays open
                 await asyncio.gather(work, return_exceptions=True)
                 raise
-            result = work.result()
-        return bool(result and result.pending)
+            work.result()
+            run = (await runner_of(session).refresh()).run
+            due = time.time() if await runner_of(session).has_work() else run.wake_time
+        return run.is_waiting if due is None else max(due - time.time(), 0.001)
 
     @activity.defn
     async def cancel(self, session_id: str, seen: int) -> None:
@@ -216,7 +261,9 @@ class Activities:
         """Open a session. Temporal gets only an error's type, as its text may be private."""
         try:
             session = self._agent.session(id)
-            if not (state := await runner_of(session).refresh()).seq:
+            state = await runner_of(session).refresh()
+            entries = await off_loop(store_of(self._agent).inbox, id)
+            if not (state.seq or entries):
                 raise ConfigError("It is not in this worker's store.")
             places = (
                 self._settings if state.run.started.settings else {}

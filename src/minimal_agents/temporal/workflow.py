@@ -43,15 +43,16 @@ class SessionWorkflow:
             if seen := self._to_cancel:
                 self._to_cancel = 0
                 await workflow.execute_activity("cancel", args=[session, seen], **_ACTIVITY)
-            if await self._advance(session):
+            if waits := await self._advance(session):
+                timeout = _LOOK_AGAIN if waits is True else timedelta(seconds=waits)
                 with contextlib.suppress(asyncio.TimeoutError):
-                    await workflow.wait_condition(lambda: self._woken, timeout=_LOOK_AGAIN)
+                    await workflow.wait_condition(lambda: self._woken, timeout=timeout)
             elif not self._woken:
                 return
         workflow.continue_as_new(session)
 
-    async def _advance(self, session: str) -> bool:
-        """Whether the run now waits for a person."""
+    async def _advance(self, session: str) -> bool | float:
+        """Return whether the run now waits, or the seconds until it is due."""
         activity = workflow.start_activity("advance", session, **_ACTIVITY)
         await workflow.wait_condition(lambda: activity.done() or bool(self._to_cancel))
         if not activity.done():
@@ -61,4 +62,5 @@ class SessionWorkflow:
             activity.cancelled() or isinstance(activity.exception(), ActivityError)
         ):
             return False
-        return bool(await activity)
+        waits: bool | float = await activity
+        return waits

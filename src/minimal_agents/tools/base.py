@@ -73,7 +73,8 @@ class Tool:
     """Subclass this with `get_parameters` and `run`, or make one from a function with `@tool`."""
 
     risk: Risk | None = None  # undeclared: runs unasked, one at a time, and is unsafe to repeat
-    confirm: bool = False  # ask a person in every mode
+    # Ask a person in every mode: always, or when this function of some of the arguments is true.
+    confirm: bool | Callable[..., bool] = False
     also_called: tuple[str, ...] = ()  # other names by which rules know it
     zone: str = ""  # a group that rules can name, such as "files"
     untrusted: bool = False  # its results come from outside, and may try to instruct the model

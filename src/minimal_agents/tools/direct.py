@@ -21,10 +21,11 @@ gate: ContextVar[Callable[[Tool, dict[str, Any]], ToolResponse | None] | None] =
 class DirectContext:
     """The `ToolContext` of a call that belongs to no session."""
 
-    session = ""
+    session, deps = "", None
 
     def __init__(self, notes: dict[str, Any] | None = None) -> None:
         self.idempotency_key = uuid.uuid4().hex
+        self.metadata: dict[str, Any] = {}
         self._notes = {} if notes is None else notes
 
     def note(self, key: str, value: Any) -> None:

@@ -52,7 +52,7 @@ _SIMPLE = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 class _Settings(TypedDict, total=False):
     risk: Risk | None
-    confirm: bool
+    confirm: bool | Callable[..., bool]
     zone: str
     untrusted: bool
     outbound: bool

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import io
+import logging
 import math
 import operator
 import re
@@ -20,7 +21,7 @@ from msgspec import Struct, structs
 
 from ..contracts.messages import Image
 from ..contracts.text import as_text, repair_surrogates
-from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..contracts.tools import Deferred, ToolError, ToolErrorCode, ToolResponse
 
 _MAX_DEPTH = 64
 _MAX_INT_BITS = 14_000  # Python's JSON refuses an integer of more than 4,300 digits
@@ -28,6 +29,9 @@ _MAX_ITEMS = 100_000  # of an iterator, which may never end
 _MAX_CAUSES = 10
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _ADDRESS = re.compile(r"(?<=[\w>]) at 0x[0-9a-fA-F]{6,}(?=[ >;,])")
+_LONGEST_TRACEBACK = 8000  # characters
+_tracebacks = logging.getLogger("minimal_agents.tracebacks")
+_tracebacks.addHandler(logging.NullHandler())  # silent, unless the program has set up logging
 _CODES = {
     FileNotFoundError: ToolErrorCode.NOT_FOUND,
     PermissionError: ToolErrorCode.PERMISSION_DENIED,
@@ -243,6 +247,8 @@ def _within_limit(items: list[Any]) -> list[Any]:
 
 def to_response(value: Any) -> ToolResponse:
     """A dict is the data, and its "text" the text. Any other value is `data["output"]`."""
+    if isinstance(value, Deferred):
+        return structs.replace(ToolResponse.success(""), deferred=value)
     try:
         if isinstance(value, ToolResponse):
             data = _plain(value.data, (), True)
@@ -292,6 +298,8 @@ def to_failure(error: BaseException) -> ToolResponse:
     info = dict(response.error_info or {})
     for frame, line in traceback.walk_tb(error.__traceback__):
         info["where"] = f"{frame.f_code.co_filename}:{line}"
+    if not isinstance(error, ToolError):
+        info["traceback"] = report(error, "A tool raised an exception")
     response = to_response(structs.replace(response, error_info=info))
     return cut_off(response) if unknown else response
 
@@ -313,6 +321,12 @@ def _describe(error: BaseException, with_cause: bool = True) -> str:
     if isinstance(error, subprocess.CalledProcessError) and error.stderr:
         message += f"\n{to_plain(error.stderr)}"
     return f"{type(error).__name__}: {message}".removesuffix(": ")
+
+
+def report(error: BaseException, message: str) -> str:
+    """Give an exception to Python's logging, and return its traceback for the session's log."""
+    _tracebacks.error(message, exc_info=error)
+    return "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
 
 
 def cut_off(failure: ToolResponse) -> ToolResponse:

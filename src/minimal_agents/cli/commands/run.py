@@ -1,6 +1,7 @@
 """The commands that advance a session: `run`, `resume`, `approve`, `deny` and `replay`."""
 
 import contextlib
+import json
 import os
 import select
 import shlex
@@ -61,6 +62,18 @@ def deny(arguments: Namespace) -> int:
 
 def resolve(arguments: Namespace) -> int:
     return _advance(arguments, lambda s: s.resolve(arguments.result, seq=arguments.seq))
+
+
+def signal(arguments: Namespace) -> int:
+    value = arguments.value
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        value = json.loads(value)
+
+    async def send(session: Session) -> Result:
+        stored = Result("done", "The signal is stored, for the run to take.", session.id)
+        return await session.signal(arguments.name, value) or stored
+
+    return _advance(arguments, send)
 
 
 def replay(arguments: Namespace) -> int:
@@ -152,6 +165,8 @@ def report(arguments: Namespace, result: Result) -> int:
         print_text(result.text)
     match result.status:
         case "waiting":
+            if result.waits and not result.pending:
+                say(f"{result.text} `serve` or `worker` goes on then, or `resume {where}`.")
             for asked in result.pending:
                 say(f"Waiting at step {asked.step}: {question_of(asked)}")
                 named = f"{where} --seq {asked.seq}"

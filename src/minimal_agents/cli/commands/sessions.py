@@ -52,7 +52,15 @@ def _show_log(events: list[ev.Event], arguments: Namespace) -> None:
         if isinstance(event, ev.ModelAsked):
             requests += 1
             line += f" (request {requests})"
+        if traceback := _traceback_in(event):
+            line += f"\n{traceback.rstrip()}"
         print_result(arguments, event, line)
+
+
+def _traceback_in(event: ev.Event) -> str:
+    if isinstance(event, ev.ToolFinished):
+        return str((event.response.error_info or {}).get("traceback", ""))
+    return event.traceback if isinstance(event, ev.RunEnded) else ""
 
 
 def _show_request(request: PastRequest, arguments: Namespace) -> None:

@@ -33,7 +33,11 @@ _MIGRATIONS = {
     CREATE INDEX sessions_by_status ON minimal_agents.sessions (status, updated);
     CREATE TABLE minimal_agents.checkpoints (
         session text PRIMARY KEY REFERENCES minimal_agents.sessions ON DELETE CASCADE,
-        data bytea NOT NULL);""",
+        data bytea NOT NULL);
+    ALTER TABLE minimal_agents.sessions ADD metadata text, ADD tags text[] NOT NULL DEFAULT '{}';
+    CREATE TABLE minimal_agents.inbox (number bigserial, session text, key bytea, agent bytea,
+        due float8, entry text, PRIMARY KEY (session, key));
+    CREATE INDEX inbox_by_time ON minimal_agents.inbox (agent, due) WHERE due IS NOT NULL;""",
 }
 _STEPS = "".join(
     f"""IF (SELECT version FROM minimal_agents.format) < {version} THEN {statements}

@@ -7,19 +7,21 @@ that has been replaced nor a statement that arrives late can change a later hold
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ...contracts.errors import StoreError
 from ...contracts.events import Event
-from ...contracts.store import SessionInfo
-from ..codec import decode_log, encode, summary_of
+from ...contracts.store import Entry, SessionInfo
+from ..codec import decode_inbox, decode_log, encode, metadata_of, summary_of, tags_of
 from ..errors import held_elsewhere, taken_over
 from ..nonblocking import DEADLINE_SECONDS, Deadline
 from ..releases import RELEASE_SECONDS, ReleaseQueue
@@ -52,17 +54,19 @@ _RELEASE = """WITH mine AS (SELECT id, seq FROM minimal_agents.sessions
     WHERE id IN (SELECT id FROM mine WHERE seq > 0)"""
 _APPEND = """WITH advanced AS (
         UPDATE minimal_agents.sessions SET seq = %(last)s, updated = %(time)s,
-            status = coalesce(%(status)s, status), title = coalesce(title, %(title)s)
+            status = coalesce(%(status)s, status), title = coalesce(title, %(title)s),
+            metadata = coalesce(%(metadata)s, metadata), tags = coalesce(%(tags)s::text[], tags)
         WHERE id = %(id)s AND token = %(token)s AND seq = %(before)s RETURNING id)
     INSERT INTO minimal_agents.events SELECT id, %(before)s + n, event
-    FROM advanced, unnest(%(events)s::text[]) WITH ORDINALITY AS given (event, n) RETURNING 1"""
+    FROM advanced, unnest(%(events)s::text[]) WITH ORDINALITY AS given (event, n)
+    RETURNING EXISTS (SELECT FROM minimal_agents.inbox WHERE session = %(id)s AND due = 0)"""
 _READ = """SELECT seq, ARRAY(SELECT event FROM minimal_agents.events
         WHERE session = s.id AND seq > %(after)s ORDER BY seq)
     FROM minimal_agents.sessions s WHERE id = %(id)s"""
 _LIST = f"""SELECT id, CASE WHEN status = 'running' AND NOT {_HELD} THEN 'interrupted'
-        ELSE status END, title, updated
-    FROM minimal_agents.sessions s WHERE seq > 0 AND {{}}
-    ORDER BY updated DESC LIMIT %(limit)s"""
+        ELSE status END, title, updated, metadata
+    FROM minimal_agents.sessions s WHERE seq > 0 AND tags @> %(tags)s::text[] AND {{}}
+    ORDER BY updated DESC, id DESC LIMIT %(limit)s"""
 _FILTERS = {
     None: "true",
     "running": f"status = 'running' AND {_HELD}",
@@ -77,8 +81,17 @@ _PUT_CHECKPOINT = """INSERT INTO minimal_agents.checkpoints
     ON CONFLICT (session) DO UPDATE SET data = excluded.data RETURNING 1"""
 _DELETE = """WITH gone AS (
         DELETE FROM minimal_agents.sessions WHERE id = %(id)s AND token = %(token)s RETURNING id),
-    artifacts AS (DELETE FROM minimal_agents.artifacts WHERE session IN (SELECT id FROM gone))
+    artifacts AS (DELETE FROM minimal_agents.artifacts WHERE session IN (SELECT id FROM gone)),
+    inbox AS (DELETE FROM minimal_agents.inbox WHERE session IN (SELECT id FROM gone))
     SELECT FROM gone"""
+_POST = """INSERT INTO minimal_agents.inbox (session, key, agent, due, entry)
+    VALUES (%(id)s, %(key)s, %(agent)s, %(due)s, %(entry)s) ON CONFLICT DO NOTHING"""
+_UPDATE_INBOX = """WITH removed AS (
+        DELETE FROM minimal_agents.inbox WHERE session = %(id)s AND key = ANY(%(remove)s::bytea[]))
+    UPDATE minimal_agents.inbox SET due = CASE WHEN key = ANY(%(wake)s::bytea[]) THEN 0 END
+    WHERE session = %(id)s AND key = ANY(%(park)s::bytea[] || %(wake)s::bytea[])"""
+_DUE = """SELECT DISTINCT session FROM minimal_agents.inbox
+    WHERE agent = %(agent)s AND due <= %(now)s LIMIT %(limit)s"""
 
 _stores: "weakref.WeakSet[PostgresStore]" = weakref.WeakSet()
 
@@ -162,8 +175,8 @@ class PostgresStore:
     def _release(self, session: str, token: str) -> None:
         self._pool.run(_RELEASE, Deadline(RELEASE_SECONDS), id=session, token=token)
 
-    def append(self, session: str, events: Sequence[Event]) -> None:
-        deadline = Deadline()
+    def append(self, session: str, events: Sequence[Event]) -> bool:
+        deadline, metadata = Deadline(), metadata_of(events)
         status, title = summary_of(events)
         rows, before, last = [encode(event) for event in events], events[0].seq - 1, events[-1]
         written = self._pool.run(
@@ -177,12 +190,15 @@ class PostgresStore:
             time=last.time,
             status=status,
             title=title and title.replace("\0", " "),
+            metadata=json.dumps(metadata) if metadata else None,
+            tags=tags_of(metadata) or None,
         )
         if not written and not (
             written.uncertain
             and self._pool.run(_READ, deadline, id=session, after=before) == [(last.seq, rows)]
         ):
             raise taken_over(session)
+        return not written or bool(written[0][0])
 
     def sync(self) -> None:
         pass
@@ -191,11 +207,44 @@ class PostgresStore:
         last, rows = next(iter(self._pool.run(_READ, id=session, after=after)), (0, []))
         return decode_log(session, rows, after, last)
 
-    def sessions(self, limit: int | None = None, status: str | None = None) -> list[SessionInfo]:
+    def sessions(
+        self,
+        limit: int | None = None,
+        status: str | None = None,
+        metadata: Mapping[str, Any] = {},
+        before: tuple[float, str] | None = None,
+    ) -> list[SessionInfo]:
         deadline = Deadline()
-        query = _LIST.format(_FILTERS.get(status, "status = %(status)s"))
-        values = {"limit": limit, "status": status, **self._holders(deadline)}
-        return [SessionInfo(*row) for row in self._pool.run(query, deadline, **values)]
+        earlier = " AND (updated, id) < (%(updated)s, %(id)s)" if before else ""
+        query = _LIST.format(_FILTERS.get(status, "status = %(status)s") + earlier)
+        updated, id = before or (0, "")
+        values = {
+            "limit": limit,
+            "status": status,
+            "tags": tags_of(metadata),
+            "updated": updated,
+            "id": id,
+        }
+        rows = self._pool.run(query, deadline, **values, **self._holders(deadline))
+        return [SessionInfo(*(*row[:4], json.loads(row[4] or "{}"))) for row in rows]
+
+    def post(self, session: str, agent: str, entry: Entry) -> None:
+        names = {"id": session, "key": entry.key.encode(), "agent": agent.encode()}
+        self._pool.run(_POST, None, due=entry.due, entry=encode(entry), **names)
+
+    def inbox(self, session: str) -> list[Entry]:
+        query = "SELECT entry, due FROM minimal_agents.inbox WHERE session = %(id)s ORDER BY number"
+        return decode_inbox(self._pool.run(query, id=session))
+
+    def update_inbox(
+        self, session: str, remove: Sequence[str], park: Sequence[str], wake: Sequence[str]
+    ) -> None:
+        lists = {"remove": remove, "park": park, "wake": wake}
+        keys = {name: [key.encode() for key in some] for name, some in lists.items()}
+        self._pool.run(_UPDATE_INBOX, None, id=session, **keys)
+
+    def due(self, agent: str, now: float, limit: int) -> list[str]:
+        return [id for (id,) in self._pool.run(_DUE, agent=agent.encode(), now=now, limit=limit)]
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
         # A writer that has been replaced must leave nothing in a session that was then deleted.

@@ -27,6 +27,11 @@ _MIGRATIONS = {
         "CREATE TABLE checkpoints (session TEXT PRIMARY KEY, data BLOB NOT NULL)",
         """CREATE TRIGGER delete_checkpoint AFTER DELETE ON sessions
            BEGIN DELETE FROM checkpoints WHERE session = old.id; END""",
+        "ALTER TABLE sessions ADD metadata TEXT",
+        "ALTER TABLE sessions ADD tags TEXT NOT NULL DEFAULT ''",
+        """CREATE TABLE inbox (number INTEGER PRIMARY KEY, session TEXT, key TEXT, agent TEXT,
+           due REAL, entry TEXT, UNIQUE (session, key))""",
+        "CREATE INDEX inbox_by_time ON inbox (agent, due) WHERE due IS NOT NULL",
     ),
 }
 

@@ -1,17 +1,19 @@
 """The log in SQLite: in a file, or in memory."""
 
 import contextlib
+import json
 import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ...contracts.errors import StoreError
 from ...contracts.events import Event
-from ...contracts.store import SessionInfo
+from ...contracts.store import Entry, SessionInfo
 from ...paths import resolved
-from ..codec import decode_log, encode, summary_of
+from ..codec import decode_inbox, decode_log, encode, metadata_of, summary_of, tags_of
 from ..errors import held_elsewhere, taken_over
 from ..nonblocking import Deadline
 from ..releases import RELEASE_SECONDS, ReleaseQueue
@@ -21,7 +23,8 @@ from .records import SQLiteRecords
 
 _ADVANCE = """UPDATE sessions SET seq = ?, updated = ?, status = coalesce(?, status),
     title = coalesce(title, ?) WHERE id = ? AND writer = ? AND seq = ?"""
-_LIST = "SELECT id, writer, status, title, updated FROM sessions WHERE seq > 0"
+_LIST = "SELECT id, writer, status, title, updated, metadata FROM sessions WHERE seq > 0"
+_HAS_MAIL = "SELECT 1 FROM inbox WHERE session = ? AND due = 0 LIMIT 1"
 _PUT_CHECKPOINT = """INSERT OR REPLACE INTO checkpoints
     SELECT id, ? FROM sessions WHERE id = ? AND writer = ?"""
 
@@ -114,7 +117,7 @@ class SQLiteStore:
         db.execute("DELETE FROM sessions WHERE id = ? AND writer = ? AND seq = 0", mine)
         db.execute("UPDATE sessions SET writer = NULL WHERE id = ? AND writer = ?", mine)
 
-    def append(self, session: str, events: Sequence[Event]) -> None:
+    def append(self, session: str, events: Sequence[Event]) -> bool:
         status, title = summary_of(events)
         rows = [(session, event.seq, encode(event)) for event in events]
         first, last = events[0], events[-1]
@@ -123,8 +126,13 @@ class SQLiteStore:
             if session not in self._held or not db.execute(_ADVANCE, head).rowcount:
                 raise taken_over(session)
             db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
+            if metadata := metadata_of(events):
+                values = json.dumps(metadata), " ".join(tags_of(metadata)), session
+                db.execute("UPDATE sessions SET metadata = ?, tags = ? WHERE id = ?", values)
+            has_mail = bool(db.execute(_HAS_MAIL, (session,)).fetchall())
             db.commit()  # before it is counted, or a sync could miss it
             self._appends += 1
+        return has_mail
 
     def sync(self) -> None:
         # What `synchronous = FULL` would do, but outside the lock, so other runs go on meanwhile.
@@ -159,26 +167,63 @@ class SQLiteStore:
             head = db.execute("SELECT seq FROM sessions WHERE id = ?", (session,)).fetchone()
         return decode_log(session, rows, after, head[0] if head else 0)
 
-    def sessions(self, limit: int | None = None, status: str | None = None) -> list[SessionInfo]:
-        unleased = (
-            f"{_LIST} AND writer IS NULL {'' if status is None else 'AND status = :status'}"
-            " ORDER BY updated DESC LIMIT :limit"
+    def sessions(
+        self,
+        limit: int | None = None,
+        status: str | None = None,
+        metadata: Mapping[str, Any] = {},
+        before: tuple[float, str] | None = None,
+    ) -> list[SessionInfo]:
+        tags = tags_of(metadata)
+        query = (
+            _LIST + " AND instr(tags, ?)" * len(tags) + " AND (updated, id) < (?, ?)" * bool(before)
         )
-        values = {
-            "status": "running" if status == "interrupted" else status,
-            "limit": -1 if limit is None else limit,
-        }
+        values: list[object] = [*tags, *(before or ())]
+        unleased = (
+            f"{query} AND writer IS NULL {'AND status = ?' * bool(status)}"
+            " ORDER BY updated DESC, id DESC LIMIT ?"
+        )
+        wanted = ["running" if status == "interrupted" else status] if status else []
         found = []
         with self._transaction(write=False) as db:
-            rows = db.execute(f"{_LIST} AND writer IS NOT NULL").fetchall()
+            rows = db.execute(f"{query} AND writer IS NOT NULL", values).fetchall()
             if status != "running":
-                rows += db.execute(unleased, values)
-            for session, writer, stored, title, updated in rows:
+                rows += db.execute(unleased, [*values, *wanted, -1 if limit is None else limit])
+            for session, writer, stored, title, updated, logged in rows:
                 died = stored == "running" and not self._is_live(session, writer)
-                info = SessionInfo(session, "interrupted" if died else stored, title, updated)
-                if status in (None, info.status):
-                    found.append(info)
-        return sorted(found, key=lambda info: -info.updated)[:limit]
+                shown = "interrupted" if died else stored
+                if status in (None, shown):
+                    found.append(
+                        SessionInfo(session, shown, title, updated, json.loads(logged or "{}"))
+                    )
+        return sorted(found, key=lambda info: (info.updated, info.id), reverse=True)[:limit]
+
+    def post(self, session: str, agent: str, entry: Entry) -> None:
+        with self._transaction() as db:
+            row = session, entry.key, agent, entry.due, encode(entry)
+            db.execute("INSERT OR IGNORE INTO inbox VALUES (NULL, ?, ?, ?, ?, ?)", row)
+
+    def inbox(self, session: str) -> list[Entry]:
+        with self._transaction(write=False) as db:
+            query = "SELECT entry, due FROM inbox WHERE session = ? ORDER BY number"
+            return decode_inbox(db.execute(query, (session,)).fetchall())
+
+    def update_inbox(
+        self, session: str, remove: Sequence[str], park: Sequence[str], wake: Sequence[str]
+    ) -> None:
+        with self._transaction() as db:
+            for change, keys in (
+                ("DELETE FROM inbox", remove),
+                ("UPDATE inbox SET due = NULL", park),
+                ("UPDATE inbox SET due = 0", wake),
+            ):
+                rows = [(session, key) for key in keys]
+                db.executemany(f"{change} WHERE session = ? AND key = ?", rows)
+
+    def due(self, agent: str, now: float, limit: int) -> list[str]:
+        with self._transaction(write=False) as db:
+            query = "SELECT DISTINCT session FROM inbox WHERE agent = ? AND due <= ? LIMIT ?"
+            return [session for (session,) in db.execute(query, (agent, now, limit))]
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
         with self._transaction() as db:
@@ -209,6 +254,7 @@ class SQLiteStore:
                 raise held_elsewhere(session)
             db.execute("DELETE FROM events WHERE session = ?", (session,))
             db.execute("DELETE FROM artifacts WHERE session = ?", (session,))
+            db.execute("DELETE FROM inbox WHERE session = ?", (session,))
             db.execute("DELETE FROM sessions WHERE id = ?", (session,))
         with contextlib.suppress(StoreError):  # the session is gone, whatever happens here
             while not self._truncate_wal(deadline) and deadline.pause():

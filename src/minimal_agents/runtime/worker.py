@@ -1,0 +1,192 @@
+"""Advances sessions in the background, and follows them from any process."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+
+from ..contracts import events as ev
+from ..contracts.errors import AgentError, SessionBusy, StoreError
+from ..contracts.model import Delta
+from ..contracts.result import Result
+from ..contracts.store import Store
+from ..log.state import State
+from ..stores.nonblocking import off_loop
+from ..threads import running_loop
+from .runner import Runner
+from .waits import describe_waits
+
+POLL_SECONDS = 0.25  # for what other processes write
+_POLLS_A_SWEEP = 8  # between looks for interrupted runs
+_AT_ONCE = 200  # sessions that one process wakes
+_RETRIES, _RETRY_SECONDS = 150, 2  # while the store is locked or down
+_FAULT_SECONDS = 60  # before a session that could not go on is tried again
+
+_logger = logging.getLogger("minimal_agents")
+
+
+class Worker:
+    """Advances each session that it is told to wake on a task of this process."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[str, asyncio.Task[None]] = {}
+        self.faults: dict[str, str] = {}  # why a run that is still open could not go on
+
+    def wake(self, runner: Runner) -> None:
+        """Have the session advanced. It is harmless if there is nothing to do."""
+        task = self.tasks.get(runner.session)
+        if not task or task.get_loop().is_closed():
+            self.faults.pop(runner.session, None)
+            apart = contextvars.Context()  # it is no part of a run that the caller may be in
+            self.tasks[runner.session] = asyncio.create_task(self._advance(runner), context=apart)
+
+    async def close(self) -> None:
+        """Let each step in flight finish, and leave the runs open."""
+        tasks = list(self.tasks.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _advance(self, runner: Runner) -> None:
+        """After an outage of the store it goes on by itself, which answers no question."""
+        session, failures = runner.session, 0
+        try:
+            while True:
+                try:
+                    if not await runner.has_work():
+                        return
+                    await runner.advance_as_worker()
+                except SessionBusy:  # another process is advancing it, or only refusing a request
+                    await asyncio.sleep(POLL_SECONDS)
+                except StoreError as error:
+                    if (failures := failures + 1) > _RETRIES:
+                        raise
+                    _logger.warning("Session %s waits: %s", session, error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+        except AgentError as error:
+            self.faults[session] = str(error)
+            _logger.error("Session %s stopped: %s", session, error)
+        finally:
+            del self.tasks[session]
+
+
+async def poll(
+    store: Store,
+    agent: str,
+    open_session: Callable[[str], Runner],
+    is_ours: Callable[[State], bool],
+    wake: Callable[[Runner], Awaitable[None]],
+    worker: Worker,
+) -> None:
+    """Until cancelled, wake the agent's sessions that are due, have mail, or were interrupted."""
+    skipped: dict[str, float] = {}  # until when
+    polls = 0
+    while True:
+        now = time.time()
+        skipped = {id: until for id, until in skipped.items() if until > now}
+        try:
+            ids = await off_loop(store.due, agent, now, _AT_ONCE + len(skipped))
+            if polls % _POLLS_A_SWEEP == 0:
+                ids += [info.id for info in await off_loop(store.sessions, None, "interrupted")]
+        except StoreError as error:
+            _logger.warning("No session can be woken: %s", error)
+            ids = []
+        for id in dict.fromkeys(ids):
+            if id in skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
+                continue
+            skipped[id], runner = now + _FAULT_SECONDS, open_session(id)
+            try:
+                if await off_loop(store.is_held, id):
+                    del skipped[id]
+                elif is_ours(await runner.refresh()):
+                    retried = id in worker.faults
+                    await wake(runner)
+                    if id in worker.tasks and not retried:
+                        del skipped[id]
+                    elif id not in worker.tasks:  # it was handed to another process
+                        skipped[id] = now + _RETRY_SECONDS
+            except AgentError as error:
+                _logger.error("Session %s is left: %s", id, error)
+        polls += 1
+        await asyncio.sleep(POLL_SECONDS / 10 if len(ids) >= _AT_ONCE else POLL_SECONDS)
+
+
+async def follow(
+    runner: Runner,
+    after: int,
+    deltas: Callable[[], Sequence[Delta]] = tuple,
+    goes_on: Callable[[], bool | None] = lambda: None,
+) -> AsyncGenerator[ev.Event | Delta | None]:
+    """Yield stored, then live events and deltas until the session rests; None when idle.
+
+    `deltas` gives those of replies in progress. If `goes_on` gives a bool, that decides the end.
+    """
+    live: asyncio.Queue[ev.Event | Delta] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+
+    def watch(item: ev.Event | Delta) -> None:
+        if running_loop() is loop:
+            live.put_nowait(item)
+        else:
+            loop.call_soon_threadsafe(live.put_nowait, item)
+
+    async def is_busy() -> bool:
+        if (decided := goes_on()) is not None:
+            return decided
+        has_work = await runner.has_work()
+        return has_work or ((await runner.refresh()).seq > after and not runner.is_writing)
+
+    runner.watchers.append(watch)
+    earlier = deltas()
+    try:
+        stored = await off_loop(runner.store.read, runner.session, after)
+        newer = [live.get_nowait() for _ in range(live.qsize())]  # they came during the read
+        first = next((item.seq for item in newer if isinstance(item, ev.Event)), None)
+        backlog = [*(e for e in stored if not first or e.seq < first), *earlier, *newer]
+        while True:
+            for item in backlog:
+                if isinstance(item, ev.Event):
+                    if item.seq != after + 1:
+                        continue
+                    after = item.seq
+                yield item
+            if live.empty() and not await is_busy() and live.empty():
+                return
+            backlog = []
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    backlog = [await live.get()]
+            if not backlog or getattr(backlog[0], "seq", 0) > after + 1:
+                backlog = [*await off_loop(runner.store.read, runner.session, after)]
+            if not backlog:
+                yield None
+    finally:
+        runner.watchers.remove(watch)
+
+
+async def result_of(runner: Runner, started: int) -> Result | None:
+    """Return how the run that began at event `started` has ended. It need not be the latest."""
+    if (state := await runner.refresh()).run.started.seq == started:
+        return runner.result(state)
+    log = await off_loop(runner.store.read, runner.session)
+    later = (e.seq for e in log[started:] if isinstance(e, ev.RunStarted | ev.Rewound))
+    return runner.result(State().fold(log[: next(later, len(log) + 1) - 1], runner.session))
+
+
+async def result_for(runner: Runner, key: str, advance: bool) -> Result:
+    """Wait until the run that takes the message with this key rests, or an earlier run waits."""
+    while True:
+        if advance:
+            with contextlib.suppress(SessionBusy):
+                await runner.advance_as_worker()
+        has_work, state = await runner.has_work(), runner.check_metadata(await runner.refresh())
+        if taken := state.keys.get(key):
+            result = await result_of(runner, taken[0])
+            if result or state.run.started.seq != taken[0] or not state.is_open:
+                return result or Result("failed", "The run was cut short.", runner.session)
+        elif not (has_work or state.is_open):
+            waiting = Result("waiting", describe_waits(state.run), runner.session)
+            return runner.result(state) or waiting
+        await asyncio.sleep(POLL_SECONDS / 5)
