@@ -350,6 +350,23 @@ def test_a_block_of_another_program_means_the_same(tmp_path, monkeypatch, caplog
     assert "no tool dorp" in caplog.text and "envFile" in caplog.text
 
 
+def test_a_server_inherits_the_network_settings_but_no_password(monkeypatch):
+    machine = {
+        "HTTPS_PROXY": "http://127.0.0.1:3128",
+        "HTTP_PROXY": "http://me:password@127.0.0.1:3128",
+        "NODE_EXTRA_CA_CERTS": "company.pem",
+        "NO_PROXY": "the machine's",
+    }
+    for name, value in machine.items():
+        monkeypatch.setenv(name, value)
+    with awkward(env={"NO_PROXY": "its own"}) as client:
+        seen = json.loads(client.call_tool("variables").text)
+    assert {name: seen.get(name) for name in machine} == machine | {
+        "HTTP_PROXY": None,
+        "NO_PROXY": "its own",
+    }
+
+
 def test_keys_are_kept_secret_and_other_settings_are_not():
     awkward(env={"SHOP_TOKEN": "tok-8d1f0c7e55aa", "KEY_FILE": "/etc/shop/key.pem"})
     HTTPMCPClient(

@@ -18,6 +18,7 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from ..network import certificate_variables, proxy_variables
 from . import oauth
 
 _HERE = Path(__file__).parent
@@ -39,6 +40,7 @@ async def stdio(
     line = [found, *_through_launcher(Path(found), args)]
     if os.name == "posix":  # on Windows the SDK's job object does this work
         line = [sys.executable, "-I", "-S", str(_HERE / "guard.py"), str(os.getpid()), *line]
+    env = proxy_variables() | certificate_variables() | env  # `npx` and `uvx` download with them
     server = StdioServerParameters(command=line[0], args=line[1:], cwd=cwd, env=env)
     reading, writing = os.pipe()
     drain = threading.Thread(target=_keep_tail, args=(reading, diagnostics), daemon=True)

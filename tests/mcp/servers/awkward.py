@@ -46,6 +46,8 @@ def call(name, arguments):
         os._exit(7)
     if name == "answer":
         return arguments
+    if name == "variables":
+        return {"content": [{"type": "text", "text": json.dumps(dict(os.environ))}]}
     text = json.dumps(pids) if name == "pids" else f"{os.environ.get('WHO')}:{name}"
     return {"content": [{"type": "text", "text": text}]}
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ....decoding import Decoded
+from ....network import certificate_variables, proxy_variables
 from ....threads import in_thread
 from ...base import Tool
 from ...results import cut_off
@@ -29,11 +30,6 @@ _INHERITED = (
     "HOME USER LOGNAME LANG LANGUAGE LC_ALL LC_CTYPE TZ TMPDIR VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT "
     "PYENV_VERSION JAVA_HOME GOROOT RUSTUP_HOME SYSTEMROOT SYSTEMDRIVE WINDIR COMSPEC PATHEXT "
     "TEMP TMP USERPROFILE APPDATA LOCALAPPDATA PROGRAMFILES"
-)
-_PROXIES = "http_proxy https_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY"
-_CERTIFICATES = (
-    "SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS "
-    "GIT_SSL_CAINFO PIP_CERT"
 )
 _SEEN_IN_SANDBOX = ("/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs", "/usr/")
 _UNATTENDED = {
@@ -146,11 +142,11 @@ class _CommandTool(Tool):
 
     def _environment(self) -> dict[str, str]:
         kept = {name: os.environ[name] for name in _INHERITED.split() if name in os.environ}
-        if self.outbound:  # a proxy's address is passed on only if it holds no password
-            kept |= {n: v for n in _PROXIES.split() if "@" not in (v := os.environ.get(n, "@"))}
-            for name in _CERTIFICATES.split():  # a path that the sandbox lacks would break TLS
-                path = os.environ.get(name)
-                if path and (not self._confined or path.startswith(_SEEN_IN_SANDBOX)):
+        if self.outbound:
+            kept |= proxy_variables()
+            for name, path in certificate_variables().items():
+                # A path that the sandbox lacks would break TLS.
+                if not self._confined or path.startswith(_SEEN_IN_SANDBOX):
                     kept[name] = path
         folders = [*project_programs(self._root), *os.get_exec_path(), Path(sys.executable).parent]
         return kept | _UNATTENDED | {"PATH": os.pathsep.join(map(str, folders))}
