@@ -109,6 +109,7 @@ class Database:
             format_of(db, self.path)  # before anything is changed
             db.execute("PRAGMA journal_mode = WAL").fetchall()
             db.execute("PRAGMA synchronous = NORMAL")
+            db.execute("PRAGMA fullfsync = ON")  # only macOS tells this from a plain sync
             db.execute("PRAGMA secure_delete = ON").fetchall()
             version = format_of(db, self.path)  # a read creates the WAL's index
             guard.protect_wal()

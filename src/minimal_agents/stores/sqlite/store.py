@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sqlite3
+import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -159,6 +160,11 @@ class SQLiteStore:
         # Closing this file drops no lock, because SQLite takes none on it.
         with open(f"{self.path}-wal", "rb+", buffering=0) as wal:
             getattr(os, "fdatasync", os.fsync)(wal.fileno())
+            if sys.platform == "darwin":  # where `fsync` leaves the data in the drive's cache
+                import fcntl
+
+                with contextlib.suppress(OSError):  # a network drive does not have this call
+                    fcntl.fcntl(wal, fcntl.F_FULLFSYNC)
 
     def read(self, session: str, after: int = 0) -> list[Event]:
         with self._transaction(write=False) as db:
