@@ -122,7 +122,8 @@ def test_a_run_goes_on_by_itself_after_an_outage_longer_than_the_deadline(tmp_pa
         shop.start_shipping()
         server.kill()
         answers_while_the_write_waits(shop)
-        assert "Session s waits" in shop.process.stderr.readline()
+        said = shop.process.stderr.readline() + shop.process.stderr.readline()
+        assert "Session s waits" in said and "No session can be woken" in said  # each only once
         server.start()
         until(lambda: shop.status() == "done")
         assert shop.say("hello")["status"] == "done"

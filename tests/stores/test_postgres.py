@@ -176,7 +176,7 @@ def test_locked_rows_hold_up_neither_other_sessions_nor_their_renewal(postgres):
         until(lambda: db.execute(query).fetchone() > lease)
         store.append("free", [started()])
         assert not any(write.done() for write in waiting)
-    assert [write.result() for write in waiting] == [None] * 12
+    assert [write.result() for write in waiting] == [False] * 12
 
 
 def test_transaction_pooling_works(postgres):

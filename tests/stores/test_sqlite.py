@@ -84,7 +84,8 @@ def test_listing_takes_no_more_instructions_in_a_large_store(tmp_path, status):
         change(
             path,
             f"""WITH RECURSIVE n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < {size})
-            INSERT INTO sessions SELECT i, NULL, 1, CASE i WHEN 1 THEN 'running'
+            INSERT INTO sessions (id, writer, seq, status, title, updated)
+                SELECT i, NULL, 1, CASE i WHEN 1 THEN 'running'
                 WHEN 2 THEN 'waiting' ELSE 'done' END, '', i FROM n""",
         )
         store._database._connection.set_progress_handler(lambda: counted.append(1), 1)

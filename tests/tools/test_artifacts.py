@@ -7,7 +7,8 @@ TEXT = '"\n' * 6_000 + "Needle" + "好" * 6_000
 
 
 async def read(**arguments):
-    return await read_artifact.execute_call(arguments, SimpleNamespace(artifact={"a": TEXT}.get))
+    context = SimpleNamespace(artifact={"a": TEXT}.get, idempotency_key="")
+    return await read_artifact.execute_call(arguments, context)
 
 
 async def test_pages_fit_the_budget_and_add_up_to_the_whole():

@@ -82,7 +82,7 @@ async def poll(
 ) -> None:
     """Until cancelled, wake the agent's sessions that are due, have mail, or were interrupted."""
     skipped: dict[str, float] = {}  # until when
-    polls = 0
+    polls, warned = 0, False
     while True:
         now = time.time()
         skipped = {id: until for id, until in skipped.items() if until > now}
@@ -90,9 +90,11 @@ async def poll(
             ids = await off_loop(store.due, agent, now, _AT_ONCE + len(skipped))
             if polls % _POLLS_A_SWEEP == 0:
                 ids += [info.id for info in await off_loop(store.sessions, None, "interrupted")]
+            warned = False
         except StoreError as error:
-            _logger.warning("No session can be woken: %s", error)
-            ids = []
+            if not warned:
+                _logger.warning("No session can be woken: %s", error)
+            ids, warned = [], True
         for id in dict.fromkeys(ids):
             if id in skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
                 continue
