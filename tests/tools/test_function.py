@@ -340,6 +340,45 @@ def test_a_before_validator_gets_the_input_that_it_was_written_for():
     assert not publish.run({"post": {"tags": "a"}, "att": 3}).ok
 
 
+Cents = Annotated[int, BeforeValidator(lambda v: round(float(v) * 100) if type(v) is str else v)]
+Ids = Annotated[list[str], BeforeValidator(lambda v: v.split(",") if type(v) is str else v)]
+
+
+class Bill(BaseModel):
+    amounts: list[Cents]
+    copies: int = 1
+    parts: list[Bill] = []
+
+
+@pytest.mark.parametrize(
+    ("kind", "sent", "meant"),
+    [
+        (Cents, "1200.00", 120000),
+        (Cents | None, "12.50", 1250),
+        (Ids, "1001", ["1001"]),
+        (Ids, "none", ["none"]),
+        (Ids, '["a", "b"]', ["a", "b"]),
+        (Point, '{"x": "3"}', {"x": 3}),
+        (
+            Bill,
+            {"amounts": '["1"]', "copies": "null", "parts": [{"amounts": ["2"], "copies": "3"}]},
+            {
+                "amounts": [100],
+                "copies": 1,
+                "parts": [{"amounts": [200], "copies": 3, "parts": []}],
+            },
+        ),
+    ],
+)
+def test_a_before_validator_gets_a_string_that_looks_like_a_json_value(kind, sent, meant):
+    @tool
+    def echo(value: kind):
+        return [value]
+
+    assert echo.run({"value": sent}).data == {"output": [meant]}
+    assert echo.meaning_of({"value": sent}) == {"value": meant}
+
+
 def test_a_long_decimal_is_exact_or_refused():
     @tool
     def pay(amounts: list[Decimal], rate: float = 1):

@@ -72,11 +72,9 @@ class Checker:
     def __init__(self, schema: Schema, lenient: Schema | None = None) -> None:
         import jsonschema_rs
 
-        self.schema = schema
+        self.schema, self._lenient = schema, schema if lenient is None else lenient
         try:
-            self._validator = jsonschema_rs.validator_for(
-                schema if lenient is None else lenient, retriever=_refuse_fetch
-            )
+            self._validator = jsonschema_rs.validator_for(self._lenient, retriever=_refuse_fetch)
         except Exception as error:
             cause = str(error).partition("\n")[0]
             raise ConfigError(f"The JSON Schema cannot be used: {cause}") from None
@@ -95,7 +93,7 @@ class Checker:
             for key, item in value.items()
         ):
             return dict(value)  # the usual case, in which neither slip is possible
-        return self._read(value, self._forms(self.schema))
+        return self._read(value, self._forms(self.schema), _forms(self._lenient, self._lenient))
 
     def faults(self, value: Any) -> list[str]:
         if self._validator.is_valid(value):
@@ -122,39 +120,30 @@ class Checker:
         by_kind = {"integer": number, "number": number, "boolean": True, "null": None}
         return form.get("const", by_kind.get(kind, "..."))
 
-    def _forms(self, node: Any, depth: int = 0) -> list[Schema]:
-        """The alternatives that a schema allows, with references followed. `{}` is anything."""
-        if not isinstance(node, dict) or depth > _MAX_BRANCHING:
-            return [{}]
-        if isinstance(reference := node.get("$ref"), str):
-            target: Any = self.schema
-            for step in reference.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            return self._forms(target, depth + 1)
-        branches = node.get("anyOf") or node.get("oneOf") or node.get("allOf")
-        if branches and "type" not in node:
-            return [form for branch in branches for form in self._forms(branch, depth + 1)]
-        return [node]
+    def _forms(self, node: Any) -> list[Schema]:
+        return _forms(node, self.schema)
 
-    def _read(self, value: Any, forms: list[Schema]) -> Any:
+    def _read(self, value: Any, forms: list[Schema], lenient: list[Schema]) -> Any:
         if isinstance(value, str) and not _allows(forms, "string"):
             word = value.strip().lower().replace("none", "null")
             with contextlib.suppress(ValueError, RecursionError):
                 decoded = json.loads(word if word in ("true", "false", "null") else value)
-                value = to_plain(decoded)
+                # A type's own validator may read "12.50" in another way than 12.5, so it gets
+                # the string, unless that holds the array or object that the schema asks for.
+                kind = "array" if isinstance(decoded, list) else "object"
+                is_asked_for = isinstance(decoded, list | dict) and _allows(forms, kind)
+                if is_asked_for or not _allows(lenient, "string"):
+                    value = to_plain(decoded)
         if isinstance(value, list):
-            arrays = [form for form in forms if _allows([form], "array")]
-            items = [form for array in arrays for form in self._forms(array.get("items"))]
-            return [self._read(item, items or [{}]) for item in value]
+            items = _item_forms(forms, self.schema), _item_forms(lenient, self._lenient)
+            return [self._read(item, *items) for item in value]
         if not isinstance(value, dict):
             return value
-        objects, result = [form for form in forms if _allows([form], "object")], {}
+        result = {}
         for key, item in value.items():
-            owners = [form for form in objects if key in form.get("properties", ())]
-            nodes = [form["properties"][key] for form in owners]
-            nodes = nodes or [form.get("additionalProperties") for form in objects]
-            inner = [form for node in nodes for form in self._forms(node)] or [{}]
-            item = self._read(item, inner)
+            inner = _field_forms(forms, key, self.schema)
+            item = self._read(item, inner, _field_forms(lenient, key, self._lenient))
+            owners = [form for form in forms if key in form.get("properties", ())]
             optional = owners and not any(key in form.get("required", ()) for form in owners)
             if item is not None or not optional or _allows(inner, "null"):
                 result[key] = item
@@ -189,6 +178,33 @@ class Checker:
             ]
             forms = [form for node in nodes if node for form in self._forms(node)]
         return forms
+
+
+def _forms(node: Any, root: Schema, depth: int = 0) -> list[Schema]:
+    """The alternatives that a schema allows, with references followed. `{}` is anything."""
+    if not isinstance(node, dict) or depth > _MAX_BRANCHING:
+        return [{}]
+    if isinstance(reference := node.get("$ref"), str):
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        return _forms(target, root, depth + 1)
+    branches = node.get("anyOf") or node.get("oneOf") or node.get("allOf")
+    if branches and "type" not in node:
+        return [form for branch in branches for form in _forms(branch, root, depth + 1)]
+    return [node]
+
+
+def _item_forms(forms: list[Schema], root: Schema) -> list[Schema]:
+    arrays = [form for form in forms if _allows([form], "array")]
+    return [form for array in arrays for form in _forms(array.get("items"), root)] or [{}]
+
+
+def _field_forms(forms: list[Schema], key: str, root: Schema) -> list[Schema]:
+    objects = [form for form in forms if _allows([form], "object")]
+    nodes = [form["properties"][key] for form in objects if key in form.get("properties", ())]
+    nodes = nodes or [form.get("additionalProperties") for form in objects]
+    return [form for node in nodes for form in _forms(node, root)] or [{}]
 
 
 def _wrong_kind(errors: list[Any], path: list[str | int]) -> bool:
