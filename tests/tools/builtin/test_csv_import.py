@@ -137,6 +137,8 @@ def test_a_time_as_people_write_it_works_in_sql(read, written, meant):
     ("cells", "values", "note"),
     [
         (["1,200.00 CR", "30.50Dr", "0.00"], [1200, -30.5, 0], "DR as negative"),
+        (["£1,200.00 CR", "£30.50 DR"], [1200, -30.5], "DR as negative. It is in £."),
+        (["12.5 Cr", "3 Cr"], [12.5, 3], "may mean credit or crore"),
         (["1,200.00 CR", "30.50"], None, "Ask which sign"),
         (["1,200.00 kr", "30.50 kr"], None, "not a plain number"),
         (["12345678901234567.89"], None, "more digits"),

@@ -283,13 +283,13 @@ def _read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict
     sides = {cell: "".join(side[0]).upper() for cell in cells if (side := _SIDE.findall(cell))}
     bare = {cell: _SIDE.sub("", cell).strip() if cell in sides else cell for cell in cells}
     with_marks = [cell for cell in cells if "." in bare[cell] or "," in bare[cell]]
-    mark, remark = _decimal_mark(map(bare.__getitem__, with_marks)) or mark, ""
+    mark, remarks = _decimal_mark(map(bare.__getitem__, with_marks)) or mark, []
     if not mark and (odd := next(iter(with_marks), "")):
         if _is_value(odd) and ("," in odd or delimiter == ";"):
             return unparsed(
                 odd, "may have a decimal or a thousands mark. Ask which, then use REPLACE."
             )
-        remark = f"has {odd!r}, whose point was read as a decimal point. "
+        remarks.append(f"has {odd!r}, whose point was read as a decimal point.")
     numbers = {}
     for cell in cells:
         if not (found := number(bare[cell], mark or ".")):
@@ -297,20 +297,27 @@ def _read_column(lines: dict[str, int], mark: str, delimiter: str) -> tuple[dict
         value, unit = found
         # Beside CR, an amount with no mark is a debit on a card's statement, but not on all others.
         if sides and (value < 0 or (value and cell not in sides)):
-            why = "has CR or DR, which the other amounts lack or contradict. Ask which sign it is."
-            return unparsed(next(iter(sides)), why)
+            why = "has CR or DR, which the other amounts lack or contradict."
+            return unparsed(next(iter(sides)), f"{why} Ask which sign or unit it is.")
         numbers[cell] = -value if sides.get(cell) == "DR" else value, unit
-    remark += "has CR as positive and DR as negative. " if sides else ""
-    for cell in (c for c in cells if len(c) > 15 and _is_rounded(bare[c], numbers[c][0])):
+    if "DR" in sides.values():
+        remarks.append("has CR as positive and DR as negative.")
+    elif sides:
+        remarks.append(
+            f"has {next(iter(sides))!r} and no DR, so CR may mean credit or crore (10,000,000). "
+            "It holds the numbers as written."
+        )
+    rounded = [c for c in cells if len(c) > 15 and _is_rounded(bare[c], numbers[c][0])]
+    for cell in rounded:
         if abs(numbers[cell][0]) >= 1e13 and not re.search(r"\d[eE]", cell):  # cents would be lost
             return unparsed(cell, "has more digits than a number in SQL.")
-        remark += "" if "rounded" in remark else f"is rounded to about 16 digits, as in {cell!r}. "
+    remarks += [f"is rounded to about 16 digits, as in {cell!r}." for cell in rounded[:1]]
     units = {unit: cell for cell, (_, unit) in numbers.items()}
     if len(units.keys() - {""}) > 1 or units.keys() == {"", "%"}:
         return unparsed(list(units.values())[-1], "has another unit than the others.")
-    remark += f"is in {max(units)}. " if max(units) else ""
-    remark += f"has NULL for {', '.join(gaps)}." if gaps else ""
-    return {cell: value for cell, (value, _) in numbers.items()} | gaps, remark.strip()
+    remarks += [f"is in {max(units)}."] if max(units) else []
+    remarks += [f"has NULL for {', '.join(gaps)}."] if gaps else []
+    return {cell: value for cell, (value, _) in numbers.items()} | gaps, " It ".join(remarks)
 
 
 def _is_rounded(cell: str, value: float) -> bool:
