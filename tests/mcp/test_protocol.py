@@ -222,6 +222,31 @@ async def test_an_older_server_waits_inside_its_call_unless_the_asker_is_unclear
     assert (await other).text == "finished" and effects(shop) == ["reserve"]
 
 
+async def test_a_server_for_the_old_sdk_asks_inside_its_call():
+    entry = {"command": "python", "args": ["old_sdk.py"]}
+    with connect_servers([entry], folder=Path(SHOP).parent) as servers:
+        agent, backend = scripted([call("mcp_report"), "Done."], servers.tools)
+        session = agent.session()
+        assert "Which quarter?" in (await session.send("Go")).pending[0].question
+        await session.approve(answer="Q3")
+    assert results(backend)[0]["text"] == "Q3"
+
+
+async def test_a_question_that_cannot_be_sent_names_the_setting_that_sends_it(modern, tmp_path):
+    agent, backend = scripted([call("mcp_book"), call("mcp_book")], modern.tools)
+    (asked,) = (await agent.session().send("Go")).pending
+    assert "`legacy_protocol: true`" in results(backend)[0]["text"]
+    assert (asked.kind, effects(modern)) == ("unknown_outcome", ["reserve"])
+
+    entry = {"command": "python", "args": [SHOP], "legacy_protocol": True}
+    (tmp_path / "config.yaml").write_text(json.dumps({"mcp_servers": [entry]}))
+    with AgentFolder(tmp_path).connect() as servers:
+        session = scripted([call("mcp_book"), "Done."], servers.tools)[0].session()
+        assert "Pay?" in (await session.send("Go")).pending[0].question
+        await session.approve()
+    assert (tmp_path / "effects").read_text().split() == ["reserve", "accept"]
+
+
 async def test_the_model_is_told_of_an_answer_that_came_too_late(legacy):
     agent, backend = scripted([call("mcp_impatient"), "Done."], legacy.tools)
     session = agent.session()

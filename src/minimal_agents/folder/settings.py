@@ -99,6 +99,7 @@ class Server:
     timeout: Amount | None = None
     start_timeout: Amount | None = None
     untrusted: bool = False
+    legacy_protocol: bool = False
     disabled: bool = False
     enabled: bool = True
     enabled_tools: Texts | None = None

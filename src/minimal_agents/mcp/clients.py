@@ -18,7 +18,7 @@ from ..providers.http.endpoint import is_loopback
 from ..threads import block_on
 from .adapter import MCPToolSpec
 from .connection import Connection
-from .elicitation import ServerCall
+from .elicitation import ServerCall, explain_unsent_question
 
 _MAX_PAGES = 100
 _SECRET = re.compile(r"(authorization|cookie|key|token|secret|passw(or)?d|_pat)$", re.IGNORECASE)
@@ -118,7 +118,12 @@ class ServerClient:
         repeatable: bool = False,
     ) -> ToolResponse:
         call = ServerCall(self._connection, name, arguments, self.timeout, repeatable)
-        return _tool_response(await call.result(context))
+        try:
+            return explain_unsent_question(_tool_response(await call.result(context)))
+        except ToolError as error:
+            error.response = explain_unsent_question(error.response)
+            error.args = (error.response.text,)
+            raise
 
     async def _resources(self) -> list[dict[str, Any]]:
         fixed = await self._list_if_supported("resources", "list_resources")
@@ -147,6 +152,7 @@ class StdioMCPClient(ServerClient):
         timeout: float = 120,
         start_timeout: float = 60,
         untrusted: bool = False,
+        legacy_protocol: bool = False,
     ) -> None:
         if isinstance(args, str):
             raise ConfigError(f"`args` must be a list, such as {args.split()}.")
@@ -155,6 +161,7 @@ class StdioMCPClient(ServerClient):
             name,
             "stdio",
             start_timeout,
+            legacy_protocol,
             command=os.fspath(command),
             args=[str(word) for word in args or ()],
             cwd=os.path.abspath(cwd) if cwd else None,
@@ -176,6 +183,7 @@ class HTTPMCPClient(ServerClient):
         timeout: float = 120,
         start_timeout: float = 60,
         untrusted: bool = False,
+        legacy_protocol: bool = False,
     ) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -184,7 +192,9 @@ class HTTPMCPClient(ServerClient):
             raise ConfigError(f"With a `url`, `transport` is http or sse, not {transport!r}.")
         register_secrets([*parse_qsl(parts.query), ("password", parts.password or "")])
         name, sent = name or parts.hostname, register_secrets((headers or {}).items())
-        connection = Connection(name, transport, start_timeout, url=url, headers=sent)
+        connection = Connection(
+            name, transport, start_timeout, legacy_protocol, url=url, headers=sent
+        )
         super().__init__(name, connection, timeout, untrusted, not is_loopback(url))
         self._url, self._headers = url, sent
 

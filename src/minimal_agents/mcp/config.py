@@ -46,6 +46,7 @@ class _Entry(msgspec.Struct):
     timeout: float = 120
     start_timeout: float = 60
     untrusted: bool = False
+    legacy_protocol: bool = False
     disabled: bool = False
     enabled: bool = True
     enabled_tools: list[str] | None = None
@@ -186,7 +187,8 @@ def _filled(entry: _Entry, folder: str | os.PathLike[str] | None) -> _Entry:
 
 
 def _client(name: str, entry: _Entry, folder: str | os.PathLike[str] | None) -> ServerClient:
-    shared = {key: getattr(entry, key) for key in ("timeout", "start_timeout", "untrusted")}
+    keys = ("timeout", "start_timeout", "untrusted", "legacy_protocol")
+    shared = {key: getattr(entry, key) for key in keys}
     kind: Any = (entry.transport or entry.type).lower()
     if entry.url and kind != "stdio":
         kind = kind or ("sse" if entry.url.split("?")[0].rstrip("/").endswith("/sse") else "http")

@@ -88,9 +88,12 @@ class _Call:
 class Connection:
     """Its public coroutines may be awaited on any loop."""
 
-    def __init__(self, name: str, kind: str, start_timeout: float, **target: Any) -> None:
+    def __init__(
+        self, name: str, kind: str, start_timeout: float, legacy: bool, **target: Any
+    ) -> None:
         self._name, self._kind, self._start_timeout = name, kind, start_timeout
         self._target, self.title = target, f"The MCP server {name!r}"
+        self._legacy = legacy
         self._link: Link | None = None
         self._closed = False
         self._held: dict[str, _Call] = {}
@@ -197,7 +200,9 @@ class Connection:
         link = earlier = self._link
         if link is None or link not in _links or link.ending.is_set():
             make = partial(getattr(transports, self._kind), **self._target)
-            link = self._link = Link(make, self._start_timeout, self._tools_changed, self.warn)
+            link = self._link = Link(
+                make, self._start_timeout, self._tools_changed, self.warn, self._legacy
+            )
             _links.add(link)
             link.owner.add_done_callback(lambda _: _links.discard(link))
         await link.settled.wait()

@@ -14,7 +14,7 @@ from typing import Any
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.text import as_text
-from ..contracts.tools import ToolContext, ToolError, ToolErrorCode
+from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Suspended
 from ..runtime.run import Run
 from ..runtime.tool_call import CallContext
@@ -27,6 +27,13 @@ Json = dict[str, Any]
 _MAX_ROUNDS = 20
 _POLL_SECONDS = 0.25  # before a call is sent again to a server that returned no question
 _LONGEST_QUESTION = 4000  # characters
+# The SDK's error has only a general code, so it is known by its text.
+_UNSENT = "Cannot send 'elicitation/create': this transport context has no back-channel"
+_USE_LEGACY = (
+    "The tool asks its question inside the call, which only the older MCP protocol allows. "
+    "The user must set `legacy_protocol: true` for this server, and an HTTP server must use "
+    "neither `stateless_http` nor `json_response`."
+)
 
 
 class ServerCall:
@@ -114,6 +121,16 @@ class ServerCall:
                 return {"action": "accept", "content": content}
             fault = f"That answer does not fit: {'; '.join(faults)}.\n"
         return {"action": "decline"}
+
+
+def explain_unsent_question(response: ToolResponse) -> ToolResponse:
+    """Add the remedy to the failure of a tool whose server could not send its question.
+
+    The tool ran as far as the question, so an equal call asks first.
+    """
+    if response.ok or _UNSENT not in response.text:
+        return response
+    return _stopped(f"{response.text} {_USE_LEGACY}").response
 
 
 def stopped_at_a_question(context: ToolContext) -> bool:

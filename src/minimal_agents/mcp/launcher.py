@@ -34,6 +34,8 @@ class OldImports:
 def _fast_mcp() -> type:
     from mcp.server.mcpserver import MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
+    from mcp.server.runner import serve_loop
+    from mcp.server.stdio import stdio_server
 
     class FastMCP(MCPServer[Any]):
         def __init__(self, name: Any = None, instructions: Any = None, **options: Any) -> None:
@@ -52,6 +54,13 @@ def _fast_mcp() -> type:
                     raise ToolError(str(error)) from error
 
             return super().add_tool(call, *args, **options)
+
+        async def run_stdio_async(self) -> None:
+            # As in 1.x, only the older protocol is served, which `ctx.elicit` needs.
+            server = self._lowlevel_server
+            options = server.create_initialization_options()
+            async with stdio_server() as streams, server.lifespan(server) as state:
+                await serve_loop(server, *streams, lifespan_state=state, init_options=options)
 
     return FastMCP
 

@@ -40,10 +40,11 @@ class Link:
         seconds: float,
         tools_changed: Callable[[], None],
         warn: Callable[[str], None],
+        legacy: bool,
     ) -> None:
         self.client: Any = None
         self.settled, self.ending = asyncio.Event(), asyncio.Event()
-        self._tools_changed, self._warn = tools_changed, warn
+        self._tools_changed, self._warn, self._legacy = tools_changed, warn, legacy
         # One for each tool call under way that is not waiting for an answer already.
         self.askers: set[Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]] = set()
         self._cause, self._diagnostics = "", bytearray()
@@ -75,6 +76,7 @@ class Link:
             with self._scope:
                 client = Client(
                     self._watch(transport(self._diagnostics)),
+                    mode="legacy" if self._legacy else "auto",
                     cache=None,
                     validate_tool_results=False,
                     client_info=Implementation(

@@ -4,6 +4,7 @@ import sqlite3
 
 from mcp.server.fastmcp import Context, FastMCP, Image
 from mcp.server.fastmcp.prompts import base
+from pydantic import BaseModel
 
 mcp = FastMCP("old", "Some instructions", host="127.0.0.1", port=8000, log_level="ERROR")
 database = sqlite3.connect(":memory:")  # usable only from this thread
@@ -30,6 +31,15 @@ def fail() -> str:
 @mcp.tool()
 def picture() -> Image:
     return Image(data=b"12345", format="png")
+
+
+class Period(BaseModel):
+    quarter: str
+
+
+@mcp.tool()
+async def report(ctx: Context) -> str:
+    return (await ctx.elicit("Which quarter?", Period)).data.quarter
 
 
 @mcp.resource("notes://{topic}")
