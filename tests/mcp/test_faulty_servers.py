@@ -287,10 +287,11 @@ async def test_an_unmarked_tool_asks_only_after_outside_content(tmp_path):
 
 
 @pytest.mark.parametrize(("own", "status"), [(True, "waiting"), (False, "done")])
-async def test_unmarked_tools_ask_only_in_the_users_own_config(tmp_path, monkeypatch, own, status):
+async def test_unmarked_tools_ask_only_if_the_agent_is_home(tmp_path, monkeypatch, own, status):
     monkeypatch.setenv("MINIMAL_AGENTS_HOME", str(tmp_path if own else tmp_path / "home"))
     (tmp_path / "config.yaml").write_text(json.dumps({"mcpServers": {"a": entry()}}))
-    with AgentFolder(tmp_path).connect() as servers:
+    monkeypatch.chdir(tmp_path)
+    with AgentFolder(".").connect() as servers:
         agent, _ = scripted([call("mcp_search"), "Done."], servers.tools)
         assert (await agent.session().send("Go")).status == status
 

@@ -21,7 +21,7 @@ from msgspec import Meta
 from ..contracts.errors import ConfigError
 from ..contracts.text import keep_secret
 from ..mcp.config import BLOCK_KEYS, OTHER_NAMES, PLACEHOLDER, is_block
-from ..paths import home
+from ..paths import home, resolved
 from ..permission.policy import Mode
 from ..permission.rules import read_rule
 from ..providers.profiles import split_spec
@@ -177,7 +177,7 @@ def load_settings(folder: Path) -> Settings:
     settings: Settings = read_as(Settings, path)
     keep_secret(settings.api_key)
     databases = tuple(str(folder / os.path.expanduser(name)) for name in settings.databases)
-    unmarked: Any = "ask" if folder == home() else "run"  # the user's own file, or an agent's
+    unmarked: Any = "ask" if resolved(folder) == home() else "run"
     servers = tuple(
         replace(s, name=s.name or f"server{number}", unmarked_tools=s.unmarked_tools or unmarked)
         for number, s in enumerate(settings.mcp_servers, 1)
