@@ -38,6 +38,15 @@ def load(tmp_path):
         ("workspace: /", 1, "not a key"),
         ("model:x", 1, "space after the colon"),
         ("name: a\nmodel: [a", 2, "Close the bracket"),
+        (
+            'name: a\n{\n\t"servers": {\n\t\t// ours\n\t\t"a": {"url": "x"},\n\t}\n}',
+            4,
+            "// comment",
+        ),
+        ('name: a\n{\n  // ours\n  "servers": {}}', 3, "// comment"),
+        ('name: a\n// ours\n{"servers": {}}', 2, "// comment"),
+        ('"servers": {\n  // "off": {"command": "x"},\n}', 2, "// comment"),
+        ('{"servers": {"a": {"args": ["x",\n  "y" /* why */]}}}', 2, "/* comment"),
     ],
 )
 def test_a_fault_names_the_file_the_line_and_a_fix(load, text, line, fix):
@@ -71,6 +80,15 @@ def test_a_block_is_pasted_whole_with_another_programs_keys(load, around, indent
     entry = {"command": "uvx", "args": ["x", 1], "autoApprove": [], "transportType": "stdio"}
     server = load(around % json.dumps({"mcpServers": {"t": entry}}, indent=indent)).mcp_servers[-1]
     assert (server.name, server.command, server.args) == ("t", "uvx", ("x", "1"))
+
+
+def test_trailing_commas_and_slashes_that_start_no_comment_are_read(load):
+    block = (
+        '{\n\t"servers": {\n\t\t# a // b\n\t\t"a": {"args": ["http://x", "\\" // y",],},\n\t},\n}'
+    )
+    read = load(f'name: a\n{block}\nhide: [/*]\nsystem_prompt: |\n  {{"a": 1}} // text\n')
+    assert read.mcp_servers[0].args == ("http://x", '" // y')
+    assert (read.hide, read.system_prompt) == (("/*",), '{"a": 1} // text\n')
 
 
 def test_a_route_may_be_named_like_a_rule_and_its_arguments_expand_at_any_depth(load):

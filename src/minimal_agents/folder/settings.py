@@ -34,6 +34,11 @@ Texts = tuple[str, ...]
 
 _ADDED_TO = ("allow", "ask", "deny", "hide", "domains")
 _PASTED = (*BLOCK_KEYS, "inputs")  # VS Code puts `inputs` beside its `servers`
+_JSON_BLOCK = re.compile(
+    rf'(?m)^(?:"?(?:mcp_servers|{"|".join(_PASTED)})"?:\s*)?(?=\{{\s*(?:"|/[/*]))|^(?=//\s)'
+)
+# Quoted text, a YAML comment, a bracket, or the start of a JSON comment.
+_JSON_TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'[^'\n]*'|\s#.*|[][{}]|(?<![\w:/.*~-])/[/*]""")
 _RULE_KEYS = {(*at, key) for at in ((), ("permissions",)) for key in ("allow", "ask", "deny")}
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
@@ -186,8 +191,26 @@ def load_settings(folder: Path) -> Settings:
 
 
 def read_as(kind: Any, path: Path) -> Any:
-    reader = _Reader(_fix_pasted_json(read_text(path)), str(path))
+    text = read_text(path)
+    _refuse_json_comments(text, path)
+    reader = _Reader(_fix_pasted_json(text), str(path))
     return reader.read(kind, reader.document.data or "", ())
+
+
+def _refuse_json_comments(text: str, path: Path) -> None:
+    """Refuse a comment in pasted JSON. YAML reads it as data, even a server that it hides."""
+    end = 0
+    while block := _JSON_BLOCK.search(text, end):
+        depth, end = 0, len(text)
+        for token in _JSON_TOKEN.finditer(text, block.end()):
+            if token[0] in ("//", "/*"):
+                line = text.count("\n", 0, token.start()) + 1
+                fix = "Remove the comment, or start each of its lines with #."
+                raise ConfigError(f"{path}, line {line}: YAML has no {token[0]} comments. {fix}")
+            depth += (token[0] in ("{", "[")) - (token[0] in ("}", "]"))
+            if depth <= 0:
+                end = token.end()
+                break
 
 
 def _fix_pasted_json(text: str) -> str:
