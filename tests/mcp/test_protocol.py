@@ -155,6 +155,18 @@ async def test_one_call_asks_twice_and_two_sessions_keep_their_own_answers(shop)
     assert [results(model)[0]["text"] for _, model in pairs] == ["sure is True", "sure is False"]
 
 
+@pytest.mark.parametrize(
+    ("answer", "sure"), [("是", True), ("否", False), ("N", False), ('{"sure": "否"}', False)]
+)
+async def test_yes_and_no_are_the_words_that_the_command_takes(modern, answer, sure):
+    agent, backend = scripted([call("mcp_careful", order="A"), "Done."], modern.tools)
+    session = agent.session()
+    await session.send("Go")
+    await session.approve(answer="1")
+    assert (await session.approve(answer=answer)).status == "done"
+    assert results(backend)[0]["text"] == f"sure is {sure}"
+
+
 async def test_a_denied_question_is_declined_and_one_outside_a_run_is_cancelled(shop):
     agent, backend = scripted([call("mcp_refund", order="A1"), "Done."], shop.tools)
     session = agent.session()

@@ -20,7 +20,6 @@ from ..contracts.text import as_text, redact
 
 # Control characters and direction overrides, with which a file or a model could redraw the screen.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-YES, NO = ("y", "yes", "是", "好"), ("n", "no", "否", "不")
 
 _reserved: list[TextIO] = []
 

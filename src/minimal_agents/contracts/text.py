@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 REDACTED = "[redacted API key]"
+YES, NO = ("y", "yes", "是", "好"), ("n", "no", "否", "不")  # as a person types them
 
 # Local servers take placeholders such as "ollama" or "sk-no-key-required". They are no secrets.
 _SHORTEST_KEY = 12

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
-from ..contracts.text import as_text
+from ..contracts.text import NO, YES, as_text
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Suspended
 from ..runtime.run import Run
@@ -186,12 +186,18 @@ def _content(text: str, form: Json) -> Any:
     except ValueError:
         given = text
     if isinstance(given, dict) and given.keys() <= fields.keys():
-        return values | given
+        return values | {name: _value(value, fields[name]) for name, value in given.items()}
     if main and fields[main].get("type") == "boolean":
-        return values | {main: {"": True, "yes": True, "no": False}.get(text.lower(), text)}
+        return values | {main: _value(text or "yes", fields[main])}
     if not (text and fields):
         return values
     return values | {main: text} if main else text
+
+
+def _value(given: Any, field: Json) -> Any:
+    """Read a word for yes or no as a boolean, if the field wants one."""
+    word = str(given).lower()
+    return word in YES if field.get("type") == "boolean" and word in YES + NO else given
 
 
 def _failure(message: str) -> ToolError:

@@ -10,6 +10,7 @@ from typing import Any
 from ...contracts import events as ev
 from ...contracts.errors import AgentError, ConfigError
 from ...contracts.result import Result
+from ...contracts.text import YES
 from ...contracts.tools import ToolError
 from ...core import Session
 from ...core.session import runner_of
@@ -22,7 +23,7 @@ from ...providers.connect import is_bare_name
 from ...threads import block_on
 from ..commands.run import SessionCall, answer_from, open_session, report, session_arguments
 from ..commands.sessions import describe_rewind
-from ..output import YES, answers, describe_usage, one_line, print_text, say
+from ..output import answers, describe_usage, one_line, print_text, say
 from ..settings import store_for
 from .terminal import Keyboard, LiveView, View
 

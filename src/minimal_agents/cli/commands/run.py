@@ -14,6 +14,7 @@ from typing import Any
 from ...contracts import events as ev
 from ...contracts.errors import ConfigError
 from ...contracts.result import Result
+from ...contracts.text import NO, YES
 from ...core import AgentBase, Session
 from ...core.session import runner_of
 from ...decoding import decode
@@ -21,8 +22,6 @@ from ...folder.assembly import with_model
 from ...threads import block_on
 from ..loading import open_agent
 from ..output import (
-    NO,
-    YES,
     describe_usage,
     print_json,
     print_text,

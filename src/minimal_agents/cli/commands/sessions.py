@@ -10,10 +10,11 @@ import msgspec
 from ...context.past_request import PastRequest
 from ...contracts import events as ev
 from ...contracts.errors import ConfigError
+from ...contracts.text import YES
 from ...core import rewind as rewinding
 from ...runtime import branches
 from ...runtime.runner import Runner
-from ..output import YES, describe, one_line, print_json, print_result, print_text, say
+from ..output import describe, one_line, print_json, print_result, print_text, say
 from ..settings import log_of, store_for
 
 _LISTED = 30
