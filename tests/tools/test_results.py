@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minimal_agents import MinimalAgent, ScriptedLLMBackend
 from minimal_agents.tools import Tool, ToolError, ToolRegistry, tool
 from minimal_agents.tools.response import ToolResponse
 from minimal_agents.tools.results import to_plain, to_response
@@ -77,18 +78,29 @@ SALES = pd.DataFrame({"city": ["Oslo", "Rome", "Oslo"], "sold": [40, 27, 1]})
 BY_CITY = SALES.set_index("city")
 
 
+def table(columns, *rows):
+    return {"columns": columns, "row_count": len(rows), "rows": list(rows)}
+
+
 @pytest.mark.parametrize(
     ("value", "output"),
     [
-        (SALES.groupby("city")["sold"].sum(), {"Oslo": 41, "Rome": 27}),
+        (SALES.groupby("city")["sold"].sum(), table(["city", "sold"], ["Oslo", 41], ["Rome", 27])),
         (SALES["sold"], [40, 27, 1]),
         (SALES["sold"][1:], {"1": 27, "2": 1}),
-        (pd.Series([0, 0, 1], name="late").value_counts(), {"0": 2, "1": 1}),
+        (
+            pd.Series([0, 0, 1], name="late").value_counts(),
+            table(["late", "count"], [0, 2], [1, 1]),
+        ),
         (SALES.iloc[1], {"city": "Rome", "sold": 27}),
         (SALES[:1], {"city": {"0": "Oslo"}, "sold": {"0": 40}}),
         (BY_CITY, {"sold": {"Oslo": 40, "Rome": 27, "Oslo (2)": 1}}),
         (pd.concat([BY_CITY[:1]] * 2, axis=1), {"sold": {"Oslo": 40}, "sold (2)": {"Oslo": 40}}),
-        (SALES[:1].groupby(["city", "sold"]).size(), {'["Oslo", 40]': 1}),
+        (
+            SALES[:1].groupby(["city", "sold"]).size(),
+            table(["city", "sold", "value"], ["Oslo", 40, 1]),
+        ),
+        (pd.Series({("华东", 1): 5}), table(["level_0", "level_1", "value"], ["华东", 1, 5])),
         (pd.Series([1, None], dtype="Int64"), [1, None]),
         (pd.Series([5], pd.to_datetime(["2024-03-08"])), {"2024-03-08T00:00:00": 5}),
         (SALES.columns, ["city", "sold"]),
@@ -105,6 +117,38 @@ BY_CITY = SALES.set_index("city")
 )
 def test_a_result_keeps_its_labels_rows_and_units(value, output):
     assert respond(lambda: value).data == {"output": output}
+
+
+@pytest.mark.parametrize(
+    ("frame", "shown"),
+    [
+        (SALES[:1], table(["city", "sold"], ["Oslo", 40])),
+        (SALES[:0], table(["city", "sold"])),
+        (SALES[2:], table(["index", "city", "sold"], [2, "Oslo", 1])),
+        (
+            pd.crosstab(SALES.city[:2], SALES.sold[:2]),
+            table(["city", "sold=27", "sold=40"], ["Oslo", 0, 1], ["Rome", 1, 0]),
+        ),
+        (
+            SALES[:1].groupby("city").agg({"sold": ["min", "max"]}),
+            table(["city", "sold, min", "sold, max"], ["Oslo", 40, 40]),
+        ),
+    ],
+)
+def test_the_model_sees_a_data_frame_as_rows_under_their_names(frame, shown):
+    assert json.loads(respond(lambda: frame).text) == shown
+    assert json.loads(respond(lambda: {"found": [frame]}).text) == {"found": [shown]}
+
+
+def test_a_data_frame_that_is_cut_keeps_its_column_names_and_whole_rows():
+    def orders():
+        return pd.DataFrame({"id": range(3000), "paid": 2.5, "items": 7})
+
+    backend = ScriptedLLMBackend([{"tool_calls": [{"name": "orders", "arguments": {}}]}, "ok"])
+    MinimalAgent("clerk", backend, tools=[orders]).run("List the orders.")
+    seen = json.loads(backend.calls[-1]["messages"][-1]["content"])["text"]
+    assert "cut at offset" in seen
+    assert '["id", "paid", "items"], "row_count": 3000, "rows": [[0, 2.5, 7], ' in seen
 
 
 async def count_to_two():

@@ -8,6 +8,7 @@ import math
 import operator
 import re
 import subprocess
+import sys
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterable, Collection, Iterable, Iterator, Mapping
@@ -146,6 +147,8 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, set | frozenset):  # sorted, so that the same result reads the same
         return sorted(value, key=lambda item: (0, item) if type(item) is int else (1, str(item)))
     if _is_series(value):  # first, since its labels are attributes, and one may be "columns"
+        if list(getattr(value.index, "names", [None])) != [None]:  # named, or of several levels
+            return _table(value.to_frame("value" if value.name is None else value.name))
         return _by_label(value) if _has_labels(value.index) else _cells(value)
     if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a data frame iterates its header
         if not hasattr(value, "items"):  # its rows have no labels, as in Polars
@@ -172,7 +175,7 @@ def _by_label(series: Any) -> dict[str, Any]:
 
 def _cells(series: Any) -> list[Any]:
     """A series' values. Its own `tolist` would give a float32 digits that it never had."""
-    return list(series.array if _is_odd_float(series.dtype) else series.tolist())
+    return list(series.array if _is_odd_float(getattr(series, "dtype", None)) else series.tolist())
 
 
 def _is_odd_float(dtype: Any) -> bool:
@@ -183,6 +186,29 @@ def _has_labels(index: Any) -> bool:
     """Whether a series' index says more than the position of each value."""
     counts = type(index).__name__ == "RangeIndex" and (index.start, index.step) == (0, 1)
     return not counts or index.name is not None
+
+
+def _table(frame: Any) -> dict[str, Any]:
+    """A pandas data frame row by row, with its index first.
+
+    The names come before the rows, so a result that is cut still has them, and whole rows.
+    """
+    index, names, columns = frame.index, [], []
+    for level, name in enumerate(index.names if _has_labels(index) else ()):
+        unnamed = f"level_{level}" if index.nlevels > 1 else "index"
+        names.append(unnamed if name is None else name)
+        columns.append(_cells(index.get_level_values(level)))
+    for label, column in frame.items():
+        parts = label if frame.columns.nlevels > 1 else [label]
+        names.append(", ".join(filter(None, map(_heading, frame.columns.names, parts))))
+        columns.append(_cells(column))
+    return {"columns": names, "row_count": len(index), "rows": list(zip(*columns, strict=True))}
+
+
+def _heading(axis: Any, label: Any) -> str:
+    """A column's label after the name of its axis, as in "month=2"."""
+    text = as_text(to_plain(label))
+    return f"{axis}={text}" if text and axis is not None else text
 
 
 def _from_array(value: Any) -> Any:
@@ -267,9 +293,22 @@ def to_response(value: Any) -> ToolResponse:
         plain = _plain(value, (), True)
     except _IteratorError as error:
         return to_failure(error.__cause__ or error)
+    shown = _with_tables(value, plain) if "pandas" in sys.modules else plain
     if isinstance(value, Mapping) and isinstance(plain, dict):
-        return ToolResponse.success(as_text(plain.get("text", plain)), plain)
-    return ToolResponse.success(as_text(_with_field_names(value, plain)), {"output": plain})
+        return ToolResponse.success(as_text(shown.get("text", shown)), plain)
+    return ToolResponse.success(as_text(_with_field_names(value, shown)), {"output": plain})
+
+
+def _with_tables(value: Any, plain: Any) -> Any:
+    """Show each pandas data frame as a table. Programs read `data` by column and label."""
+    if isinstance(plain, dict):
+        if isinstance(value, getattr(sys.modules["pandas"], "DataFrame", ())):
+            return to_plain(_table(value))
+        if isinstance(value, dict) and len(value) == len(plain):
+            return dict(zip(plain, map(_with_tables, value.values(), plain.values()), strict=True))
+    elif isinstance(plain, list) and isinstance(value, list | tuple):
+        return list(map(_with_tables, value, plain))
+    return plain
 
 
 def _with_field_names(value: Any, plain: Any) -> Any:
