@@ -133,6 +133,8 @@ def _simpler(value: Any) -> Any:
             return bytes(value).decode()
         except UnicodeDecodeError:
             return f"<{len(value)} bytes of binary data>"
+    if type(value).__name__ in ("NAType", "NaTType"):  # the missing values of pandas
+        return None
     if isinstance(value, date | time):
         return value.isoformat()
     if hasattr(value, "model_dump"):
@@ -155,13 +157,12 @@ def _simpler(value: Any) -> Any:
             return value.to_dict()
         return _labelled((name, _by_label(column)) for name, column in value.items())
     if hasattr(value, "tolist"):
-        return _from_array(value)
+        is_flat_pandas = hasattr(value, "isna") and not hasattr(value, "levels")
+        return _cells(value) if is_flat_pandas else _from_array(value)
     if isinstance(value, Collection):
         return dict(value) if hasattr(value, "keys") else list(value)
     if isinstance(value, io.StringIO | io.BytesIO):
         return value.getvalue()
-    if type(value).__name__ == "NAType":  # a missing value in pandas
-        return None
     return str(value) if isinstance(value, BaseException) else _ADDRESS.sub("", str(value))
 
 
@@ -174,8 +175,13 @@ def _by_label(series: Any) -> dict[str, Any]:
 
 
 def _cells(series: Any) -> list[Any]:
-    """A series' values. Its own `tolist` would give a float32 digits that it never had."""
-    return list(series.array if _is_odd_float(getattr(series, "dtype", None)) else series.tolist())
+    """The values of a series, an index or a pandas array, with None for each missing one."""
+    # Its own `tolist` would give a float32 digits that it never had.
+    odd_float = _is_odd_float(getattr(series, "dtype", None))
+    cells = list(getattr(series, "array", series) if odd_float else series.tolist())
+    if not hasattr(series, "isna"):
+        return cells
+    return [None if missing else cell for cell, missing in zip(cells, series.isna(), strict=True)]
 
 
 def _is_odd_float(dtype: Any) -> bool:
