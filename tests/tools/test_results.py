@@ -211,6 +211,20 @@ def test_an_iterator_that_fails_or_never_ends_fails_the_call(function, words):
     assert not response.ok and words in response.text
 
 
+@pytest.mark.parametrize(
+    "groups",
+    [
+        SALES.groupby("city"),
+        {"sold": SALES.groupby("city").sold},
+        SALES.sold.rolling(2),
+        pd.Series([5], pd.to_datetime(["2024-03-08"])).resample("D"),
+    ],
+)
+def test_groups_with_no_aggregate_fail_the_call(groups):
+    response = respond(lambda: groups)
+    assert not response.ok and "no aggregate" in response.text
+
+
 def test_an_iterator_that_is_no_result_is_not_used_up():
     to_plain({"option": (letters := iter("ab"))})
     assert list(letters) == ["a", "b"]

@@ -107,6 +107,11 @@ def _plain(value: Any, parents: tuple[int, ...], consume: bool) -> Any:
         if consume and (inspect.isasyncgen(value) or inspect.iscoroutine(value)):
             message = f"The tool ran, but did not await {value.__name__}(), which it returned."
             raise _IteratorError from ToolError(ToolErrorCode.EXECUTION_ERROR, message)
+        if consume and _lacks_aggregate(value):
+            message = f"The tool ran, but returned a {type(value).__name__} with no aggregate."
+            advice = "The tool's code must call a method such as sum() on it. Tell the user."
+            code = ToolErrorCode.EXECUTION_ERROR
+            raise _IteratorError from ToolError(code, message, suggestion=advice)
         return _plain(_simpler(value), parents, consume)
     except _IteratorError:
         raise
@@ -164,6 +169,13 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, io.StringIO | io.BytesIO):
         return value.getvalue()
     return str(value) if isinstance(value, BaseException) else _ADDRESS.sub("", str(value))
+
+
+def _lacks_aggregate(value: Any) -> bool:
+    """Whether this is a pandas grouping or window, which has no values until it is aggregated."""
+    return type(value).__module__.startswith("pandas") and (
+        hasattr(type(value), "aggregate") and not hasattr(type(value), "to_dict")
+    )
 
 
 def _is_series(value: Any) -> bool:
