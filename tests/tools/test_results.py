@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents import MinimalAgent, ScriptedLLMBackend
+from minimal_agents import ConfigError, MinimalAgent, ScriptedLLMBackend
 from minimal_agents.tools import Tool, ToolError, ToolRegistry, tool
 from minimal_agents.tools.response import ToolResponse
 from minimal_agents.tools.results import to_plain, to_response
@@ -275,3 +275,9 @@ def test_the_model_sees_the_field_names_of_named_tuples():
 )
 def test_a_label_or_a_data_type_does_not_change_the_values(value, plain):
     assert to_plain(value) == plain
+
+
+@pytest.mark.parametrize("function", [Pages().__iter__, count_to_two])
+def test_a_generator_function_cannot_be_a_tool(function):
+    with pytest.raises(ConfigError, match="Return a list"):
+        tool(function)
