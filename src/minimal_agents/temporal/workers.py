@@ -68,7 +68,7 @@ class Workers:
             activities=[activities.advance, activities.cancel],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_concurrent_activities=jobs,
-            max_heartbeat_throttle_interval=timedelta(seconds=1),  # heartbeats deliver cancels
+            max_heartbeat_throttle_interval=timedelta(seconds=5),  # Temporal Cloud bills each one
         ):
             # Temporal has the timers. This finds what other processes have put into an inbox.
             agent = self._agent
