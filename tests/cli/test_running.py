@@ -130,6 +130,23 @@ def test_a_strategy_replays_and_forks_from_the_command(tmp_path):
     assert [session["id"] for session in as_json("sessions")] == ["s"]
 
 
+def test_replay_names_the_waiting_runs_that_todays_agent_would_strand(tmp_path):
+    config = "name: a\nsub_agents:\n  - {name: helper, strategy: minimal}\n"
+    for name in ("kept", "changed"):
+        (folder := tmp_path / name).mkdir()
+        (folder / "config.yaml").write_text(config + "builtin_tools: [write_file]\n")
+        script = [call("helper", task="Write"), call("write_file", path="a", content="b")]
+        with ModelServer(script) as server:
+            flags = "--agent", folder, "--session", name, *served_by(server)
+            assert command("run", "Go", *flags, cwd=tmp_path).returncode == 3
+    assert command("replay", "--waiting").returncode == 0
+    path = folder / "config.yaml"
+    path.write_text(path.read_text().replace("minimal", "plan"))
+    found = command("replay", "--waiting", "--json")
+    assert (found.returncode, list(json.loads(found.stdout))) == (1, ["changed"])
+    assert "1 of 2" in found.stderr
+
+
 def test_cancel_withdraws_a_question(tmp_path):
     with ModelServer([call("write_file", path="a", content="b"), "Hello."]) as server:
         flags = "--session", "s", *served_by(server)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 _Subparsers: TypeAlias = "argparse._SubParsersAction[ArgumentParser]"
 _SWITCH = argparse.BooleanOptionalAction
+_SESSION = "a session, as listed by `sessions`"
 _EXIT_CODES = (
     "Exit codes: 0 done, 1 failed, 2 bad usage or configuration, 3 waiting for a person, "
     "4 stopped at a limit, 130 interrupted."
@@ -72,7 +73,12 @@ def parser() -> ArgumentParser:
     show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")
     show.add_argument("--tokens", action="store_true", help="that request's size, by source")
     show.add_argument("--case", action="store_true", help="the session as a case for `eval`")
-    _overrides(command("replay", "run:replay", "Check today's agent against a session's log."))
+    summary = "Check today's agent against a session's log."
+    replay = command("replay", "run:replay", summary, id=False)
+    which = replay.add_mutually_exclusive_group(required=True)
+    which.add_argument("session", metavar="ID", nargs="?", help=_SESSION)
+    which.add_argument("--waiting", action="store_true", help="every session whose run waits")
+    _overrides(replay)
     fork = command("fork", "sessions:fork", "Branch a session, and print the new id.")
     fork.add_argument("--at", type=_count, metavar="N", help="the last event to keep, as in `show`")
     rewind = command("rewind", "sessions:rewind", "Take files and conversation back together.")
@@ -142,7 +148,7 @@ def _command(
     sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     sub.set_defaults(command=function)
     if id:
-        sub.add_argument("session", metavar="ID", help="a session, as listed by `sessions`")
+        sub.add_argument("session", metavar="ID", help=_SESSION)
     sub.add_argument("--store", metavar="PATH_OR_URL", help="where sessions and memory are kept")
     sub.add_argument("--json", action="store_true", help="print JSON")
     return sub

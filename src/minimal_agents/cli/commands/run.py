@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...contracts import events as ev
-from ...contracts.errors import ConfigError
+from ...contracts.errors import ConfigError, LogMismatch
 from ...contracts.result import Result
-from ...contracts.text import NO, YES
+from ...contracts.text import NO, YES, redact
 from ...core import AgentBase, Session
 from ...core.session import runner_of
 from ...decoding import decode
@@ -24,6 +24,7 @@ from ..loading import open_agent
 from ..output import (
     describe_usage,
     print_json,
+    print_result,
     print_text,
     question_of,
     say,
@@ -76,9 +77,25 @@ def signal(arguments: Namespace) -> int:
 
 
 def replay(arguments: Namespace) -> int:
+    if arguments.waiting:
+        return _replay_waiting(arguments)
     with open_session(arguments) as (_, session):
         block_on(session.replay())
     return report(arguments, Result("done", "Every step matches the log.", session.id))
+
+
+def _replay_waiting(arguments: Namespace) -> int:
+    """Name each waiting session that could not go on with today's agent, and the cause."""
+    waiting, stranded = store_for(arguments).sessions(None, "waiting"), {}
+    for info in waiting:
+        try:
+            with open_session(Namespace(**vars(arguments) | {"session": info.id})) as (_, session):
+                block_on(session.replay())
+        except (ConfigError, LogMismatch) as error:
+            stranded[info.id] = redact(str(error))
+    print_result(arguments, stranded, "\n".join(f"{id}: {why}" for id, why in stranded.items()))
+    say(f"{len(waiting) - len(stranded)} of {len(waiting)} waiting sessions match the log.")
+    return 1 if stranded else 0
 
 
 @contextlib.contextmanager
