@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,12 @@ class CrashReport:
 
 
 def crash_everywhere(
-    make_agent: Callable[[], AgentBase], task: str, *, effects: Sequence[Any] = (), **options: Any
+    make_agent: Callable[[], AgentBase],
+    task: str,
+    *,
+    effects: Sequence[Any] = (),
+    signals: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> CrashReport:
     """Run the task once, then rerun it with a crash before, and after, each event is stored.
 
@@ -78,12 +83,14 @@ def crash_everywhere(
     count effects in your own fakes too, pass a list that they append to as `effects`.
     Questions are approved, except that an interrupted call that did run is given its result. So
     each rerun takes the path of the first run, which is the one that the replies belong to.
+    A wait gets its signal's value from `signals`. Any other wait, and a sleep, ends at once as if
+    its time had passed.
     """
     replies: dict[str, LLMResponse] = {}
     results: dict[str, ToolResponse] = {}
 
     def trial(cut: int, stored: bool) -> tuple[_Trial, Result]:
-        crashed, before = _Trial(replies, dict(results), cut, stored), len(effects)
+        crashed, before = _Trial(replies, dict(results), signals or {}, cut, stored), len(effects)
         result = block_on(crashed.play(make_agent, task, options))
         crashed.effects.update(map(repr, effects[before:]))
         return crashed, result
@@ -118,9 +125,12 @@ class _Trial:
         self,
         replies: dict[str, LLMResponse],
         results: dict[str, ToolResponse],
+        signals: Mapping[str, Any],
         cut: int,
         stored: bool,
     ) -> None:
+        self.signals = signals
+        self.expired: set[str] = set()  # the steps whose time counts as passed
         self.replies, self.results, self.cut, self.stored = replies, results, cut, stored
         self.store = _CrashingStore(self)
         self.effects: Counter[str] = Counter()
@@ -134,12 +144,14 @@ class _Trial:
     ) -> Result:
         result: Result | None = None
         agent = make_agent()
-        while result is None or result.pending:
+        while result is None or result.pending or result.waits:
             session = Session(agent, "crash-test", self.store)
             runner_of(session).new_execution = functools.partial(_CountedExecution, self)
             try:
-                if result:
+                if result and result.pending:
                     result = await self.answer(session, result.pending[0])
+                elif result:
+                    result = await self.end_a_wait(session, result.waits)
                 elif session.events():
                     result = await session.resume()
                 else:
@@ -155,6 +167,17 @@ class _Trial:
                 return await session.resolve(self.results[asked.step], seq=asked.seq)
             return await session.deny("It did take effect.", step=asked.step)
         return await session.approve(asked.step)
+
+    async def end_a_wait(self, session: Session, waits: Sequence[ev.WaitStarted]) -> Result | None:
+        for wait in waits:
+            if wait.signal in self.signals:
+                value = self.signals[wait.signal]
+                return await session.signal(wait.signal, value, idempotency_key=wait.step)
+        if not (timed := [(wait.until, wait.step) for wait in waits if wait.until is not None]):
+            name = waits[0].signal
+            raise ConfigError(f"The run waits for ever. Pass signals={{{name!r}: its value}}.")
+        self.expired.add(min(timed)[1])
+        return await session.resume()
 
 
 class _CrashingStore(SQLiteStore):
@@ -179,6 +202,9 @@ class _CountedExecution(Execution):
     def __init__(self, trial: _Trial, journal: Journal, builder: RequestBuilder) -> None:
         super().__init__(journal, builder)
         self.trial = trial
+
+    def is_due(self, key: str, until: float | None) -> bool:
+        return key in self.trial.expired  # never the real clock, so that each rerun is alike
 
     async def call_model(self, key: str, model: Model, request: Request) -> LLMResponse:
         trial = self.trial

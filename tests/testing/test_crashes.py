@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents import AgentBase, AgentConfig, MinimalAgent, ScriptedLLMBackend
+from minimal_agents import AgentBase, AgentConfig, ConfigError, MinimalAgent, ScriptedLLMBackend
 from minimal_agents.runtime.tool_call import ToolCallStep
 from minimal_agents.testing import crash_everywhere
-from minimal_agents.tools import ToolContext
+from minimal_agents.tools import Deferred, ToolContext
 from tests.support.scripts import call, calls
 from tests.support.ways import WAYS, OwnBlocking, bank
 
@@ -18,6 +18,39 @@ def test_no_cut_repeats_an_effect_or_a_finished_model_call(way):
     assert report.cuts > 30
     assert report.unknown_outcomes >= 4  # either side of each of the two effects
     assert ledger.count(1) == ledger.count(2) == report.cuts + 1  # and none is lost
+
+
+@pytest.mark.parametrize("careless", [False, True])
+def test_cuts_reach_past_sleeps_signals_time_outs_and_deferred_calls(careless):
+    sent = []
+
+    def verify() -> Deferred:
+        sent.append("verify")
+        return Deferred("verified")
+
+    def mail(text: str) -> None:
+        sent.append(text)
+
+    class FollowUp(AgentBase):
+        async def solve(self, run, task):
+            verdict = await run.call(verify)
+            await run.sleep(3 * 86400)
+            paid = [await run.wait("paid", timeout=60) for _ in range(2)]
+            with pytest.raises(TimeoutError):
+                await run.wait("review", timeout=60)
+            if careless:
+                sent.append("outside a tool")
+            if run.patched("mail"):
+                await run.call(mail, {"text": f"{verdict.text} {paid}"})
+
+    def make():
+        return FollowUp("a", ScriptedLLMBackend([]))
+
+    report = crash_everywhere(make, "go", effects=sent, signals={"verified": "real", "paid": 5})
+    assert report.ok != careless, report
+    assert sent.count("real [5, 5]") == sent.count("verify") == report.cuts + 1
+    with pytest.raises(ConfigError, match="'verified': its value"):
+        crash_everywhere(make, "go")
 
 
 CALL = st.builds(call, st.sampled_from(["pay", "wire", "look", "nope"]), cents=st.integers(1, 3))

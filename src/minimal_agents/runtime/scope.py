@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -119,7 +120,11 @@ class Execution:
         self._streamed: dict[str, list[str]] = {}  # the text of each reply in progress
         self._in_flight: list[asyncio.Task[Any]] = []
 
-    # Models and tools are called only here, so that a crash test can replace these two methods.
+    # Models, tools and timers are reached only here, so that a crash test can replace them.
+
+    def is_due(self, key: str, until: float | None) -> bool:
+        """Whether the deadline of step `key` has passed."""
+        return until is not None and until <= time.time()
 
     async def call_model(self, key: str, model: Model, request: Request) -> LLMResponse:
         streamed = self._streamed[key] = []

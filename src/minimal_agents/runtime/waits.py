@@ -28,7 +28,7 @@ async def wait_for_human(scope: Scope, question: ev.HumanAsked) -> ev.HumanAnswe
     journal, logged = scope.journal, scope.state.run.steps.get(question.step)
     if logged and logged.answer is not None:
         return logged.answer
-    if logged and logged.question and (logged.question.until or math.inf) <= time.time():
+    if logged and logged.question and scope.execution.is_due(question.step, logged.question.until):
         journal.add(ev.WaitEnded(step=question.step))
     if logged and logged.woke:
         raise TimeoutError(f"Nobody answered in time: {question.question}")
@@ -50,12 +50,13 @@ async def wait(scope: Scope, wanted: ev.WaitStarted) -> ev.WaitEnded:
     started = step.wait if step and step.wait else journal.add(wanted)
     if journal.replaying:
         raise Suspended
-    until, now = math.inf if started.until is None else started.until, time.time()
+    until = math.inf if started.until is None else started.until
+    is_due = scope.execution.is_due(wanted.step, started.until)  # before the inbox is read
     for entry in await journal.inbox() if started.signal else ():
         if entry.kind == "signal" and entry.name == started.signal and entry.time <= until:
             key = entry.key.removeprefix("signal ")
             return journal.add(ev.WaitEnded(key, entry.value, step=wanted.step))
-    if until <= now:
+    if is_due:
         return journal.add(ev.WaitEnded(step=wanted.step))
     raise Suspended
 
