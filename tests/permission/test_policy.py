@@ -26,6 +26,38 @@ def action(made, arguments, **config):
 
 
 @pytest.mark.parametrize(
+    ("pattern", "path"),
+    [
+        ("*.{ts,tsx}", "lib/a.ts"),
+        ("**/*.ts", "a.ts"),
+        ("app/**/*.ts", "app/a.ts"),
+        ("./app/*", "app/a.ts"),
+        ("app/[id]/*.[jt]s?", "app/[id]/page.tsx"),
+        ("**/post-[id]/*", "post-[id]/page.tsx"),
+        (r"app/\[id\]/*", "app/[id]/page.tsx"),
+    ],
+)
+def test_a_glob_widens_deny_and_ask_rules_but_not_allow_rules(pattern, path):
+    rules = [f"write_file(path={pattern})"]
+    for kind in ("deny", "ask"):
+        assert action(write_file, {"path": path}, mode="auto", **{kind: rules}) == kind
+        assert action(write_file, {"path": "b.md"}, mode="auto", **{kind: rules}) == "allow"
+    assert action(write_file, {"path": path}, allow=rules) == "ask"
+
+
+@pytest.mark.parametrize("command", ["git push x", "git {push,pull} x"])
+def test_braces_in_a_deny_rule_match_each_choice_and_themselves(command):
+    assert (
+        action(run_command, {"command": command}, deny=["run_command(git {push,pull} *)"]) == "deny"
+    )
+
+
+def test_a_rule_with_too_many_choices_is_refused_by_name():
+    with pytest.raises(ConfigError, match=r"write_file.*64 choices"):
+        action(write_file, {"path": "a"}, deny=[f"write_file({'{a,b}' * 7})"])
+
+
+@pytest.mark.parametrize(
     ("command", "expected"),
     [
         ("git status", "allow"),

@@ -37,7 +37,8 @@ class Policy:
     def read(cls, mode: Mode, *lists: str | Sequence[str]) -> "Policy":
         """Make a policy from the texts of its allow, ask and deny rules."""
         texts = ([given] if isinstance(given, str) else given for given in lists)
-        return cls(mode, *([read_rule(text) for text in some] for some in texts))
+        rules = ([read_rule(t, is_guard=n > 0) for t in some] for n, some in enumerate(texts))
+        return cls(mode, *rules)
 
     def bars(self, tool: Gated) -> Verdict | None:
         """Return a denial if the tool can never run, so that the model is not shown it."""

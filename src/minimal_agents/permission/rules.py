@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from ..contracts.errors import ConfigError
 from ..contracts.text import as_text
 from ..contracts.tools import Gated
+from . import braces
 
 _RULE = re.compile(r"(?P<zone>zone:)?(?P<name>[^\s()]+)(?:\((?P<pattern>.+)\))?", re.DOTALL)
 _WILDCARD = re.compile(r"(?<!\\)\*")
@@ -19,6 +20,8 @@ _INNER_SPACE = "\0"  # stands for a space inside a word; no command can hold thi
 _CONDITION = re.compile(r"\s*(\w+)(\s*(?:[<>!]=?|==)|\s+=|=)(.*)", re.DOTALL)
 _FURTHER_ARGUMENT = re.compile(r"(?:,|\band\b)\s*(\w+)\s*[=<>]")
 _NUMBER_PATTERN = re.compile(r"[-+*.\de]+")
+_PATH_ARGUMENT = re.compile(r"path|file|folder|dir", re.IGNORECASE)
+_ROUTE = re.compile(r"(?<![^/])\[+[\w.=-]+\]+")  # web frameworks name folders [id] or [[...slug]]
 _OPEN_SCHEMA = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref")
 _ONLY_TEXT = (
     "a pattern matches the text of one argument, as in name=value, and only * is special. "
@@ -32,6 +35,7 @@ class Rule:
     name: str
     of_zone: bool
     pattern: str | None
+    is_guard: bool = False  # a deny or ask rule, whose pattern is also read as a glob
 
     def covers(self, tool: Gated) -> bool:
         names = [tool.zone] if self.of_zone else [tool.name, *tool.also_called]
@@ -42,8 +46,13 @@ class Rule:
         if self.pattern is None:
             return True
         name, pattern = self._subject(arguments)
-        forms = {pattern, pattern.replace("\\ ", " ")} if name == "command" else {pattern}
-        return name in arguments and any(_matches(f, as_text(arguments[name])) for f in forms)
+        if name not in arguments:
+            return False
+        text, forms = as_text(arguments[name]), self._choices(pattern)
+        if name == "command":
+            forms |= {form.replace("\\ ", " ") for form in forms}
+        as_glob = self.is_guard and _PATH_ARGUMENT.search(name)
+        return any(_matches(f, text) or (as_glob and _matches_as_glob(f, text)) for f in forms)
 
     def fits_words(self, arguments: Mapping[str, Any], words: Sequence[str]) -> bool:
         """Like `fits` for one simple command, but a space in the pattern must separate words."""
@@ -55,6 +64,9 @@ class Rule:
             for place, word in enumerate(words)
         )
         return _matches(pattern, text) or _matches(pattern.replace("\\ ", _INNER_SPACE), text)
+
+    def _choices(self, pattern: str) -> set[str]:
+        return {pattern, *braces.expand(pattern)} if self.is_guard else {pattern}
 
     def _subject(self, arguments: Mapping[str, Any]) -> tuple[str, str]:
         """Return the argument that the pattern names, or else the first, and its pattern."""
@@ -75,14 +87,19 @@ def _spells_out(pattern: str, word: str, place: int) -> bool:
     return not _WILDCARD.search(pattern) and f" {literal(word)} " in f" {pattern} "
 
 
-def read_rule(text: str) -> Rule:
+def read_rule(text: str, is_guard: bool = False) -> Rule:
     found = _RULE.fullmatch(text.strip()) if isinstance(text, str) else None
     if not found:
         raise ConfigError(
             f"{text!r} is not a rule. Write a tool's name or zone:NAME, with a pattern if you "
             "like, as in run_command(git *) or write_file(path=docs/*)."
         )
-    return Rule(found[0], found["name"], bool(found["zone"]), found["pattern"])
+    rule = Rule(found[0], found["name"], bool(found["zone"]), found["pattern"], is_guard)
+    try:
+        rule._choices(rule.pattern or "")
+    except ValueError as error:
+        raise ConfigError(f"The rule {rule.text} cannot be used. {error}") from None
+    return rule
 
 
 class Described(Gated, Protocol):
@@ -131,7 +148,7 @@ def _fault_of_pattern(rule: Rule, tool: Described) -> str:
     default = (
         [{"const": field["default"]}] if isinstance(field, dict) and "default" in field else []
     )
-    if any(_may_match(pattern, form) for form in (*forms, *default)):
+    if any(_may_match(c, form) for c in rule._choices(pattern) for form in (*forms, *default)):
         return ""
     if set(pattern) & set("<>=!"):
         return _ONLY_TEXT
@@ -162,6 +179,17 @@ def literal(text: str) -> str:
 def _matches(pattern: str, text: str) -> bool:
     bare = pattern.endswith(" *") and _compiled(pattern[:-2]).match(text)  # `git *` covers `git`
     return bool(bare or _compiled(pattern).match(text))
+
+
+def _matches_as_glob(pattern: str, path: str) -> bool:
+    """Match with `?`, `[abc]`, a leading `./`, and a `**/` that may stand for no folder."""
+    pattern = re.sub(r"\\([][()*?])", r"[\1]", pattern.removeprefix("./")).replace("[^", "[!")
+    first, *others = re.split(r"(?<![^/])\*\*/", pattern)
+    forms = {first}
+    for part in others:
+        forms = {form + folders + part for form in forms for folders in ("", "*/")}
+    forms |= {_ROUTE.sub(lambda name: name[0].replace("[", "[[]"), form) for form in forms}
+    return any(fnmatch.fnmatchcase(path, form) or _matches(form, path) for form in forms)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,13 +3,12 @@
 import re
 
 from ....contracts.tools import ToolError, ToolErrorCode
+from ....permission import braces
 from .workspace import Patterns
 
 SPECIAL = re.compile(r"[*?\[]|\{.*,.*\}")
 
 _MAX_WILDCARDS = 6  # matching a glob takes time exponential in their number
-_MAX_CHOICES = 64
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 # Web frameworks name files [id], [[...slug]], [id=integer] or post-[id].
 # A set may be beside one, so the first reading takes only brackets that start a name literally.
 _ROUTES = [re.compile(before + r"\[+[\w.=-]+\]+") for before in (r"(?<![^/])", r"(?<!\\)")]
@@ -19,7 +18,10 @@ _UNSUPPORTED = re.compile(r"^!|[!@+*?]\(.*\)|\||\{\w+\.\.\w+\}|\*.*[,;] ?\*")
 
 def compile_glob(folder: str, glob: str) -> Patterns:
     """Match `glob` under a folder, whose name is taken literally. "" is the workspace."""
-    choices = _expand(glob)
+    try:
+        choices = braces.expand(glob)
+    except ValueError as error:
+        raise ToolError(ToolErrorCode.INVALID_PARAM, str(error)) from None
     if any(len(re.findall(r"\*\*?", choice)) > _MAX_WILDCARDS for choice in choices):
         message = f"A glob may have {_MAX_WILDCARDS} wildcards (* or **)."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message)
@@ -35,20 +37,6 @@ def refuse_other_syntax(glob: str) -> None:
         message = f"A glob cannot have {found[0]!r}."
         advice = "Use only *, **, ?, [abc] and {a,b}."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice)
-
-
-def _expand(glob: str) -> list[str]:
-    done, waiting = [], [glob]
-    for glob in waiting:  # grows as it is read
-        if found := _BRACES.search(glob):
-            start, end = glob[: found.start()], glob[found.end() :]
-            waiting += [start + part.strip() + end for part in found[1].split(",")]
-        else:
-            done.append(glob)
-        if len(done) > _MAX_CHOICES or len(waiting) > 2 * _MAX_CHOICES:
-            message = f"The braces of a glob may give {_MAX_CHOICES} choices."
-            raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-    return done
 
 
 def _escape(name: str) -> str:
