@@ -114,6 +114,16 @@ def test_read_only_paths_cannot_be_written_replaced_or_created(boxed, root):
     assert os.listdir(root / "agent") == ["tools"]
 
 
+def test_globs_hide_and_lock_files_for_a_command(boxed, root):
+    kept = put(root / "app/[id]/page.tsx", "kept")
+    put(root / "a.yml", "1234567")
+    tool = boxed(read_only=["app/[id]/*.tsx"], hidden=["*.{yml,yaml}"])
+    with pytest.warns(UserWarning, match="creating files"):
+        output = run(tool, "cat a.yml; echo x > 'app/[id]/page.tsx'")
+    assert "Read-only" in output and "1234567" not in output
+    assert kept.read_text() == "kept"
+
+
 async def test_a_missing_read_only_path_stays_reserved_when_commands_overlap(boxed, root):
     tool, tasks = boxed(read_only=["tools"]), {}
     for name in "ab":

@@ -201,6 +201,39 @@ def test_a_route_in_a_glob_matches_itself(root, call, name):
     assert call("list_files", path=f"**/{name}/*.ts").text == f"routes/{name}/page.ts"
 
 
+@pytest.mark.parametrize(
+    "glob",
+    [
+        *["app/[id]/*.tsx", "app/[id]/**", "*.{ts,TSX}", "**/[id]", "./app/*/*.tsx"],
+        *["ROOT/app/[id]/*", "{app,lib}/", r"app/\[id\]/*.[jt]sx"],
+    ],
+)
+def test_a_glob_hides_and_locks_what_it_means(root, glob):
+    page, globs = "app/[id]/page.tsx", [glob.replace("ROOT", str(root))]
+    write(root, {page: "secret", "notes.md": "open"})
+    hiding = ToolRegistry(file_tools(root, hidden=globs)).execute_tool
+    assert "is hidden" in hiding("read_file", {"path": page}).text
+    assert hiding("search", {"pattern": "secret|open"}).text == "notes.md:1: open"
+    locking = ToolRegistry(file_tools(root, read_only=globs)).execute_tool
+    for path in (page, "app/[id]/new.tsx"):
+        assert "is read-only" in locking("write_file", {"path": path, "content": ""}).text
+    assert "Created" in locking("write_file", {"path": "new.md", "content": ""}).text
+
+
+def test_an_exception_with_braces_reveals_no_secret(root):
+    write(root, {"a.key": "secret", "a.ts": "", "keep.ts": ""})
+    tools = ToolRegistry(file_tools(root, hidden=["*.{ts,tsx}", "!keep.ts", "!*.{key,pem}"]))
+    assert tools.execute_tool("list_files", {"path": "."}).text == "keep.ts"
+
+
+@pytest.mark.parametrize("option", ["hidden", "read_only"])
+@pytest.mark.parametrize("glob", ["*.@(ts|js)", "*.ts,*.js", "{a,b}" * 7])
+def test_a_guard_that_is_not_understood_is_named(root, option, glob):
+    with pytest.warns(UserWarning, match="may protect nothing") as caught:
+        file_tools(root, **{option: [glob]})
+    assert f"{option} {glob}" in str(caught[0].message)
+
+
 def test_a_search_reads_the_folders_that_a_glob_matches(root, call):
     write(root, dict.fromkeys(["a/deep/x", "b/y", "c/z"], "hit"))
     assert call("search", pattern="hit", path="{a,b}").text == "b/y:1: hit\na/deep/x:1: hit"

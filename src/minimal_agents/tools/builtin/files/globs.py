@@ -1,10 +1,15 @@
-"""The globs that a model gives to `list_files` and `search`."""
+"""Globs: those that a model gives to the tools, and those in `hidden` and `read_only`."""
 
+import fnmatch
+import os
 import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 from ....contracts.tools import ToolError, ToolErrorCode
 from ....permission import braces
-from .workspace import Patterns
 
 SPECIAL = re.compile(r"[*?\[]|\{.*,.*\}")
 
@@ -16,6 +21,33 @@ _OPTIONAL_ROUTE = re.compile(r"\[\[[\w.=-]+\]\]")  # which is never meant as a s
 _UNSUPPORTED = re.compile(r"^!|[!@+*?]\(.*\)|\||\{\w+\.\.\w+\}|\*.*[,;] ?\*")
 
 
+class Patterns:
+    def __init__(self, lines: Iterable[str]) -> None:
+        from pathspec import GitIgnoreSpec
+
+        rules: list[Any] = []
+        endings = ["(?!)"]
+        for line in lines:
+            try:
+                parsed = GitIgnoreSpec.from_lines([line]).patterns
+            except (ValueError, re.error):
+                continue  # as git does
+            if parsed and parsed[0].include is not None:
+                rules += parsed
+                last = line.strip().removeprefix("!").rstrip("/").rpartition("/")[2]
+                odd = re.search(r"\\|\[[\[^]|^\s", last) or line[0].isspace()
+                endings.append(fnmatch.translate("*" if odd else last))
+        self._spec = GitIgnoreSpec(rules)
+        self._ending = re.compile("|".join(endings))
+
+    def verdict(self, path: str) -> bool | None:
+        """Whether the last part of a path is matched, or None if no pattern applies."""
+        # Most entries fail this quick test of the name, and skip the slow check of each rule.
+        if not self._ending.match(path.rstrip("/").rpartition("/")[2]):
+            return None
+        return self._spec.check_file(path).include
+
+
 def compile_glob(folder: str, glob: str) -> Patterns:
     """Match `glob` under a folder, whose name is taken literally. "" is the workspace."""
     try:
@@ -25,10 +57,31 @@ def compile_glob(folder: str, glob: str) -> Patterns:
     if any(len(re.findall(r"\*\*?", choice)) > _MAX_WILDCARDS for choice in choices):
         message = f"A glob may have {_MAX_WILDCARDS} wildcards (* or **)."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-    literal = [route.sub(lambda name: _escape(name[0]), c) for c in choices for route in _ROUTES]
-    choices = literal + [choice for choice in choices if not _OPTIONAL_ROUTE.search(choice)]
-    lines = (_escape(folder) + choice for choice in dict.fromkeys(choices))
+    lines = (_escape(folder) + reading for reading in _readings(choices))
     return Patterns(re.sub(r"^[!#]", r"\\\g<0>", line) for line in lines)
+
+
+def compile_guard(option: str, entries: Iterable[str | Path], root: Path) -> Patterns:
+    """Match, in lower case, all that the globs of `hidden` or `read_only` can mean."""
+    lines = []
+    for entry in entries:
+        if isinstance(entry, Path) and not re.search(r"[*{]", str(entry)):
+            continue
+        glob = entry if isinstance(entry, str) else (root / entry.expanduser()).as_posix()
+        sign, glob = "!" * glob.startswith("!"), os.path.expanduser(glob.removeprefix("!"))
+        if os.path.isabs(glob) and (real := Path(os.path.realpath(glob))).is_relative_to(root):
+            glob = "/" + real.relative_to(root).as_posix() + "/" * glob.endswith("/")
+        glob = re.sub(r"^\./", "/", glob).lower()
+        try:
+            choices = braces.expand(glob)
+            if not os.path.lexists(root / entry):
+                refuse_other_syntax(glob)
+        except (ValueError, ToolError) as error:
+            warnings.warn(f"{option} {entry} may protect nothing. {error}", stacklevel=1)
+            choices = [glob]
+        choices += [re.sub(r"(?<!\\)\[(?=.*/)", r"\\[", choice) for choice in choices]
+        lines += [sign + reading for reading in _readings(choices)]
+    return Patterns(lines)
 
 
 def refuse_other_syntax(glob: str) -> None:
@@ -37,6 +90,12 @@ def refuse_other_syntax(glob: str) -> None:
         message = f"A glob cannot have {found[0]!r}."
         advice = "Use only *, **, ?, [abc] and {a,b}."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice)
+
+
+def _readings(choices: list[str]) -> list[str]:
+    """Each glob with its brackets read as names, and as sets."""
+    literal = [route.sub(lambda name: _escape(name[0]), c) for c in choices for route in _ROUTES]
+    return list(dict.fromkeys(literal + [c for c in choices if not _OPTIONAL_ROUTE.search(c)]))
 
 
 def _escape(name: str) -> str:

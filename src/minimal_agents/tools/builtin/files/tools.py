@@ -76,7 +76,7 @@ _EDIT = ToolExample(
 def file_tools(workspace: str | Path, *, hidden: Paths = (), read_only: Paths = ()) -> list[Tool]:
     """Make `read_file`, `list_files`, `search`, `write_file` and `edit_file` for a folder.
 
-    `hidden` adds paths or .gitignore patterns that no tool sees, and `read_only` adds paths.
+    `hidden` adds paths or globs that no tool sees, and `read_only` those that none changes.
     """
     place = Workspace(workspace, hidden, read_only)
     files = _Files(place)

@@ -2,22 +2,23 @@
 
 import contextlib
 import difflib
-import fnmatch
 import os
 import re
 import stat
 import unicodedata
+import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....contracts.errors import ConfigError
 from ....contracts.tools import ToolError, ToolErrorCode
 from ....paths import home
 from ..store_files import StoreFinder, belongs_to_store
 from .disk import as_text, contents, hidden_error, holds_key, read_bytes, stamp
+from .globs import SPECIAL, Patterns, compile_guard
 from .markers import remove_leftovers
 
 Paths = Sequence[str | Path]
@@ -50,12 +51,20 @@ class Workspace:
         hidden = [hidden] if isinstance(hidden, str | Path) else hidden
         # Whoever can write our own state can forge what a rewind puts back, and where.
         self.hidden = hidden = list(dict.fromkeys([*hidden, home()]))
-        read_only = [read_only] if isinstance(read_only, str | Path) else read_only
+        read_only = [read_only] if isinstance(read_only, str | Path) else list(read_only)
         self.read_only = [self._real(os.path.expanduser(entry)) for entry in read_only]
+        self._read_only_globs = [
+            entry
+            for entry, real in zip(read_only, self.read_only, strict=True)
+            if SPECIAL.search(str(entry).removeprefix(str(self.root))) and not os.path.lexists(real)
+        ]
+        self._locked = compile_guard("read_only", self._read_only_globs, self.root)
         self._keys: dict[str, tuple[str, bool]] = {}  # by path: its stamp, and whether it holds one
         # Compared in lower case, because many file systems ignore case.
         patterns = [entry.lower() for entry in hidden if isinstance(entry, str)]
         self._secrets = Patterns([*SECRETS.split(), *patterns])
+        # Kept apart, so that a `!` pattern read as a glob reveals nothing that `_secrets` hides.
+        self._hidden_globs = compile_guard("hidden", hidden, self.root)
         self._hidden_paths = {
             real.relative_to(self.root).as_posix().lower()
             for entry in hidden
@@ -98,8 +107,10 @@ class Workspace:
         # Windows drops a name's last dots and spaces, and reads what follows a colon as a stream.
         names = (part.partition(":")[0].rstrip(". ") for part in self.relative(real).split("/"))
         lowered = Path(str(real).lower())
-        if any(name.lower() == ".git" for name in names) or any(
-            lowered.is_relative_to(str(entry).lower()) for entry in self.read_only
+        if (
+            any(name.lower() == ".git" for name in names)
+            or any(lowered.is_relative_to(str(entry).lower()) for entry in self.read_only)
+            or any(self._locked.verdict(step.lower()) for step in self._steps_to(real))
         ):
             message, advice = f"{path} is read-only.", "Leave it, or ask the user to change it."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
@@ -114,7 +125,13 @@ class Workspace:
         hidden: list[Path] = []
         read_only = [self.root for path in self.read_only if self.root.is_relative_to(path)]
         read_only += [path for path in self.read_only if self.root in path.parents]
+        for glob in self._read_only_globs:
+            message = f"read_only {glob} does not stop a command from creating files that match it."
+            warnings.warn(f"{message} Name their folder to stop that.", stacklevel=1)
         for path, entry, secret, ignored in self.everything(self.root):
+            locked = self._locked.verdict(path.lower() + "/" * entry.is_dir(follow_symlinks=False))
+            if locked and self.root in (real := self._real(path)).parents:
+                read_only.append(real)
             if entry.name == ".git":
                 if (real := self._real(path)).is_relative_to(self.root):
                     read_only.append(real)
@@ -219,13 +236,17 @@ class Workspace:
 
     def _hides(self, path: str) -> bool:
         path = path.lower()
-        return path.rstrip("/") in self._hidden_paths or bool(self._secrets.verdict(path))
+        matched = self._secrets.verdict(path) or self._hidden_globs.verdict(path)
+        return bool(matched) or path.rstrip("/") in self._hidden_paths
 
     def _is_hidden(self, location: Path) -> bool:
+        return any(map(self._hides, self._steps_to(location)))
+
+    def _steps_to(self, location: Path) -> list[str]:
+        """The path of each folder above a location, and then its own."""
         parts = location.relative_to(self.root).parts
         parents = ("/".join(parts[:depth]) + "/" for depth in range(1, len(parts)))
-        own = self.relative(location) + "/" * os.path.isdir(location)
-        return any(map(self._hides, (*parents, own)))
+        return [*parents, self.relative(location) + "/" * os.path.isdir(location)]
 
 
 def _as_typed(name: str) -> str:
@@ -242,33 +263,6 @@ def _searchable(folder: str | Path) -> bool:
 
 def _existing(paths: list[Path]) -> list[Path]:
     return sorted(set(filter(os.path.exists, paths)))
-
-
-class Patterns:
-    def __init__(self, lines: Iterable[str]) -> None:
-        from pathspec import GitIgnoreSpec
-
-        rules: list[Any] = []
-        endings = ["(?!)"]
-        for line in lines:
-            try:
-                parsed = GitIgnoreSpec.from_lines([line]).patterns
-            except (ValueError, re.error):
-                continue  # as git does
-            if parsed and parsed[0].include is not None:
-                rules += parsed
-                last = line.strip().removeprefix("!").rstrip("/").rpartition("/")[2]
-                odd = re.search(r"\\|\[[\[^]|^\s", last) or line[0].isspace()
-                endings.append(fnmatch.translate("*" if odd else last))
-        self._spec = GitIgnoreSpec(rules)
-        self._ending = re.compile("|".join(endings))
-
-    def verdict(self, path: str) -> bool | None:
-        """Whether the last part of a path is matched, or None if no pattern applies."""
-        # Most entries fail this quick test of the name, and skip the slow check of each rule.
-        if not self._ending.match(path.rstrip("/").rpartition("/")[2]):
-            return None
-        return self._spec.check_file(path).include
 
 
 class _Ignores(NamedTuple):
