@@ -14,6 +14,8 @@ OTHER = "https://gateway.invalid/v1"
 GROQ, OLLAMA = PROFILES["groq"].base_url, PROFILES["ollama"].base_url
 AZURE = "https://mine.openai.azure.com"
 MOVED = {"ANTHROPIC_BASE_URL": OTHER, "ANTHROPIC_API_KEY": "gateway"}
+ANTHROPIC = PROFILES["anthropic"].base_url
+TOKEN = {"ANTHROPIC_BASE_URL": OTHER, "ANTHROPIC_AUTH_TOKEN": "token"}
 VENDORS = {"DEEPSEEK_API_KEY": "deep", "OPENAI_API_KEY": "open"}
 GENERAL = {"LLM_BASE_URL": OTHER, "LLM_API_KEY": "general"}
 
@@ -45,7 +47,13 @@ GENERAL = {"LLM_BASE_URL": OTHER, "LLM_API_KEY": "general"}
         ("openai:m", None, GENERAL | {"LLM_BASE_URL": GROQ}, ("m", GROQ, "general")),
         ("mistral:7b", OLLAMA, {"MISTRAL_API_KEY": "no"}, ("mistral:7b", OLLAMA, "")),
         ("mistral:latest", None, GENERAL, ("mistral:latest", OTHER, "general")),
+        ("anthropic:m", None, TOKEN, ("m", OTHER, "token")),
+        ("anthropic:m", OTHER, TOKEN, ("m", OTHER, "token")),
         # In the rest, a key stays away from a host that it was not set for.
+        ("m", None, TOKEN | {"LLM_BASE_URL": ANTHROPIC}, ("m", ANTHROPIC, "")),
+        ("anthropic:m", None, TOKEN | {"LLM_BASE_URL": ANTHROPIC}, ("m", ANTHROPIC, "")),
+        ("anthropic:m", ANTHROPIC, TOKEN, ("m", ANTHROPIC, "")),
+        ("anthropic:m", OLLAMA, TOKEN, ("m", OLLAMA, "")),
         ("deepseek:chat", None, VENDORS | {"LLM_BASE_URL": OTHER}, ("chat", OTHER, "")),
         ("gpt-4o", OTHER, VENDORS, ("gpt-4o", OTHER, "")),
         ("m", "https://else.invalid", GENERAL, ("m", "https://else.invalid", "")),

@@ -77,6 +77,9 @@ def locate(
         if not (url := named.base_url):
             raise ConfigError(f"{spec!r} needs its server; set {named.url_variable} or base_url.")
 
+    gateway = environment.get("ANTHROPIC_BASE_URL", "").strip()
+    if gateway and site(gateway) != site(url):  # the token was issued by that gateway
+        environment = {**environment, "ANTHROPIC_AUTH_TOKEN": ""}
     vendor = vendor_at(url)
     vendor_key = _key_of(vendor, environment)
     if named and (base_url or is_loopback(url)) and _may_serve(vendor, named):
