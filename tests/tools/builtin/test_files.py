@@ -183,10 +183,17 @@ def test_our_own_state_is_hidden_unasked_and_is_no_workspace(root, monkeypatch):
         ("**/[id]/page.[jt]sx", ["app/[id]/page.tsx"]),
         ("app/*/[[...slug]].js", ["app/d/[[...slug]].js"]),
         ("app/[a-d]/*.tsx", ["app/d/other.tsx"]),
+        (r"app/\[id\]/*.tsx", ["app/[id]/page.tsx"]),
+        (r"app\[id]\*.tsx", ["app/[id]/page.tsx"]),
+        ("app/[[]id]/*.tsx", ["app/[id]/page.tsx"]),
+        ("app/**.tsx", ["app/[id]/page.tsx", "app/d/other.tsx"]),
+        ("./*[ft][ts]", ["#draft"]),
+        ("*[ft][ts]", ["#draft", "lib/api.ts"]),
         ("#*", ["#draft"]),
         ("build/*.js", ["build/out.js"]),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_a_glob_finds_what_it_means(root, call, glob, found):
     names = ["app/[id]/page.tsx", "app/d/other.tsx", "app/d/[[...slug]].js", "lib/api.ts", "#draft"]
     write(root, dict.fromkeys([*names, "build/out.js"], "hit") | {".gitignore": "build/"})

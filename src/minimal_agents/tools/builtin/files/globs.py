@@ -18,6 +18,7 @@ _MAX_WILDCARDS = 6  # matching a glob takes time exponential in their number
 # A set may be beside one, so the first reading takes only brackets that start a name literally.
 _ROUTES = [re.compile(before + r"\[+[\w.=-]+\]+") for before in (r"(?<![^/])", r"(?<!\\)")]
 _OPTIONAL_ROUTE = re.compile(r"\[\[[\w.=-]+\]\]")  # which is never meant as a set
+_SET = re.compile(r"\\.|\[[!^]?\]?[^\]/]*\]")  # or an escaped character, which starts no set
 _UNSUPPORTED = re.compile(r"^!|[!@+*?]\(.*\)|\||\{\w+\.\.\w+\}|\*.*[,;] ?\*")
 
 
@@ -29,7 +30,7 @@ class Patterns:
         endings = ["(?!)"]
         for line in lines:
             try:
-                parsed = GitIgnoreSpec.from_lines([line]).patterns
+                parsed = GitIgnoreSpec.from_lines([_SET.sub(_without_nesting, line)]).patterns
             except (ValueError, re.error):
                 continue  # as git does
             if parsed and parsed[0].include is not None:
@@ -49,9 +50,9 @@ class Patterns:
 
 
 def compile_glob(folder: str, glob: str) -> Patterns:
-    """Match `glob` under a folder, whose name is taken literally. "" is the workspace."""
+    """Match `glob` under a folder, whose name is taken literally. "" is any folder."""
     try:
-        choices = braces.expand(glob)
+        choices = _choices(glob)
     except ValueError as error:
         raise ToolError(ToolErrorCode.INVALID_PARAM, str(error)) from None
     if any(len(re.findall(r"\*\*?", choice)) > _MAX_WILDCARDS for choice in choices):
@@ -73,7 +74,7 @@ def compile_guard(option: str, entries: Iterable[str | Path], root: Path) -> Pat
             glob = "/" + real.relative_to(root).as_posix() + "/" * glob.endswith("/")
         glob = re.sub(r"^\./", "/", glob).lower()
         try:
-            choices = braces.expand(glob)
+            choices = _choices(glob)
             if not os.path.lexists(root / entry):
                 refuse_other_syntax(glob)
         except (ValueError, ToolError) as error:
@@ -92,10 +93,20 @@ def refuse_other_syntax(glob: str) -> None:
         raise ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice)
 
 
+def _choices(glob: str) -> list[str]:
+    """Expand the braces, and read `**.ts` as `**/*.ts`."""
+    return [re.sub(r"(?<![^/])\*\*(?=[^/*])", "**/*", choice) for choice in braces.expand(glob)]
+
+
 def _readings(choices: list[str]) -> list[str]:
     """Each glob with its brackets read as names, and as sets."""
     literal = [route.sub(lambda name: _escape(name[0]), c) for c in choices for route in _ROUTES]
     return list(dict.fromkeys(literal + [c for c in choices if not _OPTIONAL_ROUTE.search(c)]))
+
+
+def _without_nesting(found: re.Match[str]) -> str:
+    """Python warns of a set that starts with `[`, so start it with NUL, which no path holds."""
+    return "[\0" + found[0][1:] if found[0].startswith("[[") else found[0]
 
 
 def _escape(name: str) -> str:

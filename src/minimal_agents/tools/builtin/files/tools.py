@@ -188,6 +188,8 @@ class _Files:
         # Braces are expanded after the path is resolved, so they cannot leave what a rule allowed.
         folder = next(parent for parent in real.parents if os.path.isdir(parent))
         start = "" if folder == workspace.root else f"{workspace.relative(folder)}/"
+        if os.path.isabs(path) or path.startswith(("./", ".\\")):
+            start = f"/{start}"
         wanted = globs.compile_glob(start, real.relative_to(folder).as_posix())
         matched, passed_over = set[str](), list[str]()
         for entry in workspace.walk(folder, passed_over):

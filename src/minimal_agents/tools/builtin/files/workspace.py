@@ -30,6 +30,8 @@ SECRETS = (
 )
 _NEAR_MATCH_SCAN = 5_000
 _KEY_SCAN_BYTES = 2**20
+# A name in escaped brackets, such as \[id\]. Any other backslash separates folders, as on Windows.
+_ESCAPED = re.compile(r"(?:\\[\[(])+[^\\/\])]+(?:\\[\])])+")
 _INSTALLED = re.compile(r"(?:^|/)(?:site-packages|node_modules)/")
 # Characters that look like a plain one, or like nothing, and that people and models do not type.
 _LOOKALIKES = str.maketrans(
@@ -82,6 +84,7 @@ class Workspace:
         if "\0" in path or len(path) > 4096:
             raise ToolError(ToolErrorCode.INVALID_PARAM, "That is not a possible path.")
         if not os.path.lexists(self.root / path):
+            path = _ESCAPED.sub(lambda name: name[0].replace("\\", ""), path)
             path = path.strip().replace("\\", "/")
         written = Path(os.path.normpath(self.root / os.path.expanduser(path)))
         if written.is_relative_to(self.root) and not os.path.lexists(written):
