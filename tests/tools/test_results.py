@@ -158,6 +158,12 @@ def test_a_data_frame_that_is_cut_keeps_its_column_names_and_whole_rows():
     assert '["id", "paid", "items"], "row_count": 3000, "rows": [[0, 2.5, 7], ' in seen
 
 
+@pytest.mark.parametrize("value", [SALES, [SALES], {"sales": SALES}])
+def test_the_model_gets_a_data_frame_once(value):
+    response = tool(lambda: value, name="sales").run({})
+    assert response.to_message().count("Rome") == str(response.data).count("Rome") == 1
+
+
 async def count_to_two():
     yield 1
     yield 2

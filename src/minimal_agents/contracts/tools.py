@@ -141,6 +141,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
     warning: str = ""
     images: tuple[Image, ...] = ()  # `text` has a marker for each
     deferred: Deferred | None = None
+    text_only: bool = False  # `text` says all that `data` does, so the model gets only that
 
     @classmethod
     def success(cls, text: str, data: dict[str, Any] | None = None) -> Self:
@@ -176,7 +177,9 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
     def to_message(self) -> str:
         """Return the JSON text for the model. If `text` and `data` agree, only one is sent."""
         message: dict[str, Any] = {"status": self.status, "text": self.text}
-        if self.data.keys() == {"output"} and as_text(self.data["output"]) == self.text:
+        if self.text_only or (
+            self.data.keys() == {"output"} and as_text(self.data["output"]) == self.text
+        ):
             pass
         elif self.data:
             message["data"] = self.data

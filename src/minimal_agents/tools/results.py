@@ -313,8 +313,11 @@ def to_response(value: Any) -> ToolResponse:
         return to_failure(error.__cause__ or error)
     shown = _with_tables(value, plain) if "pandas" in sys.modules else plain
     if isinstance(value, Mapping) and isinstance(plain, dict):
-        return ToolResponse.success(as_text(shown.get("text", shown)), plain)
-    return ToolResponse.success(as_text(_with_field_names(value, shown)), {"output": plain})
+        response = ToolResponse.success(as_text(shown.get("text", shown)), plain)
+        return structs.replace(response, text_only="text" not in shown and shown != plain)
+    shown = _with_field_names(value, shown)
+    response = ToolResponse.success(as_text(shown), {"output": plain})
+    return response if shown == plain else structs.replace(response, text_only=True)
 
 
 def _with_tables(value: Any, plain: Any) -> Any:
