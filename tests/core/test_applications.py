@@ -1,5 +1,6 @@
 """What a backend needs: who a run is for, approvals by staff, and queries."""
 
+import asyncio
 import dataclasses
 import logging
 
@@ -8,7 +9,7 @@ import pytest
 from minimal_agents import AgentBase, AgentConfig, ConfigError, MinimalAgent, tool
 from minimal_agents import ScriptedLLMBackend as Script
 from minimal_agents.memory import Memory
-from minimal_agents.tools import ToolContext
+from minimal_agents.tools import Deferred, ToolContext
 from tests.support.scripts import call, calls, of_type, results, scripted
 from tests.support.ways import LOOK, PAY, WIRE, bank
 
@@ -193,3 +194,74 @@ async def test_a_child_has_its_own_model_and_prompt_and_the_same_budget():
     assert (await session.send("Buy now!")).status == "limit"
     assert cheap.calls[0]["messages"][0]["content"] == "Label it."
     assert of_type(session, "model_changed") == []
+
+
+def tenant(name, store, agent=None):
+    agent = agent or MinimalAgent("a", Script(["ok"] * 3), store=store)
+    return agent.session("s", metadata={"tenant": name})
+
+
+@pytest.mark.parametrize("same_agent", [False, True])
+async def test_a_session_object_from_before_another_tenants_first_run_can_do_nothing(
+    any_store, same_agent
+):
+    agent = MinimalAgent("a", Script(["ok"]), store=any_store)
+    early = tenant("B", any_store, agent)
+    owner = tenant("A", any_store, agent if same_agent else None)
+    await owner.send("secret")
+    log = owner.events()
+    blocking = ("messages", "events", "runs", "cancel", "fork", "rewind", "compact", "delete")
+    for name in (*blocking, "result", "usage"):
+        with pytest.raises(ConfigError, match="other metadata"):
+            getattr(early, name)()
+    for use in (early.send("hi"), early.signal("paid"), early.replay(), anext(early.follow())):
+        with pytest.raises(ConfigError, match="other metadata"):
+            await use
+    assert (owner.events(), any_store.inbox("s")) == (log, [])
+    assert agent.session("s").messages()[0].content == "secret"
+
+
+async def test_an_early_signal_keeps_the_id_for_its_sender(any_store):
+    early = tenant("B", any_store)
+    await tenant("A", any_store).signal("paid", "secret")
+    with pytest.raises(ConfigError, match="other metadata"):
+        tenant("B", any_store)
+    for when_busy in ("refuse", "queue"):
+        with pytest.raises(ConfigError, match="other metadata"):
+            await early.send("hi", when_busy=when_busy)
+    owner = tenant("A", any_store)
+    await owner.send("mine", when_busy="queue")
+    assert [message.content for message in owner.messages()] == ["mine", "ok"]
+
+
+@pytest.mark.parametrize("when_busy", ["refuse", "queue"])
+async def test_of_two_tenants_that_begin_one_id_at_once_one_is_told(any_store, when_busy):
+    a, b = tenant("A", any_store), tenant("B", any_store)
+    sent = a.start("A", when_busy="queue"), b.start("B", when_busy=when_busy)
+    errors = await asyncio.gather(*sent, return_exceptions=True)
+    assert errors.count(None) == 1, errors
+    winner = errors.index(None)
+    async for _ in (a, b)[winner].follow():
+        pass
+    assert [message.content for message in (a, b)[winner].messages()] == ["AB"[winner], "ok"]
+
+
+async def test_a_deleted_id_can_go_to_another_tenant():
+    agent = MinimalAgent("a", Script(["ok"] * 2))
+    await (first := tenant("A", None, agent)).send("hi")
+    first.delete()
+    assert (await tenant("B", None, agent).send("hi")).status == "done"
+
+
+async def test_a_cancelled_deferred_call_is_known_to_have_run_and_a_key_holds_for_one_name():
+    def ship() -> Deferred:
+        return Deferred("shipped")
+
+    backend = Script([call("ship"), call("ship"), "ok"])
+    session = MinimalAgent("a", backend, tools=[ship]).session()
+    await session.send("go")
+    session.cancel()
+    await session.send("and the next")
+    assert "has done its part" in str(backend.calls[1]["messages"])
+    await session.signal("other", idempotency_key="7")
+    assert (await session.signal("shipped", idempotency_key="7")).status == "done"

@@ -29,6 +29,12 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     name: str = ""  # of a signal
     value: Any = None
     seen: int = 0  # the last event that whoever cancels had seen
+    metadata: dict[str, Any] | None = None  # what the sender of a signal takes the session to have
+
+    @property
+    def owner(self) -> dict[str, Any] | None:
+        """The metadata of the session that it is meant for, if its sender named any."""
+        return self.started.metadata if self.started else self.metadata
 
 
 class Store(Protocol):

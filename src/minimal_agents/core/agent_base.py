@@ -24,7 +24,7 @@ from ..log.state import State
 from ..memory import Memory, MemorySource, SessionMemory, tools_for
 from ..permission.policy import Policy
 from ..runtime.run import Run, ToolLike, run_sub_agent
-from ..runtime.runner import Advanced, Runner, Start, check_session_id, other_metadata
+from ..runtime.runner import Advanced, Runner, Start, check_session_id
 from ..runtime.scope import AgentSpec, Scope, Source, enclosing_scope
 from ..runtime.worker import Worker, poll
 from ..skills.toolset import Skills, SkillSource, as_loader, instructions
@@ -158,17 +158,20 @@ class AgentBase:
         """
         new, id = id is None, uuid.uuid4().hex[:12] if id is None else id
         check_session_id(id)
+        wanted = None if metadata is None else checked_metadata(metadata)
+        if (runner := self._open_runners.get(id)) and not runner.serves(wanted):
+            runner.check_owner(wanted)
+            # Whoever still holds the earlier session object keeps its metadata, and is refused.
+            self._open_sessions.pop(id, None)
+            self._open_runners.pop(id, None)
         session = self._open_sessions.get(id) or self._open_sessions.setdefault(
             id, Session(self, id, self._session_store)
         )
         # A worker may hold the runner of a session object that is gone.
         session._runner = self._open_runners.setdefault(id, session._runner)
-        if metadata is not None:
-            runner, wanted = session._runner, checked_metadata(metadata)
-            state = State() if new else runner.state()
-            if (state.metadata if state.seq else runner.metadata) not in (None, wanted):
-                raise other_metadata(id)
-            runner.metadata = wanted
+        if wanted is not None:
+            session._runner.check_owner(None if new else wanted)
+            session._runner.metadata = wanted
         return session
 
     def sessions(

@@ -15,8 +15,9 @@ from ..contracts.store import Store
 from ..contracts.text import clean
 from ..log import views
 from ..log.journal import Watcher
+from ..log.state import State
 from ..log.variables import COMPACT
-from ..runtime import inbox, worker
+from ..runtime import worker
 from ..runtime.answers import Answer
 from ..runtime.branches import fork
 from ..runtime.replay import replay
@@ -102,8 +103,12 @@ class Session:
         The model's deltas come too if this process is the one that advances the run.
         """
         async with contextlib.aclosing(worker.follow(self._runner, after)) as items:
+            checked = False
             async for item in items:
                 if item is not None:
+                    if not checked:  # the session may have been begun with other metadata
+                        self._runner.check_metadata(await self._runner.refresh())
+                        checked = True
                     yield item
 
     async def signal(
@@ -111,10 +116,10 @@ class Session:
     ) -> Result | None:
         """Send a signal, and go on with a run that waits for it. One that comes early is kept.
 
-        Return the session's `result` afterwards.
+        Return the session's `result` afterwards, which is None while a run is under way.
         """
-        runner, entry = self._runner, inbox.signal(name, value, idempotency_key)
-        await inbox.post(runner.store, self.id, self._agent.name, entry)
+        runner = self._runner
+        await runner.post_signal(self._agent.name, name, value, idempotency_key)
         with contextlib.suppress(SessionBusy):
             if not (await runner.refresh()).is_open:
                 await runner.advance_as_worker()
@@ -172,34 +177,37 @@ class Session:
 
     def cancel(self) -> None:
         """Stop the run, or withdraw its questions, from any process. The session can continue."""
-        self._runner.cancel()
+        self._own_runner().cancel()
 
     def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
         """Copy the events up to number `at` into a new session. No unused approval is copied."""
         branch = self._agent.session(id)
-        fork(self._runner, at, branch.id)
+        fork(self._own_runner(), at, branch.id)
         return branch
 
     def rewind(self, to: int | None = None, *, dry_run: bool = False) -> "RewindReport":
         """Take files and conversation back to event `to`, or to before the last message."""
         from .rewind import rewind
 
-        report = rewind(self._runner, to, dry_run)
+        report = rewind(self._own_runner(), to, dry_run)
         if not dry_run:
             self._agent._update_history(self)
         return report
 
     async def replay(self) -> None:
         """Run the agent over the log with no model and no effect. Raises `LogMismatch`."""
+        self._runner.check_metadata(await self._runner.refresh())
         await replay(self._runner)
 
     def events(self, after: int = 0) -> list[ev.Event]:
         """Return the stored events whose number is greater than `after`."""
-        return self._runner.store.read(self.id, after)
+        events = self._runner.store.read(self.id, after)
+        self._own_runner()  # after the read, since the session may have begun meanwhile
+        return events
 
     def messages(self) -> list[Message]:
         """Return the chat history: what the user said and the answers, without the tool calls."""
-        state = self._runner.state()
+        state = self._state()
         unanswered = state.run.started.seq and not state.run.finished
         return [*state.turns.messages, *(state.run.inputs if unanswered else ())]
 
@@ -210,7 +218,7 @@ class Session:
     @property
     def usage(self) -> Usage:
         """The tokens and cost of all of its runs, also of those that were rewound."""
-        return self._runner.state().spent
+        return self._state().spent
 
     @contextlib.contextmanager
     def watch(self, watcher: Watcher) -> Iterator[None]:
@@ -224,11 +232,11 @@ class Session:
     @property
     def result(self) -> Result | None:
         """How the latest run ended. It is None before the first, during one, and after a crash."""
-        return self._runner.result()
+        return self._runner.result(self._state())
 
     def compact(self) -> None:
         """Have the conversation summarised before the next request, whatever its size."""
-        with self._runner.writing() as journal:
+        with self._own_runner().writing() as journal:
             self._runner.require(journal.state)
             journal.add(ev.Noted(COMPACT, True))
 
@@ -236,7 +244,15 @@ class Session:
         """Remove the log, its artifacts and its snapshots for good."""
         from .rewind import delete
 
-        delete(self._runner.store, self.id)
+        delete(self._own_runner().store, self.id)
+
+    def _own_runner(self) -> Runner:
+        """The session may have been begun with other metadata since this object was made."""
+        self._runner.check_owner(self._runner.metadata)
+        return self._runner
+
+    def _state(self) -> State:
+        return self._runner.check_metadata(self._runner.state())
 
     async def _advance(self, command: Command) -> Result:
         advanced = await self._runner.advance(command)

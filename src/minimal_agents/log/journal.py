@@ -141,7 +141,8 @@ class Journal:
         """Return the entries of the session's inbox that are not in the log yet."""
         with self.storing():
             entries = await off_loop(self.store.inbox, self.session)
-        return [entry for entry in entries if entry.key not in self.state.keys]
+        state = self.state
+        return [e for e in entries if e.key not in state.keys and e.owner in (None, state.metadata)]
 
     def notify(self, event: ev.Event | Delta) -> None:
         for watcher in list(self._watchers):

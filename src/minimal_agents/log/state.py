@@ -18,7 +18,7 @@ from ..contracts.tools import ToolSpec
 from ..stores.codec import metadata_of
 from .loop_detection import Repeats
 from .rewinds import Keyed, outlasting
-from .transcript import INTERRUPTED, Transcript, Turns
+from .transcript import DEFERRED, INTERRUPTED, Transcript, Turns
 from .variables import SKILL, THINKING, Variables
 
 StepEnd = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
@@ -258,6 +258,8 @@ class State:
                 step.wait = event
                 if step.started:  # a tool that defers its result has done its own part
                     self.unknown_effects.pop(step.started.effect, None)
+                    if (slot := getattr(step.opened, "slot", None)) is not None:
+                        self.transcript(parent_of(event.step)).set_result(slot, DEFERRED)
             case ev.WaitEnded():
                 step = self._step(event)
                 step.woke, step.question = event, None

@@ -23,6 +23,9 @@ INTERRUPTED = ToolResponse.error(
     "This call was interrupted, so its outcome is unknown.",
     suggestion="Check whether it took effect before you go on.",
 ).to_message()
+DEFERRED = ToolResponse.success(
+    "This call has done its part. Its result has not come."
+).to_message()
 
 
 class Turns:

@@ -4,6 +4,7 @@ An entry is moved into the log with its key, and only afterwards removed. An ent
 the log is ignored, so each one is taken exactly once, wherever a process dies.
 """
 
+import json
 import time
 import uuid
 from collections.abc import Sequence
@@ -30,14 +31,16 @@ def message(started: ev.RunStarted, steer: bool) -> Entry:
     return Entry(f"start {started.key}", "steer" if steer else "queue", started=started)
 
 
-def signal(name: str, value: Any, key: str) -> Entry:
+def signal(name: str, value: Any, key: str, metadata: dict[str, Any] | None) -> Entry:
     if not (isinstance(name, str) and name):
         raise ConfigError(f"A signal's name is text, not {name!r:.80}.")
     stored = as_stored(ev.Recorded(name, to_plain(value)))
     if len(encode(stored)) > MAX_SIGNAL:
         raise ConfigError(f"A signal may have {MAX_SIGNAL:,} characters of JSON. Send a reference.")
-    key = f"signal {clean(key) or uuid.uuid4().hex}"
-    return Entry(key, "signal", time.time(), name=stored.name, value=stored.value)
+    key = f"signal {json.dumps([stored.name, clean(key) or uuid.uuid4().hex])}"
+    return Entry(
+        key, "signal", time.time(), name=stored.name, value=stored.value, metadata=metadata
+    )
 
 
 def cancel(state: State) -> Entry:
@@ -93,6 +96,8 @@ def has_work(state: State, entries: Sequence[Entry]) -> bool:
 
 def _is_awaited(state: State, entry: Entry) -> bool:
     run = state.run
+    if entry.owner not in (None, state.metadata):
+        return False
     if entry.kind == "signal":
         return any(wait.signal == entry.name for wait in run.waits)
     # A steering message withdraws the question about a model's call that has not started.
@@ -127,7 +132,7 @@ async def tidy(store: Store, session: str, state: State) -> bool:
             remove += [] if entry.key == f"timer {state.run.wake_time}" else [entry.key]
         elif entry.kind == "cancel":
             remove += [] if is_cancelled(state, [entry]) else [entry.key]
-        elif entry.key in state.keys or not belongs_here(state, entry):
+        elif entry.key in state.keys or entry.owner not in (None, owner(state, entries)):
             remove.append(entry.key)
         elif entry.due == 0 and not (state.is_open or wakes(state, [entry])):
             park += [] if next_message(state, [entry]) else [entry.key]
@@ -136,6 +141,7 @@ async def tidy(store: Store, session: str, state: State) -> bool:
     return any(entry.due == 0 and entry.key not in (*remove, *park) for entry in entries)
 
 
-def belongs_here(state: State, entry: Entry) -> bool:
-    """Two senders may race to begin one session with different metadata. The second is refused."""
-    return not (state.seq and entry.started and entry.started.metadata != state.metadata)
+def owner(state: State, entries: Sequence[Entry]) -> dict[str, Any] | None:
+    """Return the session's metadata. Before its first run, the first sender to name any decides."""
+    named = (entry.owner for entry in entries if entry.owner is not None)
+    return state.metadata if state.seq else next(named, None)

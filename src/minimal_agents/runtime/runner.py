@@ -159,8 +159,27 @@ class Runner:
             return f"start {clean(start.key)}"
         started, _ = await self._opening(start)
         entry = inbox.message(started, steer)
-        await inbox.post(self.store, self.session, started.agent, entry)
+        await self._post(started.agent, entry)
         return entry.key
+
+    async def post_signal(self, agent: str, name: str, value: Any, key: str) -> None:
+        entry = inbox.signal(name, value, key, self.metadata)
+        if self.metadata is not None:
+            self.check_metadata(await self.refresh())
+        await self._post(agent, entry)
+
+    async def _post(self, agent: str, entry: Entry) -> None:
+        """Two senders may race to begin one session with different metadata. One is refused."""
+        begun = bool(self._state.seq)
+        await inbox.post(self.store, self.session, agent, entry)
+        if begun or entry.owner is None:
+            return
+        # A writer that began before the entry was stored has not seen it, so its start counts.
+        while await off_loop(self.store.is_held, self.session) and not (await self.refresh()).seq:
+            await asyncio.sleep(0.01)
+        entries = await off_loop(self.store.inbox, self.session)
+        if inbox.owner(await self.refresh(), entries) not in (None, entry.owner):
+            raise other_metadata(self.session)
 
     async def submit(self, command: Command) -> ev.RunStarted:
         """Only log the command, and return the start of its run. `advance` does the work."""
@@ -332,6 +351,19 @@ class Runner:
             raise other_metadata(self.session)
         return state
 
+    def check_owner(self, metadata: dict[str, Any] | None) -> None:
+        """Raise unless the session has this metadata, or is nobody's yet. It reads the store."""
+        if metadata is not None:
+            entries = [] if self.state().seq else self.store.inbox(self.session)
+            if inbox.owner(self.state(), entries) not in (None, metadata):
+                raise other_metadata(self.session)
+
+    def serves(self, metadata: dict[str, Any] | None) -> bool:
+        """Whether a caller with this metadata, or with none, may share this runner."""
+        if metadata is None and self._state.seq:
+            metadata = self._state.metadata
+        return self.metadata is None or metadata in (None, self.metadata)
+
     def _spec_of(self, started: ev.RunStarted) -> AgentSpec:
         """Build a run's spec from the options that this process was given, or else from the log."""
         metadata = self.check_metadata(self._state).metadata
@@ -353,7 +385,8 @@ class Runner:
                 _log_cancel(journal)
                 await journal.commit()
             journal.has_mail = True
-        yield entries and [entry for entry in entries if inbox.belongs_here(state, entry)]
+        owner = inbox.owner(state, entries)
+        yield [entry for entry in entries if entry.owner in (None, owner)]
         await journal.commit()
         if entries or journal.has_mail:
             self.has_queue = await inbox.tidy(self.store, self.session, state)
@@ -379,6 +412,8 @@ class Runner:
             return earlier
         if isinstance(command, Resume):  # not committed yet, so a `LogMismatch` uses up no answer
             self._log_resume(journal, command, seen)
+        elif opening and inbox.owner(state, entries) not in (None, opening[0].metadata):
+            raise other_metadata(self.session)
         elif entries and inbox.next_message(state, entries):
             raise SessionBusy(
                 f"Session {self.session!r} has queued messages, which come first. "

@@ -195,7 +195,7 @@ class Api:
         given = await read(request, Input)
         options = {"skill": given.skill, "skill_args": given.text} if given.skill else {}
         key, agent = idempotency_key(request), self._service.agent
-        await off_loop(partial(agent.session, session.id, metadata=given.metadata))
+        session = await off_loop(partial(agent.session, session.id, metadata=given.metadata))
         if given.when_busy != "refuse":
             start = runner.Start(given.text, options, key)
             key = await self._service.post(session, start, given.when_busy == "steer")

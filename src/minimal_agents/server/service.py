@@ -15,7 +15,7 @@ from ..core import AgentBase, Session
 from ..core.agent_base import add_observer, store_of
 from ..core.session import belongs, runner_of
 from ..log.state import State
-from ..runtime import inbox, worker
+from ..runtime import worker
 from ..runtime.runner import Resume, Runner, Start
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
@@ -156,7 +156,7 @@ class Service:
 
     async def signal(self, session: Session, name: str, value: Any, key: str) -> None:
         await self._require_writable(session)
-        await inbox.post(self.store, session.id, self.agent.name, inbox.signal(name, value, key))
+        await runner_of(session).post_signal(self.agent.name, name, value, key)
         await self._wake(runner_of(session))
 
     async def fork(self, session: Session, at: int | None, key: str = "") -> Session:

@@ -26,7 +26,7 @@ from ..core import AgentBase, Session
 from ..core.agent_base import store_of
 from ..core.session import WhenBusy, belongs, runner_of, submit
 from ..log.state import State
-from ..runtime import inbox, worker
+from ..runtime import worker
 from ..runtime.answers import Answer
 from ..runtime.runner import Resume, Runner, Start
 from ..stores.nonblocking import off_loop
@@ -106,7 +106,7 @@ class Workers:
     async def signal(self, session: str, name: str, value: Any = None, *, key: str = "") -> None:
         """Like `Session.signal`, for a worker to go on with."""
         runner = runner_of(self._agent.session(session))
-        await inbox.post(runner.store, session, self._agent.name, inbox.signal(name, value, key))
+        await runner.post_signal(self._agent.name, name, value, key)
         await self.wake(session)
 
     async def approve(
