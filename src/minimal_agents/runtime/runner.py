@@ -385,8 +385,7 @@ class Runner:
                 _log_cancel(journal)
                 await journal.commit()
             journal.has_mail = True
-        owner = inbox.owner(state, entries)
-        yield [entry for entry in entries if entry.owner in (None, owner)]
+        yield [entry for entry in entries if entry.owner in (None, inbox.owner(state, entries))]
         await journal.commit()
         if entries or journal.has_mail:
             self.has_queue = await inbox.tidy(self.store, self.session, state)
@@ -412,7 +411,7 @@ class Runner:
             return earlier
         if isinstance(command, Resume):  # not committed yet, so a `LogMismatch` uses up no answer
             self._log_resume(journal, command, seen)
-        elif opening and inbox.owner(state, entries) not in (None, opening[0].metadata):
+        elif entries and opening and inbox.owner(state, entries) not in (None, opening[0].metadata):
             raise other_metadata(self.session)
         elif entries and inbox.next_message(state, entries):
             raise SessionBusy(
