@@ -29,7 +29,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     name: str = ""  # of a signal
     value: Any = None
     seen: int = 0  # the last event that whoever cancels had seen
-    metadata: dict[str, Any] | None = None  # what the sender of a signal takes the session to have
+    metadata: dict[str, Any] | None = None  # the session's, as a signal's sender gave it
 
     @property
     def owner(self) -> dict[str, Any] | None:

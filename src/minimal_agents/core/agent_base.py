@@ -159,7 +159,7 @@ class AgentBase:
         new, id = id is None, uuid.uuid4().hex[:12] if id is None else id
         check_session_id(id)
         wanted = None if metadata is None else checked_metadata(metadata)
-        if (runner := self._open_runners.get(id)) and not runner.serves(wanted):
+        if (runner := self._open_runners.get(id)) and not runner.can_be_shared(wanted):
             runner.check_owner(wanted)
             # Whoever still holds the earlier session object keeps its metadata, and is refused.
             self._open_sessions.pop(id, None)

@@ -107,7 +107,7 @@ class Session:
             async for item in items:
                 if item is not None:
                     if not checked:  # the session may have been begun with other metadata
-                        self._runner.check_metadata(await self._runner.refresh())
+                        await self._runner.checked_state()
                         checked = True
                     yield item
 
@@ -196,7 +196,7 @@ class Session:
 
     async def replay(self) -> None:
         """Run the agent over the log with no model and no effect. Raises `LogMismatch`."""
-        self._runner.check_metadata(await self._runner.refresh())
+        await self._runner.checked_state()
         await replay(self._runner)
 
     def events(self, after: int = 0) -> list[ev.Event]:

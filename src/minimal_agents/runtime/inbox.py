@@ -126,13 +126,13 @@ async def tidy(store: Store, session: str, state: State) -> bool:
     Return whether any other is left.
     """
     entries = await off_loop(store.inbox, session)
-    remove, park = list[str](), list[str]()
+    remove, park, accepted = list[str](), list[str](), (None, owner(state, entries))
     for entry in entries:
         if entry.kind == "timer":
             remove += [] if entry.key == f"timer {state.run.wake_time}" else [entry.key]
         elif entry.kind == "cancel":
             remove += [] if is_cancelled(state, [entry]) else [entry.key]
-        elif entry.key in state.keys or entry.owner not in (None, owner(state, entries)):
+        elif entry.key in state.keys or entry.owner not in accepted:
             remove.append(entry.key)
         elif entry.due == 0 and not (state.is_open or wakes(state, [entry])):
             park += [] if next_message(state, [entry]) else [entry.key]
@@ -142,6 +142,6 @@ async def tidy(store: Store, session: str, state: State) -> bool:
 
 
 def owner(state: State, entries: Sequence[Entry]) -> dict[str, Any] | None:
-    """Return the session's metadata. Before its first run, the first sender to name any decides."""
+    """Return the session's metadata. Before its first run, take it from the inbox."""
     named = (entry.owner for entry in entries if entry.owner is not None)
     return state.metadata if state.seq else next(named, None)

@@ -165,7 +165,7 @@ class Runner:
     async def post_signal(self, agent: str, name: str, value: Any, key: str) -> None:
         entry = inbox.signal(name, value, key, self.metadata)
         if self.metadata is not None:
-            self.check_metadata(await self.refresh())
+            await self.checked_state()
         await self._post(agent, entry)
 
     async def _post(self, agent: str, entry: Entry) -> None:
@@ -174,7 +174,7 @@ class Runner:
         await inbox.post(self.store, self.session, agent, entry)
         if begun or entry.owner is None:
             return
-        # A writer that began before the entry was stored has not seen it, so its start counts.
+        # A writer that holds the lease may not have seen the entry. Wait for its first event.
         while await off_loop(self.store.is_held, self.session) and not (await self.refresh()).seq:
             await asyncio.sleep(0.01)
         entries = await off_loop(self.store.inbox, self.session)
@@ -335,7 +335,7 @@ class Runner:
 
     async def _opening(self, start: Start) -> tuple[ev.RunStarted, AgentSpec]:
         """Check a request and read its skill and memories, before anything is logged."""
-        state = self.check_metadata(await self.refresh())
+        state = await self.checked_state()
         metadata = state.metadata if state.seq else self.metadata or {}
 
         def read() -> tuple[ev.RunStarted, AgentSpec]:
@@ -346,19 +346,27 @@ class Runner:
 
         return await off_loop(read)
 
+    async def checked_state(self) -> State:
+        """Like `refresh`, but raise if the session has other metadata than this runner."""
+        return self.check_metadata(await self.refresh())
+
     def check_metadata(self, state: State) -> State:
         if state.seq and self.metadata not in (None, state.metadata):
             raise other_metadata(self.session)
         return state
 
     def check_owner(self, metadata: dict[str, Any] | None) -> None:
-        """Raise unless the session has this metadata, or is nobody's yet. It reads the store."""
-        if metadata is not None:
-            entries = [] if self.state().seq else self.store.inbox(self.session)
-            if inbox.owner(self.state(), entries) not in (None, metadata):
-                raise other_metadata(self.session)
+        """Raise unless the session has this metadata, or has no owner yet. It reads the store."""
+        if metadata is None:
+            return
+        state, entries = self.state(), list[Entry]()
+        if not state.seq:
+            entries = self.store.inbox(self.session)
+            state = self.state()  # a run may have taken an entry before the inbox was read
+        if inbox.owner(state, entries) not in (None, metadata):
+            raise other_metadata(self.session)
 
-    def serves(self, metadata: dict[str, Any] | None) -> bool:
+    def can_be_shared(self, metadata: dict[str, Any] | None) -> bool:
         """Whether a caller with this metadata, or with none, may share this runner."""
         if metadata is None and self._state.seq:
             metadata = self._state.metadata
@@ -385,7 +393,8 @@ class Runner:
                 _log_cancel(journal)
                 await journal.commit()
             journal.has_mail = True
-        yield [entry for entry in entries if entry.owner in (None, inbox.owner(state, entries))]
+        owner = inbox.owner(state, entries) if entries else None
+        yield [entry for entry in entries if entry.owner in (None, owner)]
         await journal.commit()
         if entries or journal.has_mail:
             self.has_queue = await inbox.tidy(self.store, self.session, state)

@@ -183,7 +183,7 @@ async def result_for(runner: Runner, key: str, advance: bool) -> Result:
         if advance:
             with contextlib.suppress(SessionBusy):
                 await runner.advance_as_worker()
-        has_work, state = await runner.has_work(), runner.check_metadata(await runner.refresh())
+        has_work, state = await runner.has_work(), await runner.checked_state()
         if taken := state.keys.get(key):
             result = await result_of(runner, taken[0])
             if result or state.run.started.seq != taken[0] or not state.is_open:
