@@ -16,7 +16,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 
 def requirements(purpose: str) -> list[str]:
     if purpose == "run":
-        return ["--editable", ".[local,server]"]
+        return ["--editable", ".[code,local,office,server]"]
     extras = ",".join(PROJECT["project"]["optional-dependencies"])
     return ["--editable", f".[{extras}]", *PROJECT["dependency-groups"]["dev"]]
 
