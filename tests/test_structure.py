@@ -13,7 +13,7 @@ import minimal_agents
 from tests.compatibility import surface
 
 ROOT = Path(minimal_agents.__file__).parent
-STANDARD = {"_replace", "_asdict", "_exit", "_current_frames"}
+STANDARD = {"_replace", "_asdict", "_exit"}
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -7,8 +7,9 @@ import inspect
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from .contracts.errors import ConfigError
@@ -140,6 +141,48 @@ class ThreadTracker:
 tracker: contextvars.ContextVar[ThreadTracker | None] = contextvars.ContextVar(
     "tracker", default=None
 )
+_tracked_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+
+
+def track_executor_jobs(loop: asyncio.AbstractEventLoop) -> None:
+    """Have a tool call's tracker count the threads of `asyncio.to_thread` and `run_in_executor`.
+
+    asyncio keeps no record of a job once its future is cancelled, so the loop's method is wrapped.
+    A job that does not belong to a tool call is passed on as it is.
+    """
+    if loop in _tracked_loops:
+        return
+    _tracked_loops.add(loop)
+    submit = loop.run_in_executor
+
+    def run_in_executor(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
+        tracked = tracker.get()
+        if not (tracked and isinstance(executor, ThreadPoolExecutor | None)):
+            return submit(executor, func, *args)
+        claim = threading.Lock()  # taken by the job, or by a cancel that comes before it starts
+
+        def job() -> Any:
+            if not claim.acquire(blocking=False):
+                return None
+            try:
+                return func(*args)
+            finally:
+                tracked.end()
+
+        def end_if_not_started(_: object = None) -> None:
+            if claim.acquire(blocking=False):
+                tracked.end()
+
+        tracked.begin()
+        try:
+            future = submit(executor, job)
+        except BaseException:
+            end_if_not_started()
+            raise
+        future.add_done_callback(end_if_not_started)
+        return future
+
+    loop.run_in_executor = run_in_executor  # type: ignore[method-assign, assignment]
 
 
 async def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

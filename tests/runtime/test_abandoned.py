@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -33,6 +34,9 @@ class Shop:
     async def refund_wrapped(self, order: str) -> str:
         return await asyncio.wait_for(asyncio.gather(self.refund_from_async(order)), 20)
 
+    async def refund_in_executor(self, order: str) -> str:
+        return await asyncio.get_running_loop().run_in_executor(None, self.refund, order)
+
     def tool(self, function, **settings):
         return tool(
             function, name="refund", reconcile=lambda: "found" if self.refunds else None, **settings
@@ -56,7 +60,9 @@ async def cancel_in_the_call(session, shop):
     assert (await sending).status == "cancelled"
 
 
-@pytest.mark.parametrize("kind", ["refund", "refund_from_async", "refund_wrapped"])
+@pytest.mark.parametrize(
+    "kind", ["refund", "refund_from_async", "refund_wrapped", "refund_in_executor"]
+)
 async def test_a_resume_waits_for_the_call_and_uses_its_result(shop, kind, any_store):
     agent, backend = scripted([REFUND, "ok"], [shop.tool(getattr(shop, kind))], store=any_store)
     await cancel_in_the_call(session := agent.session(), shop)
@@ -64,6 +70,20 @@ async def test_a_resume_waits_for_the_call_and_uses_its_result(shop, kind, any_s
     assert (await session.resume()).text == "ok"
     told = "receipt 1" if kind == "refund" else "found"  # an async tool's own code was cancelled
     assert (shop.refunds, results(backend)[0]["text"]) == (["17"], told)
+
+
+async def test_a_job_that_still_waits_for_a_thread_never_starts_after_a_cancel(shop):
+    async def refund(order: str) -> None:
+        job = asyncio.get_running_loop().run_in_executor(pool, shop.refunds.append, order)
+        shop.began.set()
+        await job
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(shop.go_on.wait, 30)
+        await cancel_in_the_call(scripted([REFUND], [shop.tool(refund)])[0].session(), shop)
+        await asyncio.to_thread(until, lambda: not abandoned.running)
+        shop.go_on.set()
+    assert shop.refunds == []
 
 
 async def test_an_async_tool_does_nothing_more_once_its_thread_ends(shop):

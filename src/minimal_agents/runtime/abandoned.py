@@ -7,14 +7,10 @@ Its result is stored when it comes, and takes the place of running the call agai
 
 import asyncio
 import contextlib
-import contextvars
 import os
-import sys
 import threading
 import time
-import traceback
-from concurrent.futures import thread as thread_pool
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -72,7 +68,7 @@ async def abandon(
             running.pop(key, None)
 
     work.begin()  # for the task
-    task.add_done_callback(lambda _: _end_after_its_threads(work))
+    task.add_done_callback(lambda _: work.end())
     task.cancel()
     work.begin()  # for the lease
     work.when_idle(ended)
@@ -111,21 +107,3 @@ def _response(task: asyncio.Task[ToolResponse], work: ThreadTracker) -> ToolResp
     else:
         return None
     return None if (response.error_info or {}).get("cut_off") else response
-
-
-def _end_after_its_threads(work: ThreadTracker) -> None:
-    """Count the threads that a cancelled task has left running in `asyncio.to_thread`.
-
-    asyncio keeps no record of them. But each runs a job of the standard thread pool, in a copy of
-    the task's context, and so its tracker can be read from the thread's stack.
-    """
-    for top in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            if frame.f_code.co_name == "run" and frame.f_code.co_filename == thread_pool.__file__:
-                job: Any = frame.f_locals.get("self")
-                function = getattr(job, "fn", None) or getattr(job, "task", [None])[0]
-                context = getattr(getattr(function, "func", None), "__self__", None)
-                if isinstance(context, contextvars.Context) and context.get(tracker) is work:
-                    work.begin()
-                    job.future.add_done_callback(lambda _: work.end())
-    work.end()

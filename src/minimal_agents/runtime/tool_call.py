@@ -35,7 +35,7 @@ from ..log.state import State, Step, digest
 from ..log.transcript import NOT_RUN
 from ..log.variables import HAS_ARTIFACTS, UNTRUSTED, Variables, key_of_note
 from ..permission.policy import Verdict, strictest
-from ..threads import ThreadTracker, call_either, tracker
+from ..threads import ThreadTracker, call_either, track_executor_jobs, tracker
 from ..tools.base import Tool
 from ..tools.results import to_failure, to_plain, to_response
 from . import abandoned, budget, inbox, waits
@@ -333,6 +333,7 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
     assert started
     if not isinstance(tool, Delegation):  # a sub-agent checks the time itself, at each step
         seconds = budget.seconds_left(step.scope, seconds)
+    track_executor_jobs(execution.loop)
     inside = contextvars.copy_context()
     inside.run(current_scope.set, context.scope)
     inside.run(tracker.set, threads)
