@@ -1,8 +1,12 @@
-"""Runs the command in a real process."""
+"""Runs the command in a real process, or more cheaply in this one."""
 
+import io
 import json
 import subprocess
 import sys
+from unittest import mock
+
+from minimal_agents.cli import main
 
 COMMAND = [sys.executable, "-m", "minimal_agents"]
 
@@ -15,6 +19,13 @@ def command(*arguments, **options):
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def in_process(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    with mock.patch.multiple(sys, stdin=None, stdout=out, stderr=err):
+        code = main(list(map(str, arguments)))
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
 
 
 def as_json(*arguments, **options):

@@ -41,6 +41,8 @@ def parser() -> ArgumentParser:
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on")
     summary = "a name by which clients reach this server (repeatable)"
     serve.add_argument("--allow-host", action="append", default=[], metavar="NAME", help=summary)
+    summary = "a web client's origin, such as https://chat.example.com (repeatable)"
+    serve.add_argument("--allow-origin", action="append", default=[], metavar="URL", help=summary)
     serve.add_argument("--stdio", action="store_true", help="speak only MCP, on stdin and stdout")
     worker = command("worker", "worker:work", "Run sessions that Temporal hands out.", id=False)
     worker.add_argument("--jobs", type=_count, default=50, metavar="N", help="sessions at once")
@@ -50,6 +52,7 @@ def parser() -> ArgumentParser:
         sub.add_argument("--temporal", metavar="HOST:PORT", default=address, help=summary)
         sub.add_argument("--queue", metavar="NAME", help="default: the agent's name")
         _agent(sub)
+    _agent(command("acp", "acp:serve", "Serve an editor, on stdin and stdout.", id=False))
 
     _overrides(command("resume", "run:resume", "Go on with a run that was cut short."))
     approve = command("approve", "run:approve", "Say yes to a pending question, and go on.")
@@ -95,7 +98,8 @@ def parser() -> ArgumentParser:
     init.add_argument("path", metavar="DIR")
     for name in ("tools", "skills"):
         summary = f"List the {name} that load, and those that do not."
-        _places(command(name, f"folder:{name}", summary, id=False))
+        _places(listing := command(name, f"folder:{name}", summary, id=False))
+        _overrides(listing)
     login = command("login", "login:login", "Sign in to an MCP server, in a browser.", id=False)
     summary = "an OAuth scope to ask for too (repeatable)"
     login.add_argument("--scope", action="append", default=[], help=summary)
@@ -193,6 +197,8 @@ def _overrides(sub: ArgumentParser) -> None:
     sub.add_argument("--context-window", type=_count, metavar="TOKENS", help="default: the model's")
     ways = ["auto", "native", "text", "constrained"]
     sub.add_argument("--calling", choices=ways, help="how tools are offered (default: auto)")
+    summary = "the prompt and tools for a small or a capable model (default: auto)"
+    sub.add_argument("--menu", choices=["auto", "short", "full"], help=summary)
     sub.add_argument("--memory", action=_SWITCH, help="use what is remembered (default: yes)")
     limits = sub.add_argument_group("boundaries (the first five can be repeated)")
     for flag, metavar, summary in (

@@ -3,7 +3,7 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,6 +44,30 @@ def log_of(store: Store, session: str) -> list[ev.Event]:
     raise ConfigError(f"There is no session {session!r}; `minimal-agents sessions` lists them.")
 
 
+def last_settings(events: Sequence[ev.Event]) -> dict[str, Any]:
+    """Return what the command last logged in a session."""
+    past = (e.settings for e in reversed(events) if isinstance(e, ev.RunStarted | ev.RunResumed))
+    return next(filter(None, past), {})
+
+
+def with_menu(
+    settings: "Settings", logged: Mapping[str, Any] = {}
+) -> tuple["Settings", dict[str, Any]]:
+    """Choose the menu, and return the entry that logs the choice.
+
+    A session keeps its menu while its model stays the same, so that its requests begin alike and
+    a replay asks no server. One that began before there were menus has the short one.
+    """
+    from ..folder.menu import menu_for
+
+    model = settings.model or os.environ.get("LLM_MODEL_ID")
+    basis = [model, settings.context_window, settings.calling, settings.menu]
+    earlier = logged.get("chosen_menu", {"menu": "short", "for": [*basis[:-1], None]})
+    kept = logged and earlier["for"] == basis
+    menu = earlier["menu"] if kept else menu_for(replace(settings, model=model))
+    return replace(settings, menu=menu), {"chosen_menu": {"menu": menu, "for": basis}}
+
+
 def settings_for(
     arguments: Namespace, events: Sequence[ev.Event] = ()
 ) -> tuple["Settings", dict[str, Any]]:
@@ -51,8 +75,7 @@ def settings_for(
     from ..folder.settings import Settings, layered, load_settings
 
     names = [field.name for field in fields(Settings)]
-    past = (e.settings for e in reversed(events) if isinstance(e, ev.RunStarted | ev.RunResumed))
-    remembered = {k: v for k, v in next(filter(None, past), {}).items() if k in names}
+    remembered = {k: v for k, v in last_settings(events).items() if k in names}
     given = {k: v for k in names if (v := getattr(arguments, k, None)) is not None}
     merged = layered({"workspace": "."} | remembered, given)
     flags = {key: value for key, value in merged.items() if value is not None}

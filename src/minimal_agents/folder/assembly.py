@@ -28,6 +28,8 @@ from ..stores.opening import StoreSpec
 from ..tools import Tool, ToolRegistry, builtin
 from ..tools.function import as_tool
 from ..yaml_text import read_text
+from .menu import menu_for
+from .session_tools import AskingFetch, AskUser, todo_tool
 from .settings import Model, Settings, SubAgent, hint, load_settings
 
 if TYPE_CHECKING:
@@ -38,7 +40,19 @@ _ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled
 _PACKAGES = {"PIL": "pillow", "bs4": "beautifulsoup4", "cv2": "opencv-python"}
 _PACKAGES |= {"dotenv": "python-dotenv", "sklearn": "scikit-learn", "docx": "python-docx"}
 _SKILL_FOLDERS = (".agents/skills", ".claude/skills")
-_NEEDS = {"query_database": "databases", "fetch_url": "permissions.domains"}
+_NEEDS = {"query_database": "databases"}
+_FULL_MENU_ONLY = ("ask_user", "todo", "delegate", "fetch_url")  # unless the settings name them
+_NOT_DELEGATED = ("ask_user", "todo", "generate_summary")
+_DELEGATE = (
+    "Hand a question to a sub-agent that can read and search, and can change nothing. It starts "
+    "with an empty context and returns only its findings, so use it for a wide search whose "
+    "details you do not need. Several calls in one reply run side by side."
+)
+_DELEGATE_PROMPT = (
+    "You investigate one question for another agent, which sees only your final answer. You can "
+    "read, and can change nothing. Answer with what you found, the paths and lines that show it, "
+    "and what you could not check."
+)
 _STRATEGIES: dict[str, type[AgentBase]] = {
     "minimal": MinimalAgent,
     "react": ReActAgent,
@@ -90,10 +104,12 @@ async def build_graph(
 ) -> AgentBase:
     """Build the agent from what `AgentFolder` loaded. Each load error is logged as a warning."""
     warn = logging.getLogger("minimal_agents").warning
+    config = with_model(config, warn)
+    config = replace(config, menu=menu_for(config))
     box = gather_tools(config, tools, servers)
     for fault in (*box.errors, *faults_of_skills(config, skills, box)):
         warn(fault.error)
-    return build_agent(with_model(config, warn), box, skills)
+    return build_agent(config, box, skills)
 
 
 async def run_agent(text: str, graph: AgentBase, session: str | None = None) -> dict[str, Any]:
@@ -188,7 +204,7 @@ def _explain(error: BaseException, path: Path) -> str:
 
 
 def builtin_tools(settings: Settings, store: object, memory: Memory | None) -> list[Tool]:
-    """Return all built-in tools or, for an agent folder, those that its settings name."""
+    """Return the menu's built-in tools, or those that the settings name."""
     asked = [builtin.database_tool(*settings.databases)] if settings.databases else []
     asked += [builtin.fetch_tool(settings.domains)] if settings.domains else []
     if settings.folder and not settings.builtin_tools:
@@ -208,14 +224,32 @@ def builtin_tools(settings: Settings, store: object, memory: Memory | None) -> l
         builtin.summary_tool(),
         *(tools_for(memory) if memory else ()),
         *asked,
+        *(() if settings.domains else [AskingFetch()]),
+        AskUser(),
+        todo_tool(),
     ]
-    known = [tool.name for tool in tools]
+    known = [*(tool.name for tool in tools), "delegate"]
     for name in settings.builtin_tools:
         if name not in (*known, "remember", "recall"):
             fix = f"Set {_NEEDS[name]} too." if name in _NEEDS else hint(name, known)
             raise ConfigError(f"builtin_tools in config.yaml cannot have {name}. {fix}")
-    wanted = settings.builtin_tools or known
-    return [tool for tool in tools if tool.name in wanted or tool in asked]
+    for tool in tools if settings.menu == "full" else ():
+        tool.examples = ()  # they teach a small model the form of a call, and mislead a capable one
+    return [tool for tool in tools if _is_offered(tool.name, settings) or tool in asked]
+
+
+def _is_offered(name: str, settings: Settings) -> bool:
+    if settings.builtin_tools or settings.folder:
+        return name in settings.builtin_tools
+    return settings.menu == "full" or name not in _FULL_MENU_ONLY
+
+
+def _delegate(settings: Settings, tools: Iterable[Tool]) -> Tool:
+    """Build the read-only sub-agent. The rules and budgets of its parent bind it too."""
+    own: Any = {"name": "delegate", "strategy": "minimal", "mode": "read-only", "sub_agents": ()}
+    settings = replace(settings, system_prompt=_DELEGATE_PROMPT, skill_keywords={}, **own)
+    readers = [tool for tool in tools if tool.name not in _NOT_DELEGATED]
+    return build_agent(settings, readers, SkillLoader()).as_tool(_DELEGATE)
 
 
 def skill_places(settings: Settings) -> list[Path]:
@@ -300,6 +334,8 @@ def gather_tools(
             if name not in tools:
                 fault = f"route_keywords names {name}, which the {source} does not have."
                 box.errors.append(Fault(name, source, f"{fault} {hint(name, tools)}"))
+    if _is_offered("delegate", settings):
+        box.add([_delegate(settings, box)], "built in")
     for name in settings.tool_routes:
         if not _may_exist(name, settings, box):
             fault = f"tool_routes names {name}, which is not loaded. {hint(name, box.sources)}"

@@ -28,6 +28,7 @@ from ..providers.profiles import split_spec
 from ..yaml_text import Keys, parse_yaml, read_text
 
 Strategy = Literal["minimal", "react", "plan", "checklist", "routed"]
+Menu = Literal["auto", "short", "full"]
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0)]
 Texts = tuple[str, ...]
@@ -129,6 +130,7 @@ class Settings(Model, Limits, Permissions):
     name: str = "assistant"
     system_prompt: str | None = None
     strategy: Strategy | None = None
+    menu: Menu | None = None  # unset: "auto", or "short" for an agent folder
     thinking: bool = True
     memory: bool = True
     prices: dict[str, dict[str, Amount]] = field(default_factory=dict)

@@ -20,7 +20,7 @@ from ..contracts.text import clean
 from ..contracts.tools import ToolResponse
 from ..log.journal import Journal
 from ..stores.nonblocking import off_loop
-from ..threads import ThreadTracker, tracker
+from ..threads import ThreadTracker
 from ..tools.base import Tool
 from ..tools.results import to_failure, to_response
 

@@ -24,7 +24,7 @@ from ...tools.builtin.files.workspace import Workspace
 from ...tools.builtin.shell.sandbox import Sandbox
 from ..loading import Parts, load
 from ..output import print_json, print_text, say
-from ..settings import settings_for, store_for
+from ..settings import settings_for, store_for, with_menu
 
 # A task, the tools that it needs, and what the answer must hold.
 _PROBES: tuple[tuple[str, list[str], str], ...] = (
@@ -59,7 +59,7 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         store = store_for(arguments, create=True)
         yield Finding(name, "ok", f"{len(store.sessions())} sessions")
         name = "config"
-        settings = assembly.with_model(settings_for(arguments)[0], say)
+        settings, _ = with_menu(assembly.with_model(settings_for(arguments)[0], say))
         with load(settings, store) as parts:
             yield from _loaded(parts)
             specs = [made.to_spec() for made in parts.tools]

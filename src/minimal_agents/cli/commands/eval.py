@@ -21,7 +21,7 @@ from ...stores.opening import open_store
 from ...threads import block_on
 from ..loading import Parts, load
 from ..output import print_result, say
-from ..settings import settings_for
+from ..settings import settings_for, with_menu
 
 _JOBS = 4
 _TOOLS_OF_REACT = ("Thought", "Finish")
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
         raise ConfigError("--save and --junit name the same file. Give each its own.")
     if arguments.folder is None and path.with_name("config.yaml").exists():
         say(f"This tests the default agent. For that folder's, add --agent {path.parent}")
-    settings = assembly.with_model(settings_for(arguments)[0], say)
+    settings, _ = with_menu(assembly.with_model(settings_for(arguments)[0], say))
     with load(settings, connect=arguments.mcp) as parts:
         parts.print_warnings()
         subs = [sub.name for sub in settings.sub_agents]

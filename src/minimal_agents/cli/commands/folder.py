@@ -9,7 +9,7 @@ from ...folder.assembly import Fault, faults_of_skills, skill_places
 from ...skills import SkillLoader
 from ..loading import load
 from ..output import one_line, print_result, say
-from ..settings import settings_for
+from ..settings import settings_for, with_menu
 
 
 def init(arguments: Namespace) -> None:
@@ -20,7 +20,7 @@ def init(arguments: Namespace) -> None:
 
 
 def tools(arguments: Namespace) -> None:
-    settings, _ = settings_for(arguments)
+    settings, _ = with_menu(settings_for(arguments)[0])
     with load(settings) as parts:
         box = parts.tools
         loaded = [(tool.name, box.sources.get(tool.name, "MCP"), tool.description) for tool in box]
@@ -29,7 +29,7 @@ def tools(arguments: Namespace) -> None:
 
 
 def skills(arguments: Namespace) -> None:
-    settings, _ = settings_for(arguments)
+    settings, _ = with_menu(settings_for(arguments)[0])
     found = SkillLoader(*skill_places(settings))
     served = any(name.startswith("mcp_") for skill in found for name in skill.tool_names)
     with load(settings, connect=served, skills=found) as parts:

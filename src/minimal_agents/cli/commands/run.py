@@ -30,7 +30,7 @@ from ..output import (
     say,
     show_progress,
 )
-from ..settings import log_of, settings_for, store_for
+from ..settings import last_settings, log_of, settings_for, store_for, with_menu
 
 SessionCall = Callable[[Session], Coroutine[Any, Any, Result]]
 
@@ -116,12 +116,13 @@ def open_session(
     if not settings.model:
         settings = with_model(settings, say)
         remembered["model"] = settings.model
+    settings, chosen = with_menu(settings, last_settings(events))
     if not new:  # a run must resume with its original strategy, whatever config.yaml says now
         began = next(e for e in reversed(events) if isinstance(e, ev.RunStarted) and e.settings)
         settings = replace(settings, strategy=began.settings.get("began_as", settings.strategy))
     with open_agent(settings, store, connect) as agent:
         session = agent.session(arguments.session)
-        runner_of(session).settings = remembered | {"began_as": settings.way_of_working}
+        runner_of(session).settings = remembered | chosen | {"began_as": settings.way_of_working}
         yield agent, session
 
 
@@ -151,13 +152,20 @@ def _advance(arguments: Namespace, begin: SessionCall, new: bool = False) -> int
 def _ask(asked: ev.HumanAsked) -> SessionCall | None:
     happened = " If it did happen, type r and its result." * (asked.kind == "unknown_outcome")
     choices = f"Type y, or n and a reason if you like.{happened} Enter decides later."
-    say(f"{question_of(asked)}\n{choices}")
+    say(f"{question_of(asked)}\n{'Enter decides later.' if wants_words(asked) else choices}")
     word, _, rest = sys.stdin.readline().strip().partition(" ")
     return answer_from(word, rest, asked) or (_ask(asked) if word else None)
 
 
+def wants_words(asked: ev.HumanAsked) -> bool:
+    """Whether whatever is typed is the answer. Such a question guards no action."""
+    return asked.kind == "question" and asked.tool == "ask_user"
+
+
 def answer_from(word: str, rest: str, asked: ev.HumanAsked) -> SessionCall | None:
     """Read a typed reply. "Yes, but" approves no call: only a question takes words with a yes."""
+    if word and wants_words(asked):
+        return lambda session: session.approve(answer=f"{word} {rest}".strip(), seq=asked.seq)
     if word.lower() in YES and (not rest or asked.kind == "question"):
         return lambda session: session.approve(answer=rest, seq=asked.seq)
     if word.lower() in NO:
@@ -186,7 +194,8 @@ def report(arguments: Namespace, result: Result) -> int:
             for asked in result.pending:
                 say(f"Waiting at step {asked.step}: {question_of(asked)}")
                 named = f"{where} --seq {asked.seq}"
-                say(f"Answer with: minimal-agents approve {named}  (or deny)")
+                words = " --answer TEXT" * wants_words(asked)
+                say(f"Answer with: minimal-agents approve {named}{words}  (or deny)")
                 if asked.kind == "unknown_outcome":
                     say(f"If it did happen: minimal-agents resolve {named} RESULT")
         case "failed":

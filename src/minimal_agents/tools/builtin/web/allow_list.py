@@ -16,8 +16,11 @@ _NOT_PUBLIC = [ip_network(n) for n in ("::/3", "2002::/16", "fec0::/10", "192.0.
 
 
 class AllowList:
-    def __init__(self, entries: Sequence[str]) -> None:
-        self.entries = [entries] if isinstance(entries, str) else list(entries)
+    """With `None` for its entries, it allows every public host, and no other."""
+
+    def __init__(self, entries: Sequence[str] | None) -> None:
+        self._any_public = entries is None
+        self.entries = [entries] if isinstance(entries, str) else list(entries or ())
         self._hosts: list[tuple[str, int | None]] = []
         self._networks: list[tuple[IPv4Network | IPv6Network, int | None]] = []
         for entry in self.entries:
@@ -41,6 +44,9 @@ class AllowList:
         if url.scheme not in ("http", "https") or url.user or url.password:
             message = "Only http and https URLs without a user name or password are fetched."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message)
+        if self._any_public:
+            self._check_public(url, host)
+            return url
         named = any(f".{host}".endswith(f".{h}") and p in (None, port) for h, p in self._hosts)
         if not named and not self._lists_address(host, port):
             raise ToolError(
@@ -62,6 +68,15 @@ class AllowList:
                 f"{host} is at {found}, which is not a public address and is not allow-listed."
             )
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message)
+
+    def _check_public(self, url: URL, host: str) -> None:
+        """Refuse a host that cannot be public, before anyone is asked about it."""
+        try:
+            self.check_address(url, host)
+        except ValueError:  # it is a name
+            if _LOCAL_NAME.fullmatch(host) or not _NAME.fullmatch(host):
+                message = f"{host!r} is not a public domain, and is not allow-listed."
+                raise ToolError(ToolErrorCode.PERMISSION_DENIED, message) from None
 
     def _add(self, entry: str) -> None:
         try:

@@ -9,15 +9,19 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urljoin
 
-from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample
+from ....contracts.tools import Risk, ToolContext, ToolError, ToolErrorCode, ToolExample
 from ....decoding import decode
 from ...base import Tool, ToolParameter
+from ...direct import DirectContext
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
+    from yarl import URL
 
 Resolve = Callable[[str], Awaitable[Sequence[str]]]
 
+_MAX_BYTES = 2 * 2**20
+_SECONDS = 30.0
 _MAX_REDIRECTS = 5
 _EXAMPLE = ToolExample(
     {"url": "https://kites.example/hours"},
@@ -40,26 +44,33 @@ _UNSEEN = ["script", "style", "template", "svg", "nav", "img", "video"]
 def fetch_tool(
     allow: Sequence[str],
     *,
-    max_bytes: int = 2 * 2**20,
-    seconds: float = 30.0,
+    max_bytes: int = _MAX_BYTES,
+    seconds: float = _SECONDS,
     resolve: Resolve | None = None,
 ) -> Tool:
     """Make `fetch_url` for the domains, addresses and networks given. `resolve` replaces DNS."""
-    return _Fetch(allow, max_bytes, seconds, resolve or _system_resolve)
+    return Fetch(allow or (), max_bytes, seconds, resolve)
 
 
-class _Fetch(Tool):
-    risk = "network"
+class Fetch(Tool):
+    risk: Risk | None = "network"
     zone = "network"
     untrusted = True
     idempotent = True
     examples = (_EXAMPLE,)
 
-    def __init__(self, allow: Sequence[str], size: int, seconds: float, resolve: Resolve) -> None:
+    def __init__(
+        self,
+        allow: Sequence[str] | None,
+        size: int = _MAX_BYTES,
+        seconds: float = _SECONDS,
+        resolve: Resolve | None = None,
+    ) -> None:
         from .allow_list import AllowList
 
         self._allow, self._size = AllowList(allow), size
-        self._seconds, self._resolve, self.timeout = seconds, resolve, seconds + 30
+        self._seconds, self.timeout = seconds, seconds + 30
+        self._resolve = resolve or _system_resolve
         sites = ", ".join(self._allow.entries[:10]) or "no site"
         super().__init__("fetch_url", f"Read a web page on: {sites}.")
 
@@ -69,13 +80,20 @@ class _Fetch(Tool):
     def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
         return f"GET {self._allow.check_url(self._prepare(arguments)['url'])}"
 
+    async def admit(self, url: "URL", context: ToolContext) -> None:
+        """Raise `ToolError` to refuse a URL that the list allows, before its name is looked up."""
+
     async def run(self, parameters: dict[str, Any]) -> str:
+        return await self.run_in_context(parameters, DirectContext())
+
+    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> str:
         from aiohttp import ClientError
 
-        url = self._allow.check_url(parameters["url"])
+        url = self._allow.check_url(values["url"])
         try:
             async with asyncio.timeout(self._seconds):
                 for _ in range(_MAX_REDIRECTS + 1):
+                    await self.admit(url, context)
                     addresses = await self._resolve(url.raw_host or "")
                     for address in addresses:
                         self._allow.check_address(url, address)
