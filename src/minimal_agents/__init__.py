@@ -10,6 +10,8 @@ if TYPE_CHECKING:
         ConfigError,
         LogMismatch,
         ModelError,
+        Refuse,
+        Retry,
         SessionBusy,
         StoreError,
     )
@@ -33,7 +35,9 @@ __all__ = [
     "ModelError",
     "PlanAndExecuteAgent",
     "ReActAgent",
+    "Refuse",
     "Result",
+    "Retry",
     "RoutedAgent",
     "Run",
     "RunCancelled",

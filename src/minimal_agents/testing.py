@@ -19,7 +19,7 @@ from .core import AgentBase, Session
 from .core.session import runner_of
 from .decoding import decode
 from .log.journal import Journal
-from .runtime.scope import Execution
+from .runtime.scope import Execution, Scope
 from .stores.codec import decode_log, encode
 from .stores.sqlite.store import SQLiteStore
 from .threads import block_on
@@ -206,12 +206,14 @@ class _CountedExecution(Execution):
     def is_due(self, key: str, until: float | None) -> bool:
         return key in self.trial.expired  # never the real clock, so that each rerun is alike
 
-    async def call_model(self, key: str, model: Model, request: Request) -> LLMResponse:
+    async def call_model(
+        self, scope: Scope, key: str, model: Model, request: Request
+    ) -> LLMResponse:
         trial = self.trial
         if key in trial.answered:
             trial.asked_again.append(key)
         if key not in trial.replies:
-            trial.replies[key] = await super().call_model(key, model, request)
+            trial.replies[key] = await super().call_model(scope, key, model, request)
         return trial.replies[key]
 
     async def call_tool(

@@ -41,6 +41,14 @@ class LogMismatch(AgentError):
         self.step = step
 
 
+class Retry(Exception):
+    """Raise this in `check_output` to have the model answer again. The model gets the message."""
+
+
+class Refuse(Exception):
+    """Raise this in a check to end the run as "refused". The user gets the message."""
+
+
 class ModelError(AgentError):
     """A model call failed, after any retries. `fault` names the cause, such as "auth"."""
 

@@ -1,7 +1,7 @@
 """The log's vocabulary. These shapes are stored, so they only ever gain fields with defaults.
 
 `step` is a path. "2" is a session's second run, "2.3" that run's third step, and "2.3.1" the
-first step inside it.
+first step inside it. A check's step has a name in place of a number, as in "2.input:on_topic".
 """
 
 from collections.abc import Iterable
@@ -13,8 +13,9 @@ from .errors import ModelFault
 from .messages import Image, LLMResponse, Message, Usage
 from .tools import ToolResponse, ToolSpec
 
-Status = Literal["done", "waiting", "limit", "failed", "cancelled"]
+Status = Literal["done", "waiting", "limit", "failed", "cancelled", "refused"]
 Action = Literal["allow", "ask", "deny"]
+CheckVerdict = Literal["pass", "retry", "refuse"]
 QuestionKind = Literal["approval", "unknown_outcome", "question"]
 
 
@@ -26,6 +27,25 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def type(self) -> str:
         return str(self.__struct_config__.tag)
+
+
+class BackgroundCall(Struct, frozen=True, omit_defaults=True):
+    """A call that runs in a session of its own, for the conversation in `session`."""
+
+    session: str
+    seq: int  # of its `tool_started` event in that session
+    tool: str
+    arguments: dict[str, Any]
+    path: list[str] = []  # the sub-agents and handoffs that lead to the tool
+    untrusted: tuple[str, ...] = ()  # the outside content that the conversation had read
+
+
+class Notice(Struct, frozen=True, omit_defaults=True):
+    """Marks a message as coming from background work, and not from the user."""
+
+    unknown_effects: list[str] = []  # the `effect` of each call that may or may not have happened
+    untrusted: tuple[str, ...] = ()  # the outside content that the work had read
+    has_artifact: bool = False
 
 
 class RunStarted(Event, frozen=True, tag="run_started"):
@@ -42,6 +62,9 @@ class RunStarted(Event, frozen=True, tag="run_started"):
     recalled: str = ""  # from memory, to go with the request
     keeps_unfinished: bool = False  # the previous run gave no answer, and stays in the history
     metadata: dict[str, Any] = {}  # the session's, which only its first run logs
+    checks_input: bool = False  # a message joins the conversation only once it has passed
+    notice: Notice | None = None
+    call: BackgroundCall | None = None  # the run makes only this call
 
 
 class RunResumed(Event, frozen=True, tag="run_resumed"):
@@ -87,6 +110,7 @@ class ModelAsked(Event, frozen=True, tag="model_asked"):
 
 class ModelAnswered(Event, frozen=True, tag="model_answered"):
     response: LLMResponse
+    held: bool = False  # its text is not for the user until it has passed `check_output`
 
 
 class ModelFailed(Event, frozen=True, tag="model_failed"):
@@ -130,6 +154,7 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
     idempotency_key: str
     effect: str = ""  # for a call that is unsafe to repeat, a digest of what it does
     reads_only: bool = False
+    background: str = ""  # the session that makes the call, if this one only hands it over
 
     @property
     def attempt(self) -> str:
@@ -171,6 +196,15 @@ class Steered(Event, frozen=True, tag="steered"):
     text: str
     key: str
     images: tuple[Image, ...] = ()
+    notice: Notice | None = None
+
+
+class Checked(Event, frozen=True, tag="checked"):
+    """The verdict of a `check_input` or `check_output` function."""
+
+    name: str
+    verdict: CheckVerdict
+    message: str = ""
 
 
 class WaitStarted(Event, frozen=True, tag="wait_started"):
@@ -250,6 +284,7 @@ AnyEvent = (
     | HumanAsked
     | HumanAnswered
     | Steered
+    | Checked
     | WaitStarted
     | WaitEnded
     | Patched
@@ -274,6 +309,10 @@ def without_rewound(events: Iterable[Event]) -> list[Event]:
 
 def parent_of(step: str) -> str:
     return step.rpartition(".")[0]
+
+
+def is_in_check(step: str) -> bool:
+    return ":" in step
 
 
 def lineage(step: str) -> list[str]:

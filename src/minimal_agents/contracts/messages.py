@@ -16,6 +16,7 @@ from .text import as_text
 
 MAX_IMAGE_BYTES = 10 * 2**20
 _SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif"}
+NOTICE = "notice"  # the `origin` of a message from background work, which has the user's role
 BEFORE_REQUEST = "\n\nThe request:\n"  # separates recalled memory from the user's input
 
 

@@ -32,6 +32,7 @@ class _Delta(Struct, frozen=True):
 class TextDelta(_Delta, frozen=True, tag="text_delta"):
     text: str
     step: str = ""
+    answer: bool = False  # it is said to the user, and is not a plan, a check or a sub-agent's
 
 
 class ReasoningDelta(_Delta, frozen=True, tag="reasoning_delta"):

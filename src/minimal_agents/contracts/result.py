@@ -12,8 +12,9 @@ from .messages import Usage
 class Result(msgspec.Struct, frozen=True):
     """The outcome of a run: its `status`, its `text`, and the id of its `session`.
 
-    `status` is "done", "limit" (a partial answer), "waiting", "failed" or "cancelled". A waiting
-    run lists its questions in `pending`. Answer them with `Session.approve` or `Session.deny`.
+    `status` is "done", "limit" (a partial answer), "waiting", "failed", "cancelled" or "refused"
+    (by a check). A waiting run lists its questions in `pending`.
+    Answer them with `Session.approve` or `Session.deny`.
     """
 
     status: Status
@@ -49,7 +50,7 @@ class RunError(AgentError):
 
 
 class RunFailed(RunError):
-    """An error ended the run. Fix the cause, then call `resume()` on its session."""
+    """An error or a check ended the run. After an error, fix it and `resume()` the session."""
 
 
 class RunWaiting(RunError):

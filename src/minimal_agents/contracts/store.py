@@ -22,7 +22,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     """Something in a session's inbox, which any process may add to. Only a runner takes it out."""
 
     key: str  # unique in the session
-    kind: Literal["queue", "steer", "signal", "cancel", "timer"]
+    # An "outcome" or a "notice" joins a run like a "steer". A notice never starts a run.
+    kind: Literal["queue", "steer", "outcome", "notice", "signal", "cancel", "timer"]
     time: float = 0.0  # when it was sent
     due: float | None = 0.0  # when a worker should look at it. None: not until the run moves on
     started: RunStarted | None = None  # a message, as the run that it would start

@@ -87,6 +87,17 @@ class ToolContext(Protocol):
         """Ask the agent's model, in a transcript of its own. The call is logged and budgeted."""
 
 
+@runtime_checkable
+class Notifying(Protocol):
+    """What the context of a call inside a run offers to built-in tools, beyond `ToolContext`."""
+
+    def notify(self, text: str, *, key: str) -> None:
+        """Tell the model something before its next call, in this run or a later one.
+
+        It may be called from any thread, also after the call has ended. A key counts only once.
+        """
+
+
 class ToolStatus(StrEnum):
     """Whether a tool call succeeded or failed."""
 

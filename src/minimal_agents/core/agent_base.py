@@ -17,7 +17,7 @@ from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.events import Status
 from ..contracts.messages import Message
 from ..contracts.model import Model
-from ..contracts.result import RunCancelled, RunFailed, RunWaiting
+from ..contracts.result import Result, RunCancelled, RunFailed, RunWaiting
 from ..contracts.store import SessionInfo, Store
 from ..contracts.text import clean
 from ..log.state import State
@@ -33,11 +33,12 @@ from ..threads import block_on
 from ..tools.base import Tool
 from ..tools.registry import ToolRegistry
 from ..tools.schema import OutputType
+from .checks import read_checks
 from .config import AgentConfig
 from .llm import HelloAgentsLLM, as_llm, is_plain_data
 from .rule_check import warn_of_rules
 from .session import Observer, Session, belongs
-from .sub_agent import SubAgent
+from .sub_agent import HandoffTo, SubAgent
 
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant. Answer in the user's language."
 
@@ -45,7 +46,12 @@ Metadata = Mapping[str, Any]
 
 _MAX_METADATA = 16_000
 _STATUSES = (*get_args(Status), "running", "interrupted", "rewound")
-_ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled}
+_ERRORS = {
+    "failed": RunFailed,
+    "refused": RunFailed,
+    "waiting": RunWaiting,
+    "cancelled": RunCancelled,
+}
 
 
 class SkillRenderer(Protocol):
@@ -61,6 +67,10 @@ class AgentBase:
 
     `system_prompt` and `memory` may be functions of a session's metadata. `deps` is one that builds
     live objects, such as clients and secrets, for tools and `solve`. They are never logged.
+
+    `check_input` and `check_output` are functions `f(value)` or `f(value, run)`, which may raise
+    `Refuse` or `Retry`. No tool runs before the first have passed, and no answer is shown before
+    the second have.
     """
 
     _history: list[Message]
@@ -87,6 +97,8 @@ class AgentBase:
         output_type: Any = None,
         memory: Memory | bool | Callable[[Metadata], Memory | None] | None = None,
         deps: Callable[[Metadata], Any] | None = None,
+        check_input: Iterable[Callable[..., Any]] = (),
+        check_output: Iterable[Callable[..., Any]] = (),
     ) -> None:
         if not isinstance(name, str):
             raise ConfigError(f"An agent's first argument is its name, not {name!r:.80}.")
@@ -109,6 +121,8 @@ class AgentBase:
             raise ConfigError(f"memory= takes True, a Memory or a function, not {memory!r:.80}.")
         if not (deps is None or callable(deps)):
             raise ConfigError("deps= takes a function of the metadata; write deps=lambda _: value.")
+        self._check_input = read_checks(check_input, "check_input")
+        self._check_output = read_checks(check_output, "check_output")
         self._deps, self._worker = deps, Worker()
         self._memory_for = memory if callable(memory) else None
         self._memory = memory if isinstance(memory, Memory) else None
@@ -220,6 +234,10 @@ class AgentBase:
         """Make this agent a tool of another. Each call starts with an empty context."""
         return SubAgent(self, name, description)
 
+    def as_handoff(self, description: str | None = None, *, name: str | None = None) -> Tool:
+        """Make a tool with which another agent hands its conversation to this one, for one run."""
+        return HandoffTo(self, name, description)
+
     @property
     def history(self) -> list[Message]:
         """Each turn's input and answer. Edit it, and the next `run` starts from what you left."""
@@ -329,6 +347,8 @@ class AgentBase:
             deps=_built_once(self._deps, metadata) if self._deps else None,
             connect=_connect,
             owner=self,
+            check_input=() if use_solve else self._check_input,  # the `run` around it has them
+            check_output=() if use_solve else self._check_output,
             max_turns=self._turn_limit(),
             max_tokens=config.max_total_tokens,
             max_tool_calls=config.max_tool_calls,
@@ -372,6 +392,8 @@ class AgentBase:
             options, parent.state.metadata, nested=True, use_solve=own_run is not None
         )
         outcome = await run_sub_agent(parent, spec, task, self._turns())
+        if outcome.status == "refused":
+            raise RunFailed(Result("refused", outcome.text, parent.journal.session))
         if outcome.history is None:
             self._save_turn(task, outcome.text)
         else:

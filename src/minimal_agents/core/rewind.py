@@ -60,7 +60,11 @@ def delete(store: Store, session: str) -> None:
         events = []
     store.delete(session)
     own = max((event.seq for event in events if isinstance(event, ev.Forked)), default=0)
-    snapshots.forget(e.idempotency_key for e in events[own:] if isinstance(e, ev.ToolStarted))
+    starts = [event for event in events[own:] if isinstance(event, ev.ToolStarted)]
+    snapshots.forget(start.idempotency_key for start in starts)
+    for start in starts:
+        if start.background:
+            delete(store, start.background)
 
 
 def _target(events: list[ev.Event], to: int | None, session: str) -> int:

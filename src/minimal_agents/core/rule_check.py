@@ -11,7 +11,7 @@ from ..permission.rules import Rule, why_never_matches
 from ..runtime.scope import enclosing_scope
 from ..skills.toolset import possible_tools
 from ..tools.base import Tool
-from .sub_agent import SubAgent
+from .sub_agent import HandoffTo, SubAgent
 
 
 def warn_of_rules(agent: Any, nested: bool) -> None:
@@ -50,7 +50,7 @@ def _with_sub_agents(agent: Any, seen: set[int]) -> Iterator[Any]:
     seen.add(id(agent))
     yield agent
     for tool in _tools_of(agent):
-        if isinstance(tool, SubAgent) and id(tool._agent) not in seen:
+        if isinstance(tool, SubAgent | HandoffTo) and id(tool._agent) not in seen:
             yield from _with_sub_agents(tool._agent, seen)
 
 

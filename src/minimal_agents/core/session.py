@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
+from msgspec.structs import replace
+
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, SessionBusy
-from ..contracts.messages import Message, Usage
+from ..contracts.messages import NOTICE, Message, Usage
 from ..contracts.model import Delta
 from ..contracts.result import Result
 from ..contracts.store import Store
@@ -57,6 +59,7 @@ class Session:
         self.id = id
         self._agent = agent
         self._runner = Runner(store, id, agent._spec)
+        self._runner.wake = partial(_wake, agent)
         self._runner.watchers += [partial(observer, id) for observer in agent._observers]
 
     async def send(
@@ -109,7 +112,7 @@ class Session:
                     if not checked:  # the session may have been begun with other metadata
                         await self._runner.checked_state()
                         checked = True
-                    yield item
+                    yield _without_held_text(item)
 
     async def signal(
         self, name: str, value: Any = None, *, idempotency_key: str = ""
@@ -135,7 +138,7 @@ class Session:
             sending.add_done_callback(lambda _: queue.put_nowait(None))
             try:
                 while (event := await queue.get()) is not None:
-                    yield event
+                    yield _without_held_text(event)
             finally:
                 if sending.cancel():  # the reader has left early
                     self._runner.interrupt()
@@ -209,7 +212,8 @@ class Session:
         """Return the chat history: what the user said and the answers, without the tool calls."""
         state = self._state()
         unanswered = state.run.started.seq and not state.run.finished
-        return [*state.turns.messages, *(state.run.inputs if unanswered else ())]
+        messages = (*state.turns.messages, *(state.run.inputs if unanswered else ()))
+        return [message for message in messages if message.origin != NOTICE]
 
     def runs(self) -> list[views.RunView]:
         """Return each run with its steps, without what was rewound."""
@@ -261,6 +265,21 @@ class Session:
             self._agent._worker.wake(self._runner)
         assert advanced.result
         return advanced.result
+
+
+async def _wake(agent: Agent, id: str, wait: bool) -> None:
+    """Advance a session on a task of this process. With `wait`, return only once it rests."""
+    session = agent.session(id)
+    agent._worker.wake(session._runner)
+    if wait:
+        await asyncio.wait([agent._worker.tasks[id]])
+
+
+def _without_held_text(item: ev.Event | Delta) -> ev.Event | Delta:
+    """A stream may go to the user, so it leaves out text that has not passed `check_output`."""
+    if isinstance(item, ev.ModelAnswered) and item.held:
+        return replace(item, response=replace(item.response, content="", reasoning="", opaque=None))
+    return item
 
 
 def is_posted(when_busy: str) -> bool:

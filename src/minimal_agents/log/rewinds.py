@@ -28,6 +28,8 @@ def outlasting(events: Sequence[ev.Event]) -> Outlasting:
             case ev.RunStarted() | ev.RunResumed() | ev.Steered() | ev.WaitEnded():
                 runs += [event.seq] if isinstance(event, ev.RunStarted) else []
                 facts.keyed += [(event, runs[-1])] if event.key else []
+                if notice := getattr(event, "notice", None):
+                    unknown |= dict.fromkeys(notice.unknown_effects, "")
             case ev.ModelAnswered(response=LLMResponse(usage=usage)) | ev.Spent(usage=usage):
                 facts.spent[runs[-1]] += usage
                 facts.total += usage

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..contracts import events as ev
 from ..contracts.errors import StoreError
 from ..contracts.events import lineage, parent_of
-from ..contracts.messages import Message, Usage
+from ..contracts.messages import NOTICE, Message, Usage
 from ..contracts.result import Result
 from ..contracts.tools import ToolSpec
 from ..stores.codec import metadata_of
@@ -21,7 +21,9 @@ from .rewinds import Keyed, outlasting
 from .transcript import DEFERRED, INTERRUPTED, Transcript, Turns
 from .variables import SKILL, THINKING, Variables
 
-StepEnd = ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached
+StepEnd = (
+    ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached | ev.Checked
+)
 _ModelEvent = ev.ModelAsked | ev.ModelAnswered | ev.ModelFailed | ev.Decided
 _ToolEvent = ev.ToolProposed | ev.ToolJudged | ev.ToolStarted | ev.ToolFinished
 
@@ -71,6 +73,8 @@ class RunState:
         self.noted: dict[str, Any] = {}  # what its `noted` events say, so none is logged twice
         self.skill = self.thinking = ""  # the skill that it last activated, and its thought
         self.steers: dict[str, list[Message]] = {}  # by the model call that each one joined
+        self.objections: dict[str, ev.Checked] = {}  # by the part of its step before the name
+        self.refused_steering: ev.Checked | None = None
         self.patches: set[str] = set()
         self.cancelled_at = 0  # the seq of its latest cancel
         self.summaries: Counter[str] = Counter()  # by the step that needed them
@@ -83,7 +87,7 @@ class RunState:
     @property
     def finished(self) -> bool:
         """Whether the run gave an answer. Any other run can be resumed."""
-        return self.ended is not None and self.ended.status in ("done", "limit")
+        return self.ended is not None and self.ended.status in ("done", "limit", "refused")
 
     @property
     def pending(self) -> list[ev.HumanAsked]:
@@ -109,13 +113,25 @@ class RunState:
 
     @property
     def inputs(self) -> list[Message]:
-        """What the user has said in this run."""
-        return [Message("user", self.started.input), *chain(*self.steers.values())]
+        """The messages that this run has taken, from the user or from background work."""
+        first = Message("user", self.started.input, origin=NOTICE if self.started.notice else "")
+        return [first, *chain(*self.steers.values())]
 
     def is_agents_own(self, key: str) -> bool:
-        """Whether a step is the agent's own, and not inside a tool call or a summary."""
+        """Whether a step is the agent's own, and not inside a tool call, check or summary."""
+        if ev.is_in_check(key):
+            return False
         outer = (self.steps.get(scope) for scope in lineage(key)[1:])
         return all(step is None or isinstance(step.opened, ev.ScopeOpened) for step in outer)
+
+    def drop_unchecked(self) -> bool:
+        """Drop each message whose check was cut short. Return whether the run's input is one."""
+        if self.finished or not self.started.checks_input:
+            return False
+        for key, taken in self.steers.items():
+            if key not in self.steps and taken and taken[-1].origin != NOTICE:
+                taken.pop()
+        return not self.started.notice and all(map(ev.is_in_check, self.steps))
 
     def has_scope(self, name: str) -> bool:
         opened = (step.opened for step in self.steps.values())
@@ -225,6 +241,21 @@ class State:
         self.run.usage[started.step].tokens = facts.spent[started.seq]
         self.metadata, self.spent = metadata_of(events), facts.total
 
+    def _take_notice(self, notice: ev.Notice) -> None:
+        for effect in notice.unknown_effects:
+            self.unknown_effects.setdefault(effect, "")
+        self.variables = self.variables.with_outside(notice.untrusted, notice.has_artifact)
+
+    def _checked(self, event: ev.Checked) -> None:
+        """A message that a check refuses never joins the conversation."""
+        run, place = self.run, event.step.rpartition(":")[0]
+        self._step(event).ended = event
+        if event.verdict != "pass":
+            run.objections[place] = event
+            if place.rpartition(".")[2].startswith("steer"):
+                run.refused_steering = event
+                next(reversed(run.steers.values())).pop()
+
     def _keep_key(self, event: Keyed, run: int) -> None:
         match event:
             case ev.RunStarted(input=text) | ev.Steered(text=text):
@@ -266,9 +297,14 @@ class State:
                 if event.key:
                     self._keep_key(event, self.run.started.seq)
             case ev.Steered():
-                message = Message("user", event.text, images=event.images)
+                origin = NOTICE if event.notice else ""
+                message = Message("user", event.text, origin=origin, images=event.images)
+                if event.notice:
+                    self._take_notice(event.notice)
                 self.run.steers.setdefault(event.step, []).append(message)
                 self._keep_key(event, self.run.started.seq)
+            case ev.Checked():
+                self._checked(event)
             case ev.Patched():
                 self.run.patches.add(event.name)
             case ev.Spent():
@@ -338,11 +374,20 @@ class State:
                     self.turns = Turns(event.history)
                     self.conversation = Transcript(list(event.history))
                 self.run.histories[event.step] = self.turns
+                if event.notice:
+                    self._take_notice(event.notice)
+                if event.call:
+                    self.variables = self.variables.with_outside(event.call.untrusted)
             case ev.RunResumed():
                 run.ended, run.rewound, run.partial = None, False, ""
                 run.idle += event.time - self.time
-            case ev.RunEnded(status="done" | "limit"):
+            case ev.RunEnded(status="refused") if f"{event.step}.input" in run.objections:
+                run.ended, run.input_appended = event, True
+            case ev.RunEnded(status="done" | "limit" | "refused"):
                 run.ended = event
+                if run.input_appended:  # those that a handoff or a child scope took
+                    inner = (some for key, some in run.steers.items() if key.count(".") > 1)
+                    conversation.messages += chain(*inner)
                 self._append_input()
                 answer = Message("assistant", event.text)
                 last = conversation.messages[-1]
@@ -366,6 +411,8 @@ class State:
     def _close_unfinished(self, keep: bool) -> None:
         """Add a turn that has no answer to the history, if `keep` or if it had effects."""
         run, unknown_to_the_model = self.run, not self.run.input_appended
+        if run.drop_unchecked():
+            return
         self._append_input()
         effects = "" if run.finished else run.describe_effects(run.started.step)
         if not (keep or effects):
@@ -377,7 +424,8 @@ class State:
             return Message("assistant", f"{said}\n\n[{mark}]".strip())
 
         ends = (step.ended for key, step in run.steps.items() if run.is_agents_own(key))
-        replies = [end.response.content for end in ends if isinstance(end, ev.ModelAnswered)]
+        answered = (end for end in ends if isinstance(end, ev.ModelAnswered))
+        replies = [end.response.content for end in answered if not end.held]
         whole = notice(*replies, run.partial)
         self.turns = self.turns.plus([*run.inputs, whole])
         if unknown_to_the_model:

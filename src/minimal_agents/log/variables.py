@@ -18,6 +18,7 @@ COMPACT = "compact"
 FOUND_TOOLS = "found tools"
 SKILL = "skill"
 THINKING = "thinking"
+SOURCES_NAMED = 5  # in `untrusted`
 
 _RESERVED = re.compile(r"untrusted|artifacts|compact|found tools|thinking|(model|skill|window)\b.*")
 
@@ -51,6 +52,11 @@ class Variables(Struct, frozen=True):
     def has_skill(self, name: str) -> bool:
         """Whether any agent has activated this skill."""
         return any(key.startswith(skill_key("", name)) for key in self.skills)
+
+    def with_outside(self, untrusted: tuple[str, ...], has_artifact: bool = False) -> "Variables":
+        """Return the values after content has come from another session."""
+        sources = tuple(dict.fromkeys((*self.untrusted, *untrusted)))[-SOURCES_NAMED:]
+        return replace(self, untrusted=sources, has_artifacts=self.has_artifacts or has_artifact)
 
     def after(self, event: Noted, at_model_call: bool, after_overflow: bool) -> "Variables | None":
         """Return the values after this event, or None if the event is a tool's note.

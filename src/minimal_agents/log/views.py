@@ -19,6 +19,7 @@ _Ending = (
     | ev.Recorded
     | ev.LimitReached
     | ev.WaitEnded
+    | ev.Checked
 )
 _Opening = ev.ModelAsked | ev.ToolProposed | ev.ScopeOpened | ev.HumanAsked | ev.WaitStarted
 _Instant = ev.Recorded | ev.LimitReached  # one event both opens and ends the step

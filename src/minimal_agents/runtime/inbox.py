@@ -31,6 +31,18 @@ def message(started: ev.RunStarted, steer: bool) -> Entry:
     return Entry(f"start {started.key}", "steer" if steer else "queue", started=started)
 
 
+def notify(store: Store, session: str, state: State, text: str, key: str) -> None:
+    """Leave a notice that the model reads before its next call. It starts no run."""
+    agent, metadata = state.run.started.agent, state.metadata
+    said = f"[Not from the user.] {text}"
+    started = ev.RunStarted(agent, said, key=f"notice {key}", metadata=metadata, notice=ev.Notice())
+    if store.read(session, state.run.started.seq - 1):  # it is not deleted
+        entry = Entry(f"start {started.key}", "notice", started=as_stored(started))
+        store.post(session, agent, entry)
+        if not store.is_held(session):
+            store.update_inbox(session, (), [entry.key], ())
+
+
 def signal(name: str, value: Any, key: str, metadata: dict[str, Any] | None) -> Entry:
     if not (isinstance(name, str) and name):
         raise ConfigError(f"A signal's name is text, not {name!r:.80}.")
@@ -74,7 +86,8 @@ def next_message(state: State, entries: Sequence[Entry]) -> ev.RunStarted | None
     """
     if state.is_open or state.run.is_waiting:
         return None
-    return next((e.started for e in entries if e.started and e.key not in state.keys), None)
+    new = (e for e in entries if e.kind != "notice" and e.key not in state.keys)
+    return next((e.started for e in new if e.started), None)
 
 
 def wakes(state: State, entries: Sequence[Entry]) -> bool:
@@ -90,7 +103,7 @@ def wakes(state: State, entries: Sequence[Entry]) -> bool:
 def has_work(state: State, entries: Sequence[Entry]) -> bool:
     """Whether `Runner.advance` has anything to do."""
     now = time.time()
-    due = any(entry.due is not None and entry.due <= now for entry in entries)
+    due = any(e.due is not None and e.due <= now and e.kind != "notice" for e in entries)
     return state.is_open or due or wakes(state, entries) or bool(next_message(state, entries))
 
 

@@ -14,15 +14,16 @@ from ..context.builder import Prompt
 from ..context.tool_selection import VisibleTools
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
-from ..contracts.messages import LLMResponse, Message, ToolCall
+from ..contracts.messages import NOTICE, LLMResponse, Message, ToolCall
 from ..contracts.tools import ToolResponse
 from ..log.journal import Suspended
 from ..tools.base import Tool
 from ..tools.schema import Accepted, OutputType
+from . import checks
 from .budget import Limit
 from .model_call import guard, infer
-from .scope import Scope
-from .tool_call import ToolCallStep, act, ask_ahead, observe, runs_in_parallel
+from .scope import Concluded, Scope
+from .tool_call import Handoff, ToolCallStep, act, ask_ahead, observe, runs_in_parallel
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
     new_messages, repairs = [Message("user", text)], options.max_repairs
     while True:
         key = scope.next_key()
-        if scope.journal.may_have_mail and options.tools is not None:
+        if options.tools is not None and (scope.journal.may_have_mail or scope.state.run.steers):
             await _take_steering(scope, key)
         new_messages += scope.state.run.steers.get(key, ())
         prompt, tools = prepare(scope, key, task, new_messages, options)
@@ -70,7 +71,11 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
                 except Suspended:
                     await ask_ahead([step for group in groups[number:] for step in group])
                     raise
-                if options.until and steps[-1].call.name == options.until and results[-1].ok:
+                last = steps[-1]
+                if isinstance(last.tool, Handoff) and results[-1].ok:
+                    note = str(last.call.arguments.get("note") or "")
+                    return await last.tool.take_over(scope, task, note, options.output)
+                if options.until and last.call.name == options.until and results[-1].ok:
                     decision = _conclude(results[-1].text, repairs, options.output, logged)
                     if options.output and options.output.runs_own_code and logged not in _VERDICTS:
                         _log_decision(scope, key, decision)
@@ -78,8 +83,10 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
         match decision:
             case Finish(Accepted() as answer):
                 scope.execution.accepted[id(answer.value)] = answer
+                scope.last_answer = answer.value
                 return answer.value
             case Finish(plain):
+                scope.last_answer = plain
                 return plain
             case Fail(reason):
                 raise ModelError(reason, "unusable")
@@ -125,10 +132,32 @@ def prepare(
 
 async def _take_steering(scope: Scope, key: str) -> None:
     """Move the messages that have come during the run from the inbox into this turn."""
-    if key not in scope.state.run.steps and scope.state.run.is_agents_own(key):
-        for entry in await scope.journal.inbox():
-            if entry.kind == "steer" and (sent := entry.started):
-                scope.journal.add(ev.Steered(sent.input, sent.key, sent.images, step=key))
+    run, journal = scope.state.run, scope.journal
+    if not run.is_agents_own(key):
+        return
+    is_past, taken = key in run.steps, run.steers.get(key)
+    if taken is not None:  # before a crash, or a wait inside a check
+        await _check_steering(scope, key, is_past)
+    for entry in await journal.inbox() if journal.may_have_mail and not is_past else ():
+        if entry.kind != "queue" and (sent := entry.started):
+            journal.add(ev.Steered(sent.input, sent.key, sent.images, sent.notice, step=key))
+            await _check_steering(scope, key, False)
+
+
+async def _check_steering(scope: Scope, key: str, is_past: bool) -> None:
+    """Check the latest steering message like any input. If it is refused, the run ends."""
+    run = scope.state.run
+    if refused := run.refused_steering:
+        if not is_past:
+            raise Concluded("refused", refused.message)
+    elif (message := run.steers[key][-1]).origin != NOTICE:
+        place = f"steer{key.rpartition('.')[2]}-{len(run.steers[key])}"
+        for number, agent in enumerate(scope.agents):
+            wanted = agent.spec.check_input
+            if found := await checks.objection(
+                scope, f"{place}-{number}", wanted, message.content, is_past
+            ):
+                raise Concluded("refused", found.message)
 
 
 def _without_forced_call(options: LoopOptions, prompt: Prompt) -> LoopOptions:
@@ -211,7 +240,7 @@ def _log_decision(scope: Scope, key: str, decision: Decision) -> None:
 def _in_groups(
     scope: Scope, key: str, calls: list[ToolCall], tools: VisibleTools, until: str
 ) -> list[list[ToolCallStep]]:
-    """Number the calls up to one of `until`, and group neighbours that may run together."""
+    """Number the calls up to `until` or a handoff, and group neighbours that may run together."""
     offered = [spec.name for spec in scope.state.menus[scope.state.run.steps[key].menu]]
     groups: list[list[ToolCallStep]] = []
     for slot, call in enumerate(calls):
@@ -220,7 +249,7 @@ def _in_groups(
             groups[-1].append(step)
         else:
             groups.append([step])
-        if call.name == until:
+        if call.name == until or isinstance(step.tool, Handoff):
             break
     return groups
 

@@ -88,7 +88,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
     outside = current_scope.set(None)  # if a backend calls another model, that is not a step
     try:
         async with asyncio.timeout(seconds):
-            reply = await execution.in_flight(execution.call_model(key, model, request))
+            reply = await execution.in_flight(execution.call_model(scope, key, model, request))
     except TimeoutError:
         if not past_limit:
             budget.check_time(scope, key, slack=0.1)
@@ -100,7 +100,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
     finally:
         current_scope.reset(outside)
     reply = replace(reply, usage=budget.usage_of(scope, model.name, request, reply))
-    answered = journal.add(ev.ModelAnswered(reply, step=key))
+    answered = journal.add(ev.ModelAnswered(reply, scope.holds_text, step=key))
     _log_version(scope, asked, reply.model)
     execution.charge(reply.usage)
     await journal.commit()

@@ -3,15 +3,19 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from ..context.builder import Prompt
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.messages import Message, ToolCall
+from ..contracts.model import TextDelta
 from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
 from ..log.variables import SKILL, THINKING, skill_key
@@ -21,17 +25,20 @@ from ..tools.base import Tool
 from ..tools.function import as_tool
 from ..tools.results import to_plain
 from ..tools.schema import OutputType
-from . import waits
+from . import checks, waits
 from .budget import Limit
 from .loop import LoopOptions, first_of, loop, together
 from .model_call import call_model, infer
-from .scope import AgentSpec, OtherHistories, Scope, current_scope
+from .scope import AgentSpec, Concluded, OtherHistories, Scope, current_scope
 from .tool_call import ToolCallStep, call_tool
 
 T = TypeVar("T")
 ToolLike = Tool | Callable[..., Any]
 
 _MAX_DEPTH = 8
+_MAX_RETRIES = 2  # of an answer that a check sends back
+_RETRY = "[Not from the user.] That answer was not accepted: {reason}\nGive a new, whole answer."
+_WITHHELD = "The run stopped at a limit, before it had an answer that passed its checks."
 _CLOSING = (
     "You have reached {reason}, and can use no more tools. Say what you have done so far, give "
     "your best partial conclusion, and say what is left. The task was: {task}"
@@ -54,14 +61,20 @@ class Outcome:
 
 
 async def run_agent(scope: Scope) -> Outcome:
-    """Let the scope's agent work on its task. At one of its limits it gives a partial answer."""
+    """Let the scope's agent work on its task, between its checks.
+
+    At one of its limits it gives a partial answer.
+    """
     task, outside = scope.input.input, current_scope.set(scope)
     try:
+        if call := scope.input.call:
+            return await _make_background_call(scope, call)
         try:
-            value = await scope.spec.solve(Run(scope), task)
+            outcome = await _solve(scope, task)
         except BaseExceptionGroup as group:  # from an agent's own TaskGroup
             raise first_of([group]) from None
-        outcome = value if isinstance(value, Outcome) else await _answer(scope, value)
+    except Concluded as end:
+        outcome, scope.history = Outcome(end.status, end.text, end.text), None
     except Limit as limit:
         if limit.owner != scope.key:
             raise
@@ -69,21 +82,94 @@ async def run_agent(scope: Scope) -> Outcome:
         outcome = Outcome("limit", text, text)
     finally:
         current_scope.reset(outside)
+    if scope.spec.check_output:
+        outcome = await _release(scope, outcome)
     if scope.history is not None and scope.history != scope.state.history(scope.key):
         outcome.history = list(map(Message.of, scope.history))
     outcome.other_histories = scope.other_histories
     return outcome
 
 
+async def _solve(scope: Scope, task: str) -> Outcome:
+    spec, run, objections = scope.spec, Run(scope), scope.state.run.objections
+    if scope.input.notice:  # it is no task, so the model only reads it and tells the user
+        value = await run.loop(task, output_type=spec.output)
+    else:
+        if (spec.check_input or objections) and (
+            found := await checks.objection(scope, "input", spec.check_input, task, _is_past(scope))
+        ):
+            raise Concluded("refused", found.message)
+        value = await spec.solve(run, task)
+    for attempt in itertools.count(1):
+        outcome = value if isinstance(value, Outcome) else await _answer(scope, value)
+        if outcome.status != "done" or not (spec.check_output or objections):
+            break
+        answer = outcome.text if outcome.value is None else outcome.value
+        place = f"output{attempt}"
+        found = await checks.objection(scope, place, spec.check_output, answer, _is_past(scope))
+        if not found:
+            break
+        if found.verdict == "refuse":
+            raise Concluded("refused", found.message)
+        if attempt > _MAX_RETRIES:
+            raise Concluded("refused", f"No answer passed the check {found.name}.")
+        feedback = _RETRY.format(reason=found.message)
+        if scope.last_answer is not value:  # this transcript has neither the task nor the answer
+            feedback = f"The task: {task}\nYour answer: {outcome.text}\n\n{feedback}"
+        scope.history = None
+        value = await run.loop(feedback, output_type=spec.output)
+    return outcome
+
+
+def _is_past(scope: Scope) -> bool:
+    """Whether the log has gone on from the point that this agent's code has reached."""
+    return bool(scope.logged_next) or scope.state.run.finished
+
+
+async def _release(scope: Scope, outcome: Outcome) -> Outcome:
+    """Stream an answer that was held back. A partial one must pass the checks too."""
+    spec, text = scope.spec, _WITHHELD
+    if outcome.status == "limit" and (
+        spec.output
+        or await checks.objection(
+            scope, "partial", spec.check_output, outcome.text, _is_past(scope)
+        )
+    ):
+        outcome, scope.history = Outcome("limit", text, text), None
+    if scope.answers and not (scope.parent and scope.parent.holds_text) and not _is_past(scope):
+        scope.journal.notify(TextDelta(outcome.text, scope.upcoming_key, answer=True))
+    return outcome
+
+
+async def _make_background_call(scope: Scope, call: ev.BackgroundCall) -> Outcome:
+    from . import background
+
+    scope, tool = background.scope_at(scope, call)
+    key, wanted = scope.next_key(), ToolCall("", call.tool, call.arguments)
+    response = await call_tool(ToolCallStep(scope, key, wanted, scope.visible_tools(key, [tool])))
+    return Outcome("done", response.text, response.text)
+
+
 async def run_sub_agent(
-    parent: Scope, spec: AgentSpec, task: str, history: list[Message]
+    parent: Scope,
+    spec: AgentSpec,
+    task: str,
+    history: list[Message] | None,
+    via: str = "",
+    handover: str = "",
 ) -> Outcome:
-    """Like `run_agent`, in a new scope under the policies and budgets of `parent`."""
+    """Like `run_agent`, in a new scope under the policies and budgets of `parent`.
+
+    With no `history` it takes over the conversation, and reads `handover` before the task.
+    """
     if len(parent.agents) >= _MAX_DEPTH:
         raise ConfigError(f"Agents nest more than {_MAX_DEPTH} deep. Does {spec.name} call itself?")
     given = await off_loop(spec.input_for, task)  # memory is read from a store
-    key = parent.open(spec.name, True, history)
-    outcome = await run_agent(Scope(parent.execution, key, spec, given, parent))
+    if handover:
+        given = replace(given, recalled="\n\n".join(filter(None, (given.recalled, handover))))
+    scope = Scope(parent.execution, parent.open(spec.name, True, history), spec, given, parent)
+    scope.via, scope.answers = via, parent.answers and history is None
+    outcome = await run_agent(scope)
     parent.agents[-1].other_histories |= outcome.other_histories
     return outcome
 
@@ -274,13 +360,16 @@ class Run:
         skill: bool = True,
         llm: Any = None,
         system_prompt: str | None = None,
+        answer: bool = False,
     ) -> "Run":
         """Open a scope with its own transcript, which begins with the earlier turns if `history`.
 
         With `skill=False` it does not get the text of the skill that the run was given. `llm` and
         `system_prompt` take the place of the agent's. Budgets and permissions stay the same.
+        With `answer=True`, the text that it streams is marked as the answer.
         """
         scope = self._scope.inner(self._scope.open(name, inherits=history))
+        scope.answers = answer and self._scope.agents[-1].answers
         if not skill:
             scope.guidance = ""
         if llm is not None:
@@ -321,11 +410,11 @@ async def _loop_alone(scope: Scope, task: str, options: LoopOptions) -> Any:
             "Two model calls overlap in one transcript. Use run.parallel, which gives each job "
             "its own scope."
         )
-    scope.busy = True
+    scope.busy, scope.aside = True, bool(options.until) or options.output is not scope.spec.output
     try:
         return await loop(scope, task, options)
     finally:
-        scope.busy = False
+        scope.busy = scope.aside = False
 
 
 async def _answer(scope: Scope, value: Any) -> Outcome:
@@ -335,8 +424,8 @@ async def _answer(scope: Scope, value: Any) -> Outcome:
         return Outcome("done", "" if value is None else text, value)
     accepted = scope.execution.accepted
     answer = None
-    if scope.logged_next is None:  # else the log has the model restate it
-        went_on = scope.state.run.finished or bool(scope.parent and scope.parent.logged_next)
+    if not isinstance(scope.logged_next, ev.ScopeOpened):  # else the log has the model restate it
+        went_on = _is_past(scope) or bool(scope.parent and scope.parent.logged_next)
         answer = output.as_answer(value, accepted.get(id(value)), again=went_on)
         with contextlib.suppress(ValueError):
             answer = answer or output.read(text, again=went_on)

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -34,7 +34,7 @@ from ..tools.schema import OutputType
 from . import inbox
 from .answers import Answer, event_for
 from .run import Outcome, run_agent
-from .scope import AgentSpec, Execution, Scope, enclosing_scope
+from .scope import AgentSpec, Execution, Scope, enclosing_scope, leave_to_a_worker
 from .waits import describe_waits
 
 _RELEASE_SECONDS = 0.5  # a writer logs the end of a run a moment before it releases the lease
@@ -94,6 +94,7 @@ class Runner:
         self.metadata: dict[str, Any] | None = None  # what the session must have, if it is given
         self.watchers: list[Watcher] = []
         self.new_execution: Callable[[Journal, RequestBuilder], Execution] = Execution
+        self.wake: Callable[[str, bool], Awaitable[None]] = leave_to_a_worker  # another session
         self._reset()
         _runners.add(self)
         # The options and output type of the run that was started here, as objects and not as JSON.
@@ -125,7 +126,7 @@ class Runner:
         async with self._lease("advance") as journal, self._using_inbox(journal) as entries:
             with self._lock:
                 self._execution = execution = self.new_execution(journal, self._builder)
-                execution.paid_by = enclosing_scope()
+                execution.paid_by, execution.wake = enclosing_scope(), self.wake
                 execution.cancelled = self.cancel_wanted
             before = journal.state.seq
             if command:
@@ -139,6 +140,8 @@ class Runner:
                 advanced = await self._execute(execution, opening[1])
             else:
                 advanced = await self._execute(execution, None)
+        if (call := journal.state.run.started.call) and advanced.outcome:
+            await self.wake(call.session, False)
         if self.cancel_wanted:  # it came after the agent's last step
             await self.submit_cancel()
             return advanced._replace(result=self.result(self._state))
@@ -281,6 +284,8 @@ class Runner:
         if outcome.status == "waiting":
             await inbox.set_timer(journal, journal.state.run.started.agent)
         if not left_open:
+            if journal.state.run.started.call:
+                await off_loop(_report, journal, outcome.status)
             _log_end(journal, outcome, execution.partial_text())
         await journal.commit()
         self.cancel_wanted &= outcome.status != "cancelled" and not journal.state.run.finished
@@ -405,6 +410,10 @@ class Runner:
         if paused or inbox.wakes(state, entries):
             self._log_resume(journal, Resume(), 0)
         elif started := inbox.next_message(state, entries):
+            if started.notice:  # its sender did not have the agent, whose context it needs
+                whole, _ = await self._opening(Start(started.input, key=started.key))
+                settings = self.settings or state.run.started.settings
+                started = replace(whole, notice=started.notice, settings=settings)
             await self._log_start(journal, Start(started.input), started)
 
     async def _log(
@@ -422,7 +431,7 @@ class Runner:
             self._log_resume(journal, command, seen)
         elif entries and opening and inbox.owner(state, entries) not in (None, opening[0].metadata):
             raise other_metadata(self.session)
-        elif entries and inbox.next_message(state, entries):
+        elif entries and inbox.next_message(state, [e for e in entries if e.kind != "outcome"]):
             raise SessionBusy(
                 f"Session {self.session!r} has queued messages, which come first. "
                 'Send with when_busy="queue", or let agent.work() take them.'
@@ -471,6 +480,11 @@ class Runner:
     def _log_resume(self, journal: Journal, resume: Resume, seen: int) -> None:
         run, pending = self.require(journal.state).run, journal.state.run.pending
         known = [asked for asked in pending if asked.seq <= seen]
+        if resume.answer and not known and (others := _background_sessions(journal.state)):
+            raise ConfigError(
+                f"Session {self.session!r} is not waiting for an answer. The question of a "
+                f"background call is in that call's own session, such as {others[-1]!r}."
+            )
         answered = [event_for(resume.answer, known, self.session)] if resume.answer else []
         if not run.started.seq:
             raise ConfigError(f"Session {self.session!r} was rewound to its start. Send a message.")
@@ -658,13 +672,25 @@ def _run_of_repeat(command: Command, state: State) -> int | None:
     return earlier[0]
 
 
+def _background_sessions(state: State) -> list[str]:
+    return [value for key, value in state.notes.items() if key.startswith("background ")]
+
+
 def _without_images(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name != "images"}
 
 
 def _log_cancel(journal: Journal) -> None:
     if journal.state.run.started.seq and not journal.state.run.finished:
+        _report(journal, "cancelled")
         _log_end(journal, _CANCELLED)
+
+
+def _report(journal: Journal, status: ev.Status) -> None:
+    if journal.state.run.started.call:
+        from . import background
+
+        background.report(journal.store, journal.session, journal.state, status)
 
 
 def _log_end(journal: Journal, outcome: Outcome, partial: str = "") -> None:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -51,6 +51,21 @@ class Source:
         return ()
 
 
+class Check(NamedTuple):
+    """One function of `check_input` or `check_output`. It objects by raising."""
+
+    name: str
+    call: Callable[[Any, "Scope"], Awaitable[None]]
+
+
+class Concluded(BaseException):
+    """Unwinds to the nearest agent, whose work ends with this status and text."""
+
+    def __init__(self, status: ev.Status, text: str) -> None:
+        super().__init__(text)
+        self.status, self.text = status, text
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AgentSpec:
     """All that the runtime knows of an agent, with the options of one run applied."""
@@ -70,6 +85,8 @@ class AgentSpec:
     deps: Callable[[], Any] | None  # builds them on first use
     connect: Callable[[Any], tuple[Model, Mapping[str, Any]]]  # another llm, and its options
     owner: object  # the agent object, which is only compared by identity
+    check_input: Sequence[Check] = ()
+    check_output: Sequence[Check] = ()
 
     max_turns: int
     max_tokens: int | None
@@ -100,9 +117,15 @@ class AgentSpec:
             raise ConfigError(f"The input must be text, not {type(task).__name__}.")
         schema = self.output.schema if self.output else None
         started = ev.RunStarted(self.name, task, to_plain(self.run_options), output_schema=schema)
+        if self.check_input:
+            started = replace(started, checks_input=True)
         for source in self.sources:
             started = source.add_context(started)
         return started
+
+
+async def leave_to_a_worker(session: str, wait: bool) -> None:
+    """Do nothing: a session with work in its inbox is found by any worker."""
 
 
 class Execution:
@@ -116,6 +139,8 @@ class Execution:
         self.accepted: dict[int, Accepted] = {}  # the typed answers so far, by their value's `id`
         self.windows: dict[str, int | None] = {}  # as each model last reported its own
         self.paid_by: Scope | None = None  # the tool call of another run that started this one
+        # Has another session advanced, and waits until it rests if the second argument is true.
+        self.wake: Callable[[str, bool], Awaitable[None]] = leave_to_a_worker
         self.patches: dict[str, bool] = {}
         self._streamed: dict[str, list[str]] = {}  # the text of each reply in progress
         self._in_flight: list[asyncio.Task[Any]] = []
@@ -126,14 +151,20 @@ class Execution:
         """Whether the deadline of step `key` has passed."""
         return until is not None and until <= time.time()
 
-    async def call_model(self, key: str, model: Model, request: Request) -> LLMResponse:
+    async def call_model(
+        self, scope: "Scope", key: str, model: Model, request: Request
+    ) -> LLMResponse:
         streamed = self._streamed[key] = []
+        answer = scope.answers and not scope.aside
 
         def emit(delta: Delta) -> None:
-            if isinstance(delta, TextDelta):
-                streamed.append(delta.text)
-            elif isinstance(delta, Retrying):
+            if isinstance(delta, Retrying):
                 streamed.clear()
+            elif scope.holds_text:
+                return
+            elif isinstance(delta, TextDelta):
+                streamed.append(delta.text)
+                delta = TextDelta(delta.text, answer=answer)
             self.journal.notify(replace(delta, step=key))
 
         reply = await self.interruptible(model.respond(request, emit))
@@ -227,6 +258,11 @@ class Scope:
         # Held by a tool call that may not run beside others. The whole run shares it.
         self.call_lock: asyncio.Lock = parent.call_lock if parent else asyncio.Lock()
         self.guidance: str = parent.guidance if parent and same_agent else input.guidance
+        self.via = ""  # the tool that leads to this agent, if it is a sub-agent or a handoff
+        self.answers = parent is None  # what the model says here is said to the user,
+        self.aside = False  # except in this loop, whose text is not the answer
+        self.holds_text: bool = bool(spec.check_output or (parent and parent.holds_text))
+        self.last_answer: Any = None  # with which a loop in this transcript has last ended
         self.history: list[Message] | None = None  # a copy, once the agent's code has asked for it
         self.other_histories: OtherHistories = {}
         self.last_prompt: Prompt | None = None

@@ -33,11 +33,12 @@ from ..log.journal import Halted, Suspended
 from ..log.loop_detection import WARNING
 from ..log.state import State, Step, digest
 from ..log.transcript import NOT_RUN
-from ..log.variables import HAS_ARTIFACTS, UNTRUSTED, Variables, key_of_note
+from ..log.variables import HAS_ARTIFACTS, SOURCES_NAMED, UNTRUSTED, Variables, key_of_note
 from ..permission.policy import Verdict, strictest
 from ..threads import ThreadTracker, call_either, track_executor_jobs, tracker
 from ..tools.base import Tool
 from ..tools.results import to_failure, to_plain, to_response
+from ..tools.schema import OutputType
 from . import abandoned, budget, inbox, waits
 from .model_call import call_model, window_for_results
 from .scope import Scope, current_scope
@@ -46,7 +47,6 @@ _REPEATED = "repeated in one reply"
 _CLEANUP_SECONDS = 2  # for a cancelled tool to end its processes; after that it is abandoned
 _LATE_SECONDS = 5  # to wait on resume for an abandoned call, before a person is asked
 _SHORTEST_EXCERPT = 600  # characters, however small the window
-_SOURCES_NAMED = 5
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _LATE = "An earlier, equal call finished late. This is its result; it was not run again."
 _STEERED = ToolResponse.error(
@@ -62,6 +62,15 @@ class Delegation(Tool):
     """A tool that only takes steps, such as a sub-agent. Running it again resumes those steps."""
 
     timeout = None
+
+
+class Handoff(Tool):
+    """A tool whose successful call ends the loop, and lets another agent give the answer."""
+
+    risk = "read"  # handing over does nothing by itself; each call afterwards is judged
+
+    async def take_over(self, scope: Scope, task: str, note: str, output: OutputType | None) -> Any:
+        raise NotImplementedError
 
 
 def runs_in_parallel(tool: Tool | None) -> bool:
@@ -211,6 +220,8 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
     if refusal:
         return CallResult(refusal, step.interrupted)
     assert tool
+    if answer is None and (handed_over := await _hand_over(step, tool, verdict)):
+        return CallResult(handed_over)
 
     async with contextlib.nullcontext() if runs_in_parallel(tool) else step.scope.call_lock:
         running, late = await _late(step, _LATE_SECONDS if logged.started or answer else 0)
@@ -236,6 +247,39 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
             return CallResult(found)
         await _commit_start(step, tool)
         return await _run(step, tool)
+
+
+def _background_path(step: ToolCallStep) -> list[str] | None:
+    """Say how a session of its own finds the call's tool, if the call is to run in one."""
+    tool, scope = step.tool, step.scope
+    if not (tool and tool.background and step.for_model) or scope.state.run.started.call:
+        return None
+    from . import background
+
+    return background.path_to(scope, tool)
+
+
+async def _hand_over(step: ToolCallStep, tool: Tool, verdict: Verdict) -> ToolResponse | None:
+    """Give a background call to a session of its own. Return None for any other call."""
+    scope, started, path = step.scope, step.logged.started, _background_path(step)
+    if path is None or (not started.background if started else step.unknown_effect):
+        return None
+    from . import background
+
+    async with scope.call_lock:
+        if not step.logged.started:
+            latest = scope.state.notes.get(note := f"background {step.effect}")
+            if latest and (same := await background.already_under_way(scope.journal, latest)):
+                return same
+            session = f"{scope.journal.session[:180]}~{secrets.token_hex(6)}"
+            scope.note(note, session)
+            await _commit_start(step, tool, session)
+        started, untrusted = step.logged.started, scope.state.variables.untrusted
+        assert started
+        call = ev.BackgroundCall(
+            scope.journal.session, started.seq, tool.name, step.call.arguments, path, untrusted
+        )
+        return await background.start(scope, started.background, call, verdict.action == "ask")
 
 
 async def _is_steered(step: ToolCallStep) -> bool:
@@ -306,13 +350,13 @@ def _no_such_tool(step: ToolCallStep) -> ToolResponse:
     return _error(ToolErrorCode.NOT_FOUND, f"There is no tool named {name!r}.", suggestion=advice)
 
 
-async def _commit_start(step: ToolCallStep, tool: Tool) -> None:
+async def _commit_start(step: ToolCallStep, tool: Tool, background: str = "") -> None:
     scope, earlier = step.scope, step.logged.started
     scope.execution.stop_if_cancelled()
     key = earlier.idempotency_key if earlier else secrets.token_hex(16)
     effect = "" if step.repeatable else step.effect
     was_unknown = effect in scope.state.unknown_effects
-    scope.journal.add(ev.ToolStarted(key, effect, tool.risk == "read", step=step.key))
+    scope.journal.add(ev.ToolStarted(key, effect, tool.risk == "read", background, step=step.key))
     if step.repeatable:
         return await scope.journal.commit()
     try:
@@ -473,7 +517,7 @@ async def ask_ahead(later: Sequence[ToolCallStep]) -> None:
             continue
         with contextlib.suppress(ToolError):
             if step.tool and not step.call.fault and _policy_verdict(step).action == "ask":
-                gated.append(step)
+                gated += [step] if _background_path(step) is None else []
     if not gated or not budget.allows_calls(scope, len(later)):
         return
     for step in later[: later.index(gated[-1]) + 1]:
@@ -526,7 +570,7 @@ def _mark_untrusted(step: ToolCallStep) -> None:
     first = str(next(iter(step.call.arguments.values()), ""))
     source, sources = f"{step.call.name}({first[:100]})", step.scope.state.variables.untrusted
     if source not in sources:
-        step.scope.note(UNTRUSTED, [*sources, source][-_SOURCES_NAMED:])
+        step.scope.note(UNTRUSTED, [*sources, source][-SOURCES_NAMED:])
 
 
 def _cut(step: ToolCallStep, response: ToolResponse) -> tuple[ToolResponse, str]:
@@ -552,7 +596,8 @@ class CallContext:
         self._step, self.scope = step, step.scope.inner(step.key)
         if not isinstance(step.tool, Delegation):
             self.scope.call_lock = asyncio.Lock()  # this call may hold the outer lock
-        self.session = step.scope.journal.session
+        call = self.scope.state.run.started.call
+        self.session = call.session if call else step.scope.journal.session
         self._noted: dict[str, Any] = {}  # logged with the result, since tools run on other threads
 
     @property
@@ -594,6 +639,10 @@ class CallContext:
         return (await call_model(self.scope, question, extra_turns=1)).content
 
     # For the runtime's own tools.
+
+    def notify(self, text: str, *, key: str) -> None:
+        journal = self.scope.journal
+        inbox.notify(journal.store, journal.session, journal.state, text, key)
 
     @property
     def variables(self) -> Variables:

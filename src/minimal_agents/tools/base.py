@@ -81,6 +81,7 @@ class Tool:
     outbound: bool = False  # it can send data out; a tool whose risk is "network" always can
     idempotent: bool = False  # safe to run again after a crash
     polling: bool = False  # the same result again and again is expected, not a stuck model
+    background: bool = False  # the conversation goes on, and the outcome joins it later
     lasting: bool = False  # always shown to the model, and its results survive compaction
     timeout: float | None = 120.0  # seconds
     max_output: int = 12_000  # characters of a result that the model sees

@@ -58,6 +58,7 @@ class _Settings(TypedDict, total=False):
     outbound: bool
     idempotent: bool
     polling: bool
+    background: bool
     timeout: float | None
     max_output: int
     reconcile: Callable[..., Any] | None
