@@ -32,6 +32,7 @@ PROGRAMS = [
     Program("pgbouncer", debian="pgbouncer", platforms=("linux",)),
     Program("temporal", conda="temporalio-cli"),
     Program("git", conda="git", debian="git"),
+    Program("acpx", npm="acpx@0.1.15"),
     Program("mcp-server-everything", npm="@modelcontextprotocol/server-everything@2026.8.31"),
     Program("mcp-server-time", pypi="mcp-server-time==2025.9.25 mcp==1.30.0"),  # the older protocol
 ]
