@@ -54,6 +54,8 @@ def parser() -> ArgumentParser:
         _agent(sub)
     _agent(command("acp", "acp:serve", "Serve an editor, on stdin and stdout.", id=False))
 
+    _schedule(commands.add_parser("schedule", help="Add, list and remove tasks that come back."))
+
     _overrides(command("resume", "run:resume", "Go on with a run that was cut short."))
     approve = command("approve", "run:approve", "Say yes to a pending question, and go on.")
     approve.add_argument("--answer", default="", metavar="TEXT", help="if it asks for words")
@@ -94,6 +96,10 @@ def parser() -> ArgumentParser:
     _places(doctor)
     _overrides(doctor)
 
+    config = command("config", "config:show", "Show each setting and its source.", id=False)
+    config.add_argument("--session", metavar="ID", help="with the flags that it remembers")
+    _agent(config)
+
     init = command("init", "folder:init", "Write a working agent into a folder.", id=False)
     init.add_argument("path", metavar="DIR")
     for name in ("tools", "skills"):
@@ -114,6 +120,25 @@ def parser() -> ArgumentParser:
     _trials(evals)
     _overrides(evals)
     return top
+
+
+def _schedule(top: ArgumentParser) -> None:
+    actions = top.add_subparsers(title="actions", metavar="ACTION", required=True)
+    action = functools.partial(_command, actions, id=False)
+    add = action("add", "schedule:add", "Have a task run at set times.")
+    add.add_argument("name", metavar="NAME")
+    add.add_argument("cron", metavar="CRON", help="five fields, as in '30 9 * * MON-FRI'")
+    add.add_argument("task", metavar="TASK")
+    add.add_argument("--tz", required=True, metavar="ZONE", help="such as Europe/Berlin or UTC")
+    summary = "how late a run may still start (default: 15)"
+    add.add_argument("--window", type=_count, default=15, metavar="MINUTES", help=summary)
+    summary = "the name of an agent in your own program, whose work() runs it"
+    add.add_argument("--program", metavar="NAME", help=summary)
+    _places(add)
+    _boundaries(add)
+    action("list", "schedule:listing", "Show each schedule's next time and last outcome.")
+    remove = action("remove", "schedule:remove", "Remove a schedule. Its sessions stay.")
+    remove.add_argument("name", metavar="NAME")
 
 
 def _memory(top: ArgumentParser) -> None:
@@ -192,7 +217,6 @@ def _places(sub: ArgumentParser) -> None:
 def _overrides(sub: ArgumentParser) -> None:
     sub.add_argument("--model", metavar="SPEC", help="provider:model, local:REPO, or a name")
     sub.add_argument("--base-url", metavar="URL", help="a Chat Completions server")
-    sub.add_argument("--mode", choices=["read-only", "ask", "auto"], help="default: ask")
     sub.add_argument("--max-turns", type=_count, metavar="N", help="default: 50")
     sub.add_argument("--context-window", type=_count, metavar="TOKENS", help="default: the model's")
     ways = ["auto", "native", "text", "constrained"]
@@ -200,6 +224,11 @@ def _overrides(sub: ArgumentParser) -> None:
     summary = "the prompt and tools for a small or a capable model (default: auto)"
     sub.add_argument("--menu", choices=["auto", "short", "full"], help=summary)
     sub.add_argument("--memory", action=_SWITCH, help="use what is remembered (default: yes)")
+    _boundaries(sub)
+
+
+def _boundaries(sub: ArgumentParser) -> None:
+    sub.add_argument("--mode", choices=["read-only", "ask", "auto"], help="default: ask")
     limits = sub.add_argument_group("boundaries (the first five can be repeated)")
     for flag, metavar, summary in (
         ("--allow", "RULE", "run these calls unasked, as in 'run_command(pytest *)'"),

@@ -9,28 +9,24 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
-from ..contracts.errors import ConfigError
 from ..contracts.store import Store
 from ..contracts.text import redact
-from ..contracts.tools import ToolError
 from ..core import AgentBase
-from ..core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ..core.rule_check import rule_problems
 from ..folder import assembly
-from ..folder.assembly import Toolbox, hidden, scan_tools, skill_places
+from ..folder.assembly import Toolbox, scan_tools, skill_places
 from ..folder.settings import Settings
 from ..memory import Memory
 from ..skills import SkillLoader
 from ..stores.opening import open_store
-from ..tools.builtin.files.workspace import Workspace
-from ..yaml_text import read_text
+from .defaults import user_defaults
+from .instructions import instructions
 from .output import say
 from .settings import memory_at
 
 if TYPE_CHECKING:
     from ..mcp import Connections
 
-_MAX_INSTRUCTIONS = 32_000  # characters
 _OTEL_ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 
 
@@ -54,7 +50,9 @@ class Parts:
 
     def print_warnings(self) -> None:
         settings, tools = self.settings, self.tools
-        for fault in (*tools.errors, *assembly.faults_of_skills(settings, self.skills, tools)):
+        unfit = assembly.unfit_skills(settings, self.skills, tools)
+        faults = assembly.faults_of_skills(settings, self.skills, tools)
+        for fault in (*tools.errors, *(fault for fault in faults if fault.name not in unfit)):
             say(f"Warning: {redact(fault.error)}")
         writes = "write_file" in tools or "run_command" in tools
         if settings.mode == "auto" and writes and settings.workspace.resolve() == settings.folder:
@@ -65,19 +63,25 @@ class Parts:
 
     def agent(self) -> AgentBase:
         settings = self.settings
-        if text := _instructions(settings, self.store):
-            prompt = settings.system_prompt or DEFAULT_SYSTEM_PROMPT
-            settings = replace(settings, system_prompt=f"{prompt}\n\nFrom AGENTS.md:\n{text}")
+        if sections := instructions(settings, self.store):
+            prompt = "\n\n".join((assembly.prompt_of(settings), *sections))
+            settings = replace(settings, system_prompt=prompt)
         agent = assembly.build_agent(settings, self.tools, self.skills, self.store, self.memory)
+        # The user's own rules are for all agents, and a folder's may lack the tools that they name.
+        shared = user_defaults(settings.folder, {}) if settings.folder else {}
+        quiet = [
+            f"The rule {k} {r} can" for k in ("allow", "ask", "deny") for r in shared.get(k, ())
+        ]
         for problem in rule_problems(agent):
-            _warn_once(problem)
+            warnings.filterwarnings("ignore", re.escape(problem))  # the library would repeat it
+            if not problem.startswith(tuple(quiet)):
+                _warn_once(problem)
         return agent
 
 
 @cache
 def _warn_once(problem: str) -> None:
     say(f"Warning: {redact(problem)}")
-    warnings.filterwarnings("ignore", re.escape(problem))  # the library would repeat it
 
 
 @contextlib.contextmanager
@@ -105,20 +109,6 @@ def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterat
 
             instrument(agent, provider)
         yield agent
-
-
-def _instructions(settings: Settings, store: Store) -> str:
-    if not (settings.workspace / "AGENTS.md").exists():
-        return ""
-    try:  # a symlink must not reveal a hidden file
-        workspace = Workspace(settings.workspace, hidden(settings, store))
-        text = read_text(workspace.resolve("AGENTS.md"))
-    except (ConfigError, ToolError) as error:
-        say(f"Warning: AGENTS.md is left out. {error}")
-        return ""
-    if len(text) > _MAX_INSTRUCTIONS:
-        say(f"Warning: only the first {_MAX_INSTRUCTIONS:,} characters of AGENTS.md are used.")
-    return text[:_MAX_INSTRUCTIONS].strip()
 
 
 @cache

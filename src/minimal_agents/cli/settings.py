@@ -1,4 +1,4 @@
-"""The command's store, and its settings from flags, the session's log and config.yaml."""
+"""The command's store, and its settings from flags, the session's log and config files."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
@@ -31,10 +31,11 @@ def store_for(arguments: Namespace, create: bool = False) -> Store:
 
 def memory_at(workspace: Path, store: Store | None) -> "Memory":
     """The project is the workspace, and the repo is the git repository around it."""
+    from ..folder.briefing import repository_of
     from ..memory import Memory
 
     project = workspace.resolve()
-    repo = next((p for p in (project, *project.parents) if os.path.exists(p / ".git")), project)
+    repo = repository_of(project) or project
     return Memory(store, user=Path.home().name, project=str(project), repo=str(repo))
 
 
@@ -68,11 +69,29 @@ def with_menu(
     return replace(settings, menu=menu), {"chosen_menu": {"menu": menu, "for": basis}}
 
 
+class Layer(NamedTuple):
+    source: str
+    values: Mapping[str, Any]
+
+
 def settings_for(
     arguments: Namespace, events: Sequence[ev.Event] = ()
 ) -> tuple["Settings", dict[str, Any]]:
-    """Return the settings, and the flags to log in the session. config.yaml is read each time."""
-    from ..folder.settings import Settings, layered, load_settings
+    """Return the settings, and the flags to log in the session. Each config is read afresh."""
+    from ..folder.settings import Settings, layered
+
+    (defaults, config, *_), flags = layers_for(arguments, events)
+    settings = Settings(**layered(defaults.values, config.values)).overridden(flags)
+    folder = Path(flags["folder"]) if "folder" in flags else None
+    return replace(settings, folder=folder, workspace=Path(flags["workspace"])), flags
+
+
+def layers_for(
+    arguments: Namespace, events: Sequence[ev.Event] = ()
+) -> tuple[list[Layer], dict[str, Any]]:
+    """Return the sources of settings, the weakest first, and the flags to log in the session."""
+    from ..folder.settings import Settings, layered, read_folder
+    from .defaults import user_defaults
 
     names = [field.name for field in fields(Settings)]
     remembered = {k: v for k, v in last_settings(events).items() if k in names}
@@ -87,5 +106,11 @@ def settings_for(
         raise ConfigError("The base URL holds a password, which would be logged; use LLM_API_KEY.")
     if not (workspace := Path(flags["workspace"])).is_dir():
         raise ConfigError(f"The workspace {workspace} is not a folder; check --workspace.")
-    base = load_settings(Path(flags["folder"])) if "folder" in flags else Settings()
-    return replace(base.overridden(flags), folder=base.folder, workspace=workspace), flags
+    folder = Path(flags["folder"]) if "folder" in flags else None
+    config = read_folder(folder) if folder else {}
+    return [
+        Layer(str(home() / "config.yaml"), user_defaults(folder, layered(config, flags))),
+        Layer(str(folder / "config.yaml") if folder else "", config),
+        Layer("the session", remembered),
+        Layer("flag", given),
+    ], flags

@@ -18,16 +18,18 @@ from ..contracts.errors import ConfigError
 from ..contracts.result import RunCancelled, RunFailed, RunWaiting
 from ..contracts.text import keep_secret
 from ..core import AgentBase, AgentConfig, HelloAgentsLLM
-from ..core.agent_base import recall_from
+from ..core.agent_base import DEFAULT_SYSTEM_PROMPT, recall_from
 from ..mcp.config import fill_paths
 from ..memory import Memory, tools_for
 from ..paths import home, resolved
 from ..skills import SkillLoader
-from ..skills.loader import with_keywords
+from ..skills.loader import with_keywords, without_offering
+from ..skills.toolset import runs_commands
 from ..stores.opening import StoreSpec
 from ..tools import Tool, ToolRegistry, builtin
 from ..tools.function import as_tool
 from ..yaml_text import read_text
+from .briefing import HOW_TO_WORK, briefed
 from .menu import menu_for
 from .session_tools import AskingFetch, AskUser, todo_tool
 from .settings import Model, Settings, SubAgent, hint, load_settings
@@ -271,14 +273,14 @@ def hidden(settings: Settings, store: object) -> list[str | Path]:
 
 def _own_code(settings: Settings) -> Iterator[Path]:
     """Yield the agent's own code and configuration, which its tools must not change."""
-    if not (folder := settings.folder):
-        return
-    if not settings.workspace.resolve().is_relative_to(folder):
-        yield folder
-    for name in ("config.yaml", "cases.yaml", "tools", "skills", "__pycache__"):
-        yield folder / name
-    for pattern in ("*.py", "tools/*", "skills/*"):  # any of them may be a link to elsewhere
-        yield from folder.glob(pattern)
+    folder = settings.folder or home()  # without an agent folder, the servers are the user's own
+    if settings.folder:
+        if not settings.workspace.resolve().is_relative_to(folder):
+            yield folder
+        for name in ("config.yaml", ".env", "cases.yaml", "tools", "skills", "__pycache__"):
+            yield folder / name
+        for pattern in ("*.py", "tools/*", "skills/*"):  # any of them may be a link to elsewhere
+            yield from folder.glob(pattern)
     for server in settings.mcp_servers:
         for word in filter(None, (server.command, *server.args)):
             parts = (fill_paths(part, folder) for part in (server.cwd or "", word))
@@ -304,7 +306,7 @@ def connect(settings: Settings, taken: Iterable[str] = ()) -> "Connections | Non
     from ..mcp import connect_servers
 
     entries = [_given(server) for server in settings.mcp_servers]
-    return connect_servers(entries, folder=settings.folder, taken=taken)
+    return connect_servers(entries, folder=settings.folder or home(), taken=taken)
 
 
 def gather_tools(
@@ -359,6 +361,28 @@ def faults_of_skills(settings: Settings, skills: SkillLoader, tools: Toolbox) ->
     return faults
 
 
+def unfit_skills(settings: Settings, skills: SkillLoader, tools: Iterable[Tool]) -> dict[str, str]:
+    """Name the user's own skills for which this agent lacks a tool, each with that tool."""
+    places = [Path.home() / name for name in _SKILL_FOLDERS]
+    names = {tool.name for tool in tools} | {sub.name for sub in settings.sub_agents}
+    unfit = {}
+    for skill in skills:
+        if skill.source and any(map(skill.source.is_relative_to, places)):
+            parts = skills.resolve(skill.name)
+            needed = [name for part in parts for name in part.tool_names]
+            if "run_command" not in names and any(map(runs_commands, parts)):
+                needed.append("run_command")
+            if missing := [name for name in needed if name not in names]:
+                unfit[skill.name] = missing[0]
+    return unfit
+
+
+def prompt_of(settings: Settings) -> str:
+    if settings.system_prompt is not None:
+        return settings.system_prompt
+    return HOW_TO_WORK if settings.menu == "full" else DEFAULT_SYSTEM_PROMPT
+
+
 def build_agent(
     settings: Settings,
     tools: Iterable[Tool],
@@ -373,10 +397,14 @@ def build_agent(
         options = {"tool_routes": _routes(settings, tools), "thinking": settings.thinking}
     for model in (settings, *settings.sub_agents):
         keep_secret(model.api_key)
-    agent = _STRATEGIES[settings.way_of_working](
+    skills = without_offering(skills, unfit_skills(settings, skills, tools))
+    kind = _STRATEGIES[settings.way_of_working]
+    if settings.menu == "full":
+        kind = briefed(kind, settings.workspace, lambda: "")
+    agent = kind(
         settings.name,
         llm_for(settings),
-        system_prompt=settings.system_prompt,
+        system_prompt=prompt_of(settings) if settings.menu == "full" else settings.system_prompt,
         tools=[*tools, *(_sub_agent(sub, settings, tools) for sub in settings.sub_agents)],
         skills=with_keywords(skills, settings.skill_keywords),
         config=AgentConfig(max_tool_iterations=turns, max_react_steps=turns, **limits),

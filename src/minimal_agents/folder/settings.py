@@ -5,6 +5,7 @@ A field here is a key of config.yaml, and a flag of its name sets it. A field na
 """
 
 import difflib
+import io
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -33,7 +34,7 @@ Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0)]
 Texts = tuple[str, ...]
 
-_ADDED_TO = ("allow", "ask", "deny", "hide", "domains")
+ADDED_TO = ("allow", "ask", "deny", "hide", "domains")
 _PASTED = (*BLOCK_KEYS, "inputs")  # VS Code puts `inputs` beside its `servers`
 _JSON_BLOCK = re.compile(
     rf'(?m)^(?:"?(?:mcp_servers|{"|".join(_PASTED)})"?:\s*)?(?=\{{\s*(?:"|/[/*]))|^(?=//\s)'
@@ -46,6 +47,8 @@ _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 _UNSET = ("", "~", "null")
 _SWITCH = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _WANTED = {bool: "true or false", Count: "a whole number from 1 up", Amount: "a number from 0 up"}
+
+_from_dotenv: dict[str, tuple[str, Path]] = {}  # by variable: the value, and its file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,44 +162,83 @@ _SECTIONS = {"limits": Limits, "permissions": Permissions}
 def layered(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     """Merge settings: `over` replaces values and adds rules. A new server drops the URL and key."""
     merged = {**under, **over}
-    if _provider(over) and "base_url" not in over:
+    if provider_of(over) and "base_url" not in over:
         merged["base_url"] = None
-    if over.get("base_url") and "model" not in over and _provider(under) == "local":
+    if over.get("base_url") and "model" not in over and provider_of(under) == "local":
         merged["model"] = None
-    before, after = (layer.get("base_url") or _provider(layer) for layer in (under, merged))
+    before, after = (layer.get("base_url") or provider_of(layer) for layer in (under, merged))
     if before and before != after and under.get("api_key"):
         merged["api_key"] = over.get("api_key")
-    for key in over.keys() & _ADDED_TO:
+    for key in over.keys() & ADDED_TO:
         merged[key] = tuple(dict.fromkeys([*under.get(key, ()), *over[key]]))
     return merged
 
 
-def _provider(layer: Mapping[str, Any]) -> str | None:
+def provider_of(layer: Mapping[str, Any]) -> str | None:
     spec = layer.get("model") or ""
     prefix = spec.partition(":")[0].lower()
     return prefix if prefix == "local" or split_spec(spec)[0] else None
 
 
 def load_settings(folder: Path) -> Settings:
-    path = folder / "config.yaml"
-    if not path.exists():
+    return Settings(**read_folder(folder), folder=folder)
+
+
+def read_folder(folder: Path) -> dict[str, Any]:
+    """Load an agent folder's .env, and return the values that its config.yaml sets."""
+    if not (path := folder / "config.yaml").exists():
         raise ConfigError(f"There is no {path}. `minimal-agents init DIR` makes an agent folder.")
-    settings: Settings = read_as(Settings, path)
-    keep_secret(settings.api_key)
-    databases = tuple(str(folder / os.path.expanduser(name)) for name in settings.databases)
-    unmarked: Any = "ask" if resolved(folder) == home() else "run"
-    servers = tuple(
-        replace(s, name=s.name or f"server{number}", unmarked_tools=s.unmarked_tools or unmarked)
-        for number, s in enumerate(settings.mcp_servers, 1)
-    )
-    return replace(settings, folder=folder, databases=databases, mcp_servers=servers)
+    if os.path.isfile(folder / ".env"):  # a folder of that name is a virtual environment
+        _load_dotenv(folder / ".env")
+    return read_config(folder)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    reader = _reader_of(folder / "config.yaml")
+    values = reader.given(Settings, reader.document.data or "", ())
+    keep_secret(values.get("api_key"))
+    if names := values.get("databases"):
+        values["databases"] = tuple(str(folder / os.path.expanduser(name)) for name in names)
+    unmarked = "ask" if resolved(folder) == home() else "run"
+    if servers := values.get("mcp_servers"):
+        values["mcp_servers"] = tuple(
+            replace(s, name=s.name or f"server{n}", unmarked_tools=s.unmarked_tools or unmarked)
+            for n, s in enumerate(servers, 1)
+        )
+    return values
+
+
+def _load_dotenv(path: Path) -> None:
+    """Add a file's variables to the environment. Only those of an earlier .env are replaced."""
+    import dotenv
+
+    for name, value in dotenv.dotenv_values(stream=io.StringIO(read_text(path))).items():
+        taken = name in os.environ and not dotenv_of(name)
+        if value is None or taken or name == "MINIMAL_AGENTS_HOME":  # the store is open already
+            continue
+        try:
+            os.environ[name] = value
+        except ValueError as error:
+            raise ConfigError(f"{path} cannot set {name!r}: {error}.") from None
+        _from_dotenv[name] = value, path
+        keep_secret(value if _SECRET_NAME.search(name) else None)
+
+
+def dotenv_of(variable: str) -> Path | None:
+    """Return the .env file that gave a variable its value, if one did."""
+    value, path = _from_dotenv.get(variable, (None, None))
+    return path if os.environ.get(variable) == value else None
 
 
 def read_as(kind: Any, path: Path) -> Any:
+    reader = _reader_of(path)
+    return reader.read(kind, reader.document.data or "", ())
+
+
+def _reader_of(path: Path) -> "_Reader":
     text = read_text(path)
     _refuse_json_comments(text, path)
-    reader = _Reader(_fix_pasted_json(text), str(path))
-    return reader.read(kind, reader.document.data or "", ())
+    return _Reader(_fix_pasted_json(text), str(path))
 
 
 def _refuse_json_comments(text: str, path: Path) -> None:
@@ -266,7 +308,7 @@ class _Reader:
         return () if value in _UNSET else (self.read(kind, value, keys),)
 
     def _record(self, kind: type, value: Any, keys: Keys) -> Any:
-        values = self._fields(kind, value, keys)
+        values = self.given(kind, value, keys)
         for key in fields(kind):
             if key.name not in values and key.default is key.default_factory is MISSING:
                 raise self._error(f"needs the key {key.name}.", keys)
@@ -282,7 +324,7 @@ class _Reader:
             self._servers.add(values["name"])
         return kind(**values)
 
-    def _fields(self, kind: type, value: Any, keys: Keys) -> dict[str, Any]:
+    def given(self, kind: type, value: Any, keys: Keys) -> dict[str, Any]:
         known = {f.name: f.type for f in fields(kind) if f.name not in ("folder", "workspace")}
         extra = (*_SECTIONS, *_PASTED) if kind is Settings else ()
         values: dict[str, Any] = {}
@@ -296,7 +338,7 @@ class _Reader:
                 continue
             name = "mcp_servers" if key in BLOCK_KEYS else name
             if key in _SECTIONS:
-                found = self._fields(_SECTIONS[key], item, here)
+                found = self.given(_SECTIONS[key], item, here)
             else:
                 found = {name: self.read(known[name], item, here)}
             for name, read in found.items():

@@ -146,6 +146,18 @@ def with_keywords(loader: SkillLoader, keywords: Mapping[str, Sequence[str]]) ->
     return other
 
 
+def without_offering(loader: SkillLoader, names: Container[str]) -> SkillLoader:
+    """Return a copy of a loader in which only a person can activate the named skills."""
+    if not any(skill.name in names for skill in loader):
+        return loader
+    other = copy.copy(loader)
+    other._skills = {
+        skill.name: replace(skill, manual=True, keywords=()) if skill.name in names else skill
+        for skill in loader
+    }
+    return other
+
+
 def _error(skill: Skill, fault: str) -> SkillError:
     where = f" ({skill.source})" if skill.source else ""
     return SkillError(skill.name, skill.source, f"The skill {skill.name}{where} {fault}.")

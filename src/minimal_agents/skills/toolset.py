@@ -33,6 +33,8 @@ _FOLDER = ("${CLAUDE_SKILL_DIR}", "{baseDir}")  # as published skills write it
 _PLACEHOLDER = re.compile(r"\$ARGUMENTS\b(?:\[\w*\])?|\$?\{\w+\}|\$\d\b(?![.,]\d)", re.ASCII)
 _CODE = re.compile(r"(```+|~~~+).*?\1|`[^`\n]+`", re.DOTALL)
 _WORD = re.compile(r""""([^"]*)"(?!\S)|'([^']*)'(?!\S)|(\S+)""")  # no escapes, for Windows paths
+_SHELL_BLOCK = re.compile(r"(?m)^\s*(?:```|~~~)(?:bash|sh|shell|zsh|console|powershell)\b")
+_SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".ps1")
 _FILES_LISTED = 40
 MENU_TOKENS = 2000
 
@@ -230,6 +232,14 @@ def _bundled(folder: Path) -> Iterator[str]:
         folders[:] = sorted(f for f in folders if not f.startswith((".", "__", "node_modules")))
         paths = (Path(parent, name).relative_to(folder).as_posix() for name in sorted(names))
         yield from (p for p in paths if p.lower() != "skill.md" and _inside(folder, p))
+
+
+def runs_commands(skill: Skill) -> bool:
+    """Whether a SKILL.md has shell commands in its text, or scripts among its files."""
+    if not skill.folder:
+        return False
+    files = islice(_bundled(skill.folder), _FILES_LISTED)
+    return bool(_SHELL_BLOCK.search(skill.body)) or any(name.endswith(_SCRIPTS) for name in files)
 
 
 def _files(skill: Skill) -> str:

@@ -26,7 +26,7 @@ from ...permission.policy import Mode
 from ...runtime.runner import Runner
 from ..loading import load
 from ..output import answers, stdout_reserved
-from ..settings import settings_for, store_for
+from ..settings import settings_for, store_for, with_menu
 
 if TYPE_CHECKING:
     from ...acp.conversation import Opened
@@ -70,11 +70,13 @@ def open_for_editor(
     if not settings.model:
         settings = with_model(settings, warnings.append)
         flags["model"] = settings.model
+    settings, chosen = with_menu(settings, before)
+    flags |= chosen
     if run and not run.finished:  # it must go on with its own strategy
         settings = replace(settings, strategy=before.get("began_as", settings.strategy))
     flags["began_as"] = settings.way_of_working
     own = {server.name for server in settings.mcp_servers}
-    added = (server for server in servers if server.name not in own)
+    added = (replace(server, cwd=str(cwd)) for server in servers if server.name not in own)
     settings = replace(settings, mcp_servers=(*settings.mcp_servers, *added))
     # A flag never loosens the mode that a session had.
     modes = settings.mode or "ask", before.get("mode") or settings.mode or "ask"

@@ -10,7 +10,6 @@ from ...context.tokens import estimate, estimate_tools
 from ...contracts.errors import AgentError
 from ...contracts.text import redact
 from ...core import AgentConfig, HelloAgentsLLM
-from ...core.agent_base import DEFAULT_SYSTEM_PROMPT
 from ...core.llm import fallback_models, model_of
 from ...core.rule_check import rule_problems
 from ...folder import assembly
@@ -77,7 +76,7 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         return
     if settings.max_cost is not None and not price_of(settings.prices, model_of(llm).name):
         yield Finding("prices", "error", f"max_cost is set, but {llm.model} has no price")
-    fixed = estimate(settings.system_prompt or DEFAULT_SYSTEM_PROMPT) + estimate_tools(specs)
+    fixed = estimate(assembly.prompt_of(settings)) + estimate_tools(specs)
     yield _context(settings.context_window, block_on(model_of(llm).window()), fixed)
     yield from _callings(settings)
 
@@ -93,9 +92,11 @@ def _loaded(parts: Parts) -> Iterator[Finding]:
     settings, tools, skills = parts.settings, parts.tools, parts.skills
     agent = assembly.build_agent(settings, tools, skills)  # which checks prices and sub-agents
     yield Finding("config", "ok", f"{len(tools.sources)} tools, {len(skills.list_skills())} skills")
+    yield Finding("menu", "ok", f"{settings.menu}; --menu chooses another")
     yield from (Finding("permissions", "warning", problem) for problem in rule_problems(agent))
     faults = [*tools.errors, *assembly.faults_of_skills(settings, skills, tools)]
-    for fault in faults:
+    unfit = assembly.unfit_skills(settings, skills, tools)
+    for fault in (fault for fault in faults if fault.name not in unfit):
         yield Finding(f"{fault.name} ({fault.source})", "error", fault.error)
     for server in settings.mcp_servers:
         if count := list(tools.sources.values()).count(f"MCP server {server.name}"):

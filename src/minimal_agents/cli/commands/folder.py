@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from ...contracts.text import redact
 from ...folder import AgentFolder
-from ...folder.assembly import Fault, faults_of_skills, skill_places
+from ...folder.assembly import Fault, faults_of_skills, skill_places, unfit_skills
 from ...skills import SkillLoader
 from ..loading import load
 from ..output import one_line, print_result, say
@@ -26,6 +26,8 @@ def tools(arguments: Namespace) -> None:
         loaded = [(tool.name, box.sources.get(tool.name, "MCP"), tool.description) for tool in box]
     loaded += [(sub.name, "sub-agent", sub.description or "") for sub in settings.sub_agents]
     _list(arguments, loaded, box.errors)
+    if settings.menu == "short" and not (settings.folder or arguments.json):
+        say("This is the short menu, for a small model. --menu full lists the other.")
 
 
 def skills(arguments: Namespace) -> None:
@@ -34,6 +36,11 @@ def skills(arguments: Namespace) -> None:
     served = any(name.startswith("mcp_") for skill in found for name in skill.tool_names)
     with load(settings, connect=served, skills=found) as parts:
         faults = faults_of_skills(settings, found, parts.tools)
+        unfit = unfit_skills(settings, found, parts.tools)
+    faults = [fault for fault in faults if fault.name not in unfit]
+    for skill in (skill for skill in found if skill.name in unfit):
+        why = f"It is not offered, as this agent lacks the tool {unfit[skill.name]}."
+        faults.append(Fault(skill.name, str(skill.source), why))
     failed = {fault[:2] for fault in faults}
     loaded = [(skill.name, str(skill.source), skill.description) for skill in found]
     _list(arguments, [entry for entry in loaded if entry[:2] not in failed], faults)
