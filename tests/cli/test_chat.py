@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents.cli.chat.terminal import complete_blocks, tail
+from minimal_agents.cli.chat.markdown import complete_blocks, tail
 from tests.support.command import command, served_by
 from tests.support.model_server import DONE, ModelServer, Raw, chunk
 from tests.support.obedient import Obedient
@@ -34,7 +34,7 @@ def test_markdown_thinking_calls_and_costs_are_shown(chat):
         assert "\x1b[2mLet me think." in terminal.raw
         terminal.type("add 2+3\r")
         terminal.shows("30 tokens")
-        assert re.search(r"(?m)^✓ calculator\(expression='2\+3'\) .* s  2\+3 = 5.0$", terminal.text)
+        assert re.search(r"(?m)^✓ calculator\(expression='2\+3'\).*  2\+3 = 5.0$", terminal.text)
         assert terminal.text.count("Got: 2+3 = 5.0") == 1
         terminal.type("escape\r")
         terminal.shows("a\\x1b]0;title\\x07b")
@@ -65,25 +65,25 @@ def test_ctrl_c_stops_the_turn_and_the_session_continues_later(chat):
 def test_an_approval_takes_no_yes_or_always_and_can_be_rewound(chat, tmp_path):
     with chat(rows=80) as terminal:
         terminal.type("write oak\r")
-        terminal.shows("allow write_file(path=out.txt)")
+        terminal.shows("session: write_file(path=out.txt)")
         assert "\n+oak\n" in terminal.text
-        terminal.type("n 换一个\r", "(a)lways:")
+        terminal.answer("n 换一个")
         terminal.shows("Their reason: 换一个")
         terminal.type("write elm\r")
-        terminal.type("y\r", "(a)lways:")
+        terminal.answer("y")
         terminal.shows("Got: Created out.txt")
         terminal.type("/rewind\r")
-        terminal.type("y\r", "(n)o:")
+        terminal.answer("y")
         terminal.shows("Rewound.")
         assert not (tmp_path / "out.txt").exists()
 
         terminal.type("run echo a && echo b*\r")
-        terminal.shows("allow run_command(command=echo a),\nrun_command(command=echo b\\*)")
-        terminal.type("a\r", "(a)lways:")
+        terminal.shows("session: run_command(command=echo a),")
+        terminal.answer("a")
         terminal.type("/reload\r")
         terminal.type("run echo a\r")
         terminal.type("run echo bad\r")
-        terminal.shows("allow run_command(command=echo bad)")
+        terminal.shows("session: run_command(command=echo bad)")
         terminal.process.sendintr()
         terminal.shows("nothing was approved")
 
@@ -172,7 +172,7 @@ def test_a_sub_agent_keeps_its_line_across_an_approval(tmp_path):
         Terminal("--agent", "bot", *served_by(server), cwd=tmp_path) as terminal,
     ):
         terminal.type("go\r")
-        terminal.type("y\r", "(a)lways:")
+        terminal.answer("y")
         terminal.shows(" tokens")
         assert "\n✓ helper(task='t')" in terminal.text
 
@@ -199,3 +199,33 @@ def test_yes_but_is_no_consent_in_run(chat, tmp_path):
         terminal.type("y but call it elm\rn\r", "decides later.")
         terminal.shows(" tokens")
     assert not (tmp_path / "out.txt").exists()
+
+
+def test_failures_diffs_tasks_and_questions_are_shown(tmp_path):
+    tasks = [{"text": "看代码", "status": "done"}, {"text": "Fix", "status": "in_progress"}]
+    script = [
+        call("todo", items=tasks),
+        call("run_command", command="seq 30; exit 2"),
+        call("write_file", path="a", content="oak\n"),
+        call("delegate", task="Look"),
+        call("read_file", path="a"),
+        "Found oak.",
+        call("ask_user", question="Which tree?", options=["oak", "elm"]),
+        "Done",
+    ]
+    with (
+        ModelServer(script) as server,
+        Terminal(*served_by(server), "--no-sandbox", "--menu=full", cwd=tmp_path) as terminal,
+    ):
+        terminal.type("/mode auto\r")
+        terminal.type("go\r")
+        terminal.answer("no, both")
+        terminal.shows(" tokens")
+    shown = re.sub(r"  \d+ s", "", terminal.text)
+    assert (
+        "\n☑ 看代码\n▸ Fix\n✗ $ seq 30; exit 2  Exit code 2\n  ... 20 earlier lines\n  21\n"
+        in shown
+    )
+    assert "Created a.\n  @@ -0,0 +1 @@\n  +oak\n# delegate\n  ✓ read_file(path='a')" in shown
+    assert "Which tree?\n1. oak\n2. elm\n" in shown
+    assert "The user answered: no, both" in server.requests[-1]["messages"][-1]["content"]

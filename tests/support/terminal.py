@@ -49,8 +49,20 @@ class Terminal:
     def shows(self, text):
         self.until(lambda: text in self.text)
 
-    def type(self, keys, prompt=">"):
-        self.until(lambda: self.text.rpartition("\n")[2].endswith(prompt))
+    def type(self, keys, prompt=None):
+        """Type once the last line ends with the prompt, or once the chat waits for a message."""
+
+        def is_ready():
+            last = self.text.rpartition("\n")[2]
+            return last.endswith(prompt) if prompt else last == ">" and "Esc stops" not in self.text
+
+        self.until(is_ready)
+        self.press(keys)
+
+    def answer(self, text):
+        self.type(f"{text}\r", "answer>")
+
+    def press(self, keys):
         before = self.text
         self.process.send(keys)
         self.until(lambda: self.text != before or keys == "\x04")

@@ -17,9 +17,11 @@ from ..contracts.messages import Usage
 from ..contracts.model import Delta, Retrying
 from ..contracts.result import Result
 from ..contracts.text import as_text, redact
+from ..contracts.tools import ToolResponse
 
 # Control characters and direction overrides, with which a file or a model could redraw the screen.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BAD_EXIT = re.compile(r"Exit code -?[1-9]")
 
 _reserved: list[TextIO] = []
 
@@ -90,6 +92,18 @@ def call_line(tool: str, arguments: dict[str, object]) -> str:
     return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
 
 
+def has_failed(result: ToolResponse) -> bool:
+    """Whether a call failed. To the model, a command that exits with an error is a result."""
+    return not result.ok or bool(_BAD_EXIT.match(result.text))
+
+
+def first_lines(text: str, most: int) -> list[str]:
+    lines = text.rstrip("\n").split("\n")
+    if len(lines) <= most + 1:
+        return lines
+    return [*lines[:most], f"... {len(lines) - most:,} more lines"]
+
+
 def question_of(asked: ev.HumanAsked) -> str:
     detail = asked.preview or (asked.tool and call_line(asked.tool, asked.arguments))
     return f"{asked.question}\n{detail}".rstrip()
@@ -133,7 +147,8 @@ def describe(event: ev.Event) -> str:
         case ev.ToolStarted():
             return "started"
         case ev.ToolFinished(response=result):
-            return f"{(result.error_info or {}).get('code', 'ok')}: {result.text}"
+            code = "failed" if has_failed(result) else "ok"
+            return f"{(result.error_info or {}).get('code', code)}: {result.text}"
         case ev.HumanAsked():
             return f"asked a person: {event.question}"
         case ev.HumanAnswered() if event.result:
@@ -167,6 +182,13 @@ def heading_of(scope: ev.ScopeOpened) -> str:
     if scope.name in ("thinking", "arguments"):  # `routed` opens these for nearly every message
         return ""
     return f"{indent_of(ev.parent_of(scope.step))}# {one_line(scope.name, 200)}"
+
+
+def notice_of(message: ev.RunStarted | ev.Steered) -> str:
+    """Return the line that tells the person of background work, without that work's output."""
+    text = message.text if isinstance(message, ev.Steered) else message.input
+    first = text.removeprefix("[Not from the user.] ").partition(" Its last output")[0]
+    return one_line(first, 200)
 
 
 def show_progress(event: ev.Event | Delta) -> None:
