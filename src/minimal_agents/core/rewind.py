@@ -10,6 +10,7 @@ from ..runtime.branches import log_rewind
 from ..runtime.runner import Runner
 from ..tools.builtin.files import snapshots
 from ..tools.builtin.files.snapshots import Restoration
+from ..tools.builtin.shell import jobs
 from ..tools.schema import brief
 
 _ONLY_CHANGE_FILES = ("write_file", "edit_file")
@@ -53,7 +54,7 @@ def _event_for(events: list[ev.Event], report: RewindReport) -> ev.Rewound:
 
 
 def delete(store: Store, session: str) -> None:
-    """Remove a session with its snapshots. Those that a fork inherited belong to its parent."""
+    """Remove a session with its snapshots and jobs. What a fork inherited is its parent's."""
     try:
         events = store.read(session)
     except StoreError:  # a damaged session can be deleted too
@@ -61,6 +62,7 @@ def delete(store: Store, session: str) -> None:
     store.delete(session)
     own = max((event.seq for event in events if isinstance(event, ev.Forked)), default=0)
     starts = [event for event in events[own:] if isinstance(event, ev.ToolStarted)]
+    jobs.forget(start.idempotency_key for start in starts)
     snapshots.forget(start.idempotency_key for start in starts)
     for start in starts:
         if start.background:

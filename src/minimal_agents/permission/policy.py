@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from ..contracts.events import Action
 from ..contracts.tools import Gated
 from . import shell
+from .access import ELEVATED, access_of
 from .rules import Rule, read_rule
 
 Mode = Literal["read-only", "ask", "auto"]
@@ -42,10 +43,11 @@ class Policy:
 
     def bars(self, tool: Gated) -> Verdict | None:
         """Return a denial if the tool can never run, so that the model is not shown it."""
-        if self.mode == "read-only" and tool.risk != "read":
+        can_read = tool.risk == "read" or access_of(tool, {"access": "read"}) == "read"
+        if self.mode == "read-only" and not can_read:
             return Verdict("deny", "read-only mode allows only tools that read")
         for rule in self.deny:
-            if rule.pattern is None and rule.covers(tool):
+            if rule.pattern is None and not rule.access and rule.covers(tool):
                 return Verdict("deny", f"the rule deny {rule.text}")
         return None
 
@@ -55,7 +57,11 @@ class Policy:
             return barred
         if rule := _matching_any_part(self.deny, tool, arguments):
             return Verdict("deny", f"the rule deny {rule}")
-        if untrusted and (tool.outbound or tool.risk == "network"):
+        access = access_of(tool, arguments)
+        if self.mode == "read-only" and access not in (None, "read"):
+            return Verdict("deny", 'read-only mode allows only commands with access="read"')
+        outbound = access in ELEVATED or (tool.outbound and access != "read")
+        if untrusted and (outbound or tool.risk == "network"):
             sources = ", ".join(untrusted)
             return Verdict("ask", f"it can send data out, after content came from {sources}")
         if callable(tool.confirm):
@@ -65,14 +71,16 @@ class Policy:
             return Verdict("ask", "this tool always asks")
         if rule := _matching_any_part(self.ask, tool, arguments):
             return Verdict("ask", f"the rule ask {rule}")
-        if tool.risk == "read":
+        if tool.risk == "read" or access == "read":
             return Verdict("allow", "reads only")
         if tool.risk is None:
             return Verdict("allow", "no declared risk")
-        if self.mode == "auto":
+        if self.mode == "auto" and access not in ELEVATED:
             return Verdict("allow", "auto mode")
         if rule := _matching_every_part(self.allow, tool, arguments):
             return Verdict("allow", f"the rule allow {rule}")
+        if access in ELEVATED:
+            return Verdict("ask", ELEVATED[access])
         return Verdict("ask", f"ask mode asks before tools that {_VERBS[tool.risk]}")
 
 
@@ -97,7 +105,7 @@ def command_of(tool: Gated, arguments: Arguments) -> str | None:
 
 def _matching_any_part(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
     """Return the first rule that matches the call, or any part of its command."""
-    rules = [rule for rule in rules if rule.covers(tool)]
+    rules = [rule for rule in rules if rule.covers(tool) and rule.reaches(tool, arguments)]
     calls = [arguments]
     if rules and (command := command_of(tool, arguments)):
         calls += [{**arguments, "command": part} for part in shell.possible_commands(command)]
@@ -106,12 +114,13 @@ def _matching_any_part(rules: Sequence[Rule], tool: Gated, arguments: Arguments)
 
 def _matching_every_part(rules: Sequence[Rule], tool: Gated, arguments: Arguments) -> str:
     """Return the rules that together match the call and every part of its command, if any do."""
-    rules = [rule for rule in rules if rule.covers(tool)]
+    rules = [rule for rule in rules if rule.covers(tool) and rule.reaches(tool, arguments)]
     command = command_of(tool, arguments)
     if command is None:
         return next((rule.text for rule in rules if rule.fits(arguments)), "")
     parts, understood = shell.parse(command)
     if not (understood and parts):
-        return next((rule.text for rule in rules if rule.pattern is None), "")
+        any_command = (None, f"access={access_of(tool, arguments)}")
+        return next((rule.text for rule in rules if rule.pattern in any_command), "")
     used = [next((r.text for r in rules if r.fits_words(arguments, words)), "") for words in parts]
     return ", ".join(dict.fromkeys(used)) if all(used) else ""

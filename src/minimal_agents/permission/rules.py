@@ -1,4 +1,7 @@
-"""A rule names calls: `write_file`, `mcp_*`, `zone:files(path=docs/*)` or `run_command(git *)`."""
+"""A rule names calls: `write_file`, `mcp_*`, `zone:files(path=docs/*)` or `run_command(git *)`.
+
+A level of access may follow the name, as in `run_command:network(pip install *)`.
+"""
 
 import difflib
 import fnmatch
@@ -12,8 +15,13 @@ from ..contracts.errors import ConfigError
 from ..contracts.text import as_text
 from ..contracts.tools import Gated
 from . import braces
+from .access import ELEVATED, LEVELS, access_of, includes
 
-_RULE = re.compile(r"(?P<zone>zone:)?(?P<name>[^\s()]+)(?:\((?P<pattern>.+)\))?", re.DOTALL)
+_RULE = re.compile(
+    rf"(?P<zone>zone:)?(?P<name>[^\s()]+?)(?::(?P<access>{'|'.join(LEVELS)}))?"
+    r"(?:\((?P<pattern>.+)\))?",
+    re.DOTALL,
+)
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _PROGRAM_PATH = re.compile(r"[^ =]*/[^=]*")
 _INNER_SPACE = "\0"  # stands for a space inside a word; no command can hold this character
@@ -36,10 +44,24 @@ class Rule:
     of_zone: bool
     pattern: str | None
     is_guard: bool = False  # a deny or ask rule, whose pattern is also read as a glob
+    access: str = ""
 
     def covers(self, tool: Gated) -> bool:
         names = [tool.zone] if self.of_zone else [tool.name, *tool.also_called]
         return any(_matches(self.name, name) for name in names)
+
+    def reaches(self, tool: Gated, arguments: Mapping[str, Any]) -> bool:
+        """Whether the rule is for this call's level of access.
+
+        A deny or ask rule binds its level and those above. An allow rule reaches `network` or
+        `full` only by naming it, so that a rule written for the sandbox never opens it.
+        """
+        if (access := access_of(tool, arguments)) is None:
+            return not self.access
+        if self.is_guard:
+            return any(includes(a, self.access or "read") for a in (access, arguments["access"]))
+        named = access in ELEVATED and self.pattern == f"access={access}"
+        return named or includes(self.access or "write", access)
 
     def fits(self, arguments: Mapping[str, Any]) -> bool:
         """Whether the pattern matches the text of its argument."""
@@ -94,7 +116,8 @@ def read_rule(text: str, is_guard: bool = False) -> Rule:
             f"{text!r} is not a rule. Write a tool's name or zone:NAME, with a pattern if you "
             "like, as in run_command(git *) or write_file(path=docs/*)."
         )
-    rule = Rule(found[0], found["name"], bool(found["zone"]), found["pattern"], is_guard)
+    access = found["access"] or ""
+    rule = Rule(found[0], found["name"], bool(found["zone"]), found["pattern"], is_guard, access)
     try:
         rule._choices(rule.pattern or "")
     except ValueError as error:
@@ -125,6 +148,8 @@ def why_never_matches(rule: Rule, tools: Sequence[Described], complete: bool) ->
 
 
 def _fault_of_pattern(rule: Rule, tool: Described) -> str:
+    if rule.access and not hasattr(tool, "access_level"):
+        return f"{tool.name} has no levels of access."
     if rule.pattern is None:
         return ""
     schema = tool.get_schema()

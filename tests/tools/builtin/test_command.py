@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from minimal_agents.tools.builtin import command_tool
-from minimal_agents.tools.builtin.shell.command import KEPT_BYTES, decode_output
+from minimal_agents.tools.builtin.shell.process import KEPT_BYTES, decode_output
 from minimal_agents.tools.direct import DirectContext, run_directly
 from tests.support.ordinary_user import as_ordinary_user
 from tests.support.programs import require

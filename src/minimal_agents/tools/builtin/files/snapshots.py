@@ -60,13 +60,15 @@ class Snapshots:
         self._pruned = ""
 
     @contextlib.asynccontextmanager
-    async def around(self, key: str) -> AsyncIterator[None]:
-        """Record what the block does to the workspace."""
+    async def around(self, key: str, reaches_outside: bool = False) -> AsyncIterator[None]:
+        """Record what the block does to the workspace, and whether it may do more than that."""
         if not key:
             yield
             return
         with marked("call", key):
             record = await in_thread(self._open, key)
+            if reaches_outside:
+                _file(key, "outside").touch()
             heartbeat = asyncio.create_task(_heartbeat(_file(key, "open")))
             try:
                 yield
@@ -210,9 +212,15 @@ def changes_of(key: str) -> list[Change] | None:
     return [Change(Path(path), Entry(*old), Entry(*new)) for path, old, new in _changes(key)]
 
 
+def reached_outside(key: str) -> bool:
+    """Whether a command had the network or no sandbox, so that its record may not be all it did."""
+    return _file(key, "outside").exists()
+
+
 def forget(keys: Iterable[str]) -> None:
     """Remove these calls' records, and every copy that no other record needs."""
-    files = [path for key in keys for end in ("json", "open") if (path := _file(key, end)).exists()]
+    endings = ("json", "open", "outside")
+    files = [path for key in keys for end in endings if (path := _file(key, end)).exists()]
     for path in files:
         path.unlink()
     if not files or any(p.stat().st_mtime > time.time() - 600 for p in _folder().glob("*.open")):

@@ -44,9 +44,15 @@ _LOOKALIKES = str.maketrans(
 
 
 class Workspace:
-    """Paths given out are relative, with forward slashes, and a folder's ends in one."""
+    """Paths given out are relative, with forward slashes, and a folder's ends in one.
 
-    def __init__(self, root: str | Path, hidden: Paths = (), read_only: Paths = ()) -> None:
+    `extra` names more folders that tools may use in the same way (`--add-dir`). Paths in those
+    are given out whole.
+    """
+
+    def __init__(
+        self, root: str | Path, hidden: Paths = (), read_only: Paths = (), extra: Paths = ()
+    ) -> None:
         self.root = Path(os.path.realpath(os.path.expanduser(root)))
         if not self.root.is_dir():
             raise ConfigError(f"The workspace {root} is not a folder. Name one that exists.")
@@ -61,6 +67,7 @@ class Workspace:
             if SPECIAL.search(str(entry).removeprefix(str(self.root))) and not os.path.lexists(real)
         ]
         self._locked = compile_guard("read_only", self._read_only_globs, self.root)
+        self._inner: Path | None = None  # the workspace that this folder was added to
         self._keys: dict[str, tuple[str, bool]] = {}  # by path: its stamp, and whether it holds one
         # Compared in lower case, because many file systems ignore case.
         patterns = [entry.lower() for entry in hidden if isinstance(entry, str)]
@@ -77,7 +84,30 @@ class Workspace:
                 f"The workspace {self.root} is itself hidden, or is MINIMAL_AGENTS_HOME. "
                 "Work in another folder."
             )
+        self.extra: list[Workspace] = []
+        for folder in sorted({Path(os.path.realpath(os.path.expanduser(e))) for e in extra}):
+            if not folder.is_dir():
+                raise ConfigError(f"Cannot add {folder}, as it is not a folder.")
+            if _is_secret(folder) or any(map(folder.is_relative_to, self._hidden_places())):
+                raise ConfigError(f"Cannot add {folder}, as it is hidden.")
+            if not folder.is_relative_to(self._owner(folder).root):
+                self.extra.append(self.beside(folder))
         remove_leftovers()
+
+    def beside(self, folder: Path) -> "Workspace":
+        """Return another folder, in which the same paths and patterns are hidden or read-only."""
+        patterns = [entry for entry in self.hidden if isinstance(entry, str)]
+        read_only = [*self.read_only, *self._read_only_globs]
+        other = Workspace(folder, [*patterns, *self._hidden_places()], read_only)
+        other._read_only_globs, other._inner = [], self.root  # this one warns of the globs
+        return other
+
+    def _hidden_places(self) -> list[Path]:
+        return [self._real(os.path.expanduser(entry)) for entry in self.hidden]
+
+    def _owner(self, path: Path) -> "Workspace":
+        """Return the extra folder that holds a path, or else this one."""
+        return next((f for f in (self, *self.extra) if path.is_relative_to(f.root)), self)
 
     def resolve(self, path: str) -> Path:
         """The real location of a path that the model may use, whether or not it exists."""
@@ -87,16 +117,18 @@ class Workspace:
             path = _ESCAPED.sub(lambda name: name[0].replace("\\", ""), path)
             path = path.strip().replace("\\", "/")
         written = Path(os.path.normpath(self.root / os.path.expanduser(path)))
-        if written.is_relative_to(self.root) and not os.path.lexists(written):
-            written = self._as_on_disk(written)
+        place = self._owner(written)
+        if written.is_relative_to(place.root) and not os.path.lexists(written):
+            written = place._as_on_disk(written)
         # On Windows, merely resolving a path on another drive can contact a server.
-        real = self._real(written) if written.drive == self.root.drive else written
-        if not real.is_relative_to(self.root):
+        real = self._real(written) if written.drive == place.root.drive else written
+        if not real.is_relative_to(self._owner(real).root):
             advice = "Use a relative path inside the workspace. list_files shows them."
+            advice += "".join(f" {folder.root} is open too." for folder in self.extra)
             message = f"{path} is outside the workspace."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
-        if self._is_hidden(real) or (
-            written.is_relative_to(self.root) and self._is_hidden(written)
+        if self._owner(real)._is_hidden(real) or (
+            written.is_relative_to(place.root) and place._is_hidden(written)
         ):
             raise hidden_error(path)
         if belongs_to_store(real):
@@ -109,11 +141,11 @@ class Workspace:
         real = self.resolve(path)
         # Windows drops a name's last dots and spaces, and reads what follows a colon as a stream.
         names = (part.partition(":")[0].rstrip(". ") for part in self.relative(real).split("/"))
-        lowered = Path(str(real).lower())
+        lowered, place = Path(str(real).lower()), self._owner(real)
         if (
             any(name.lower() == ".git" for name in names)
             or any(lowered.is_relative_to(str(entry).lower()) for entry in self.read_only)
-            or any(self._locked.verdict(step.lower()) for step in self._steps_to(real))
+            or any(place._locked.verdict(step.lower()) for step in place._steps_to(real))
         ):
             message, advice = f"{path} is read-only.", "Leave it, or ask the user to change it."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
@@ -165,10 +197,18 @@ class Workspace:
         raise ToolError(ToolErrorCode.NOT_FOUND, f"{path} does not exist.", suggestion=advice)
 
     def relative(self, real: Path) -> str:
-        return real.relative_to(self.root).as_posix()
+        return (real.relative_to(self.root) if self._owner(real) is self else real).as_posix()
 
     def walk(self, folder: Path, passed_over: list[str] | None = None) -> Iterator[str]:
         """What the model may see under a folder. What git ignores goes to `passed_over`."""
+        if (place := self._owner(folder)) is not self:
+            prefix, skipped = f"{place.root.as_posix()}/", list[str]()
+            for path in place.walk(folder, skipped):
+                if self._owner(place.root / path) is place:  # the workspace has its own rules
+                    yield prefix + path
+            if passed_over is not None:
+                passed_over += [prefix + path for path in skipped]
+            return
         for path, entry, closed, ignored in self.everything(folder, enter_ignored=False):
             if closed or (ignored and passed_over is None):
                 continue
@@ -208,7 +248,7 @@ class Workspace:
                 closed = name == ".git" or name in stores or self._hides(path)
                 ignored = within_ignored or ignores.match(name + slash)
                 wanted = slash and not closed and (enter_ignored or not ignored)
-                if wanted and self._real(path) == self.root / path:
+                if wanted and self._real(path) == self.root / path != self._inner:
                     waiting.append((path, ignores.down(name + slash), ignored))
                 yield prefix + name, entry, closed, ignored
 
@@ -252,6 +292,11 @@ class Workspace:
         return [*parents, self.relative(location) + "/" * os.path.isdir(location)]
 
 
+def _is_secret(folder: Path) -> bool:
+    secrets = Patterns([*SECRETS.split(), ".git"])
+    return any(secrets.verdict(f"{name.lower()}/") for name in folder.parts[1:])
+
+
 def _as_typed(name: str) -> str:
     return name if name.isascii() else unicodedata.normalize("NFC", name).translate(_LOOKALIKES)
 
@@ -286,6 +331,17 @@ class _Ignores(NamedTuple):
 
     def down(self, name: str) -> "_Ignores":
         return _Ignores(tuple((prefix + name, patterns) for prefix, patterns in self.files))
+
+
+def is_ignored(folder: Path, top: Path) -> bool:
+    """Whether the repository at `top` ignores a folder in it."""
+    ignores = _Ignores()
+    for part in folder.relative_to(top).parts:
+        ignores, top = ignores.adding(top / ".gitignore"), top / part
+        if ignores.match(f"{part}/"):
+            return True
+        ignores = ignores.down(f"{part}/")
+    return False
 
 
 def _inherited_ignores(folder: Path, root: Path) -> _Ignores:

@@ -1,54 +1,43 @@
-"""Runs a shell command in the workspace, and leaves no process running afterwards."""
+"""The `run_command` tool.
 
-import asyncio
+For a program that builds an agent around it: `command_tools` makes the tools, `describe_sandbox`
+gives the sentences for the system prompt, and `watch_output` shows a running command's output.
+`explanations.remedy` says how to get a sandbox, and `jobs.stop_jobs` ends a session's jobs.
+"""
+
 import contextlib
-import locale
-import os
-import re
-import signal
-import subprocess
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
-from ....decoding import Decoded
-from ....network import certificate_variables, proxy_variables
+from ....permission.access import LEVELS, Access
 from ....threads import in_thread
 from ...base import Tool
 from ...results import cut_off
 from ...schema import Schema
 from ..files.snapshots import Snapshots, name_of
-from ..files.workspace import Workspace
-from .sandbox import Sandbox, project_programs
+from ..files.workspace import Paths, Workspace
+from . import environment, explanations, jobs, repository
+from .process import Capture, Launch, as_text, running, shell_program, wait
+from .sandbox import Localhost, Sandbox
 
 _DEFAULT_SECONDS = 120
 _MAX_SECONDS = 1_800
 _MAX_COMMAND_BYTES = 100_000
-_INHERITED = (
-    "HOME USER LOGNAME LANG LANGUAGE LC_ALL LC_CTYPE TZ TMPDIR VIRTUAL_ENV CONDA_PREFIX PYENV_ROOT "
-    "PYENV_VERSION JAVA_HOME GOROOT RUSTUP_HOME SYSTEMROOT SYSTEMDRIVE WINDIR COMSPEC PATHEXT "
-    "TEMP TMP USERPROFILE APPDATA LOCALAPPDATA PROGRAMFILES"
-)
-_SEEN_IN_SANDBOX = ("/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs", "/usr/")
-_UNATTENDED = {
-    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
-    **dict.fromkeys(("PAGER", "GIT_PAGER"), "cat"),
-    "GIT_TERMINAL_PROMPT": "0",
-    "GIT_OPTIONAL_LOCKS": "0",
-    "TERM": "dumb",
-    "NO_COLOR": "1",
-    "PYTHONUNBUFFERED": "1",  # or a timeout loses what was printed
-    "PYTHONDONTWRITEBYTECODE": "1",  # cached code outlives a same-sized edit in the same second
-}
-
-KEPT_BYTES = 100_000  # at each end of the output
-_DRAIN_SECONDS = 0.5
-# Colours, cursor movements, window titles and links.
-_ESCAPES = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B|[78])")
 # Ended by SIGHUP, SIGINT, SIGKILL or SIGTERM. A shell and the sandbox report 128 plus the signal.
 _KILLED = {code for number in (1, 2, 9, 15) for code in (-number, 128 + number)}
+_ACCESS = (
+    "Use the least that works. read: changes only /tmp, and never asks the user. write: changes "
+    "the workspace too. network: adds the network, as for installing packages. full: no sandbox, "
+    "as for git add and git commit. The last two ask the user, so join such steps with &&."
+)
+_BACKGROUND = "Start it as a job that keeps running, such as a server, and return at once."
+
+Watcher = Callable[[str, str], None]
+_watchers: list[tuple[str, Watcher]] = []
 
 
 def command_tool(
@@ -59,18 +48,61 @@ def command_tool(
     visible: Sequence[Path] = (),
     network: bool = False,
     sandbox: bool = True,
+    access: bool = False,
 ) -> Tool:
-    """Make `run_command`. If no sandbox is available, each call asks, unless `sandbox` is false."""
+    """Make `run_command`. If no sandbox is available, each call asks, unless `sandbox` is false.
+
+    With `access`, the model chooses a level for each command: read, write, network or full.
+    """
     folder = Workspace(workspace, hidden, read_only)
+    if access:
+        return _LevelledTool(folder, visible, network, sandbox, background=False)
     return _CommandTool(folder, Sandbox(folder, network, visible) if sandbox else None, network)
 
 
+def command_tools(
+    workspace: str | Path,
+    *,
+    hidden: Paths = (),
+    read_only: Paths = (),
+    extra: Paths = (),
+    visible: Sequence[Path] = (),
+    network: bool = False,
+    sandbox: bool = True,
+) -> list[Tool]:
+    """Make `run_command`, with `access` and `background`, and `job`. `extra` is `--add-dir`."""
+    folder = Workspace(workspace, hidden, read_only, extra)
+    return [_LevelledTool(folder, visible, network, sandbox, background=True), jobs.JobTool()]
+
+
+def describe_sandbox(tool: Tool) -> str:
+    """Say what the commands of a `run_command` tool can reach. It is the same for every turn."""
+    assert isinstance(tool, _CommandTool)
+    return tool.describe_sandbox()
+
+
+@contextlib.contextmanager
+def watch_output(session: str, watcher: Watcher) -> Iterator[None]:
+    """Call `watcher(key, text)` with whole lines, as the commands of a session print them.
+
+    `key` is the `idempotency_key` of the call's `ToolStarted` event. The watcher runs on the event
+    loop, so it must be quick. The text is not yet cleaned of keys or control characters.
+    """
+    _watchers.append((session, watcher))
+    try:
+        yield
+    finally:
+        _watchers.remove((session, watcher))
+
+
 class _CommandTool(Tool):
+    """Runs every command with the same access."""
+
     risk = "execute"
     zone = "commands"
-    incidental_arguments = ("timeout",)  # with another one, it is still the same command
+    incidental_arguments = ("timeout", "access", "background")  # it is still the same command
     timeout = _MAX_SECONDS + 120  # the command's own limit comes first, and keeps its output
-    examples = (
+    examples: Sequence[ToolExample] = (
         ToolExample(
             {"command": "python hello.py"},
             task="Run hello.py.",
@@ -108,48 +140,220 @@ class _CommandTool(Tool):
         fields = {"command": {"type": "string"}, "timeout": seconds}
         return {"type": "object", "properties": fields, "required": ["command"]}
 
+    def describe_sandbox(self) -> str:
+        if not self._confined:
+            asks = " The user is asked before each one." * self.confirm
+            return f"Commands run in {shell_program()} with no sandbox, as the user.{asks}"
+        return (
+            f"Commands run in {shell_program()}, in a sandbox with "
+            f"{'the' if self._network else 'no'} network. They can write the workspace, but not "
+            ".git. Installed programs are read-only. Secrets and the user's other files are hidden."
+        )
+
     def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
         # Escaped, or a control character could make a terminal show another command.
-        command = _command(self._prepare(arguments))
+        command = _command(values := self._prepare(arguments))
         shown = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in command)
         context.note(_sandbox_note_key(command), self._confined)
+        lines = [f"$ {shown}", *self._consequences(values)]
         if self._sandbox and (obstacle := self._sandbox.obstacle):
-            return f"$ {shown}\nNo sandbox: {obstacle}. Your files and network are open to it."
-        return f"$ {shown}"
+            lines.append(f"No sandbox: {obstacle}. Your files and network are open to it.")
+            lines.append(explanations.remedy(obstacle))
+        return "\n".join(lines)
+
+    def _consequences(self, values: dict[str, Any]) -> list[str]:
+        return []
 
     async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
-        command, seconds = _command(values), values.get("timeout") or _DEFAULT_SECONDS
-        if self._sandbox and not self._confined and context.noted(_sandbox_note_key(command)):
+        command = _command(values)
+        promised = context.noted(_sandbox_note_key(command))
+        if promised is None:  # an unasked read may be resumed by a process that has no sandbox
+            promised = bool(context.session) and values.get("access") == "read"
+        if self._sandbox and not self._confined and promised:
             message = "It was approved to run in the sandbox, and now there is none. Nothing ran."
             advice = "Call it again, and the user will be asked."
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
+        return await self._run(values, context)
+
+    async def _run(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
         async with self._snapshots.around(context.idempotency_key):
             with contextlib.ExitStack() as cleanup:
-                prefix = await in_thread(self._confinement, cleanup)
-                environment = self._environment() | ({"TMPDIR": "/tmp"} if prefix else {})
-                code, output = await _run_shell(prefix, command, self._root, environment, seconds)
-        if code is None:
-            message = f"Stopped after {seconds:g} seconds. Output so far:\n{output}"
-            advice = "Run less at once, or give a larger timeout."
-            return cut_off(ToolResponse.error(ToolErrorCode.TIMEOUT, message, suggestion=advice))
-        if code in _KILLED:
-            message = f"Killed by signal {abs(code) % 128}. Output so far:\n{output}"
-            return cut_off(ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message))
-        return ToolResponse.success(f"Exit code {code}\n{output}".removesuffix("\n"))
+                launch = await in_thread(self._launch, values["command"], cleanup)
+                return _response(values, *await _run_to_end(launch, values, context))
 
-    def _confinement(self, cleanup: contextlib.ExitStack) -> list[str]:
-        return self._sandbox.prepare(cleanup) if self._sandbox and self._confined else []
+    def _launch(self, command: str, cleanup: contextlib.ExitStack) -> Launch:
+        variables = environment.basic([self._root])
+        variables |= environment.proxies(self._confined) if self.outbound else {}
+        if not (self._sandbox and self._confined):
+            return Launch(command, self._root, variables, [])
+        prefix = self._sandbox.prepare(cleanup)
+        return Launch(command, self._root, variables | {"TMPDIR": "/tmp"}, prefix)
 
-    def _environment(self) -> dict[str, str]:
-        kept = {name: os.environ[name] for name in _INHERITED.split() if name in os.environ}
-        if self.outbound:
-            kept |= proxy_variables()
-            for name, path in certificate_variables().items():
-                # A path that the sandbox lacks would break TLS.
-                if not self._confined or path.startswith(_SEEN_IN_SANDBOX):
-                    kept[name] = path
-        folders = [*project_programs(self._root), *os.get_exec_path(), Path(sys.executable).parent]
-        return kept | _UNATTENDED | {"PATH": os.pathsep.join(map(str, folders))}
+
+class _LevelledTool(_CommandTool):
+    """Runs each command with the access that it asks for, in a sandbox that lasts the session."""
+
+    examples = ()
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        visible: Sequence[Path],
+        network: bool,
+        sandbox: bool,
+        background: bool,
+    ) -> None:
+        around = repository.surrounding(workspace)
+        self._top = around.root if around else workspace.root
+        git = repository.git_folders(self._top)
+        box = Sandbox(workspace, network, visible, around, git) if sandbox else None
+        super().__init__(workspace, box, network)
+        self.description += " Each call starts there afresh: cd and variables do not last."
+        self._extra, self._background = [folder.root for folder in workspace.extra], background
+        self._projects = [
+            p for p in (self._root, *self._root.parents) if p.is_relative_to(self._top)
+        ]
+
+    def get_schema(self) -> Schema:
+        schema = super().get_schema()
+        access = {"type": "string", "enum": list(LEVELS), "default": "write"}
+        schema["properties"]["access"] = access | {"description": _ACCESS}
+        if self._background:
+            schema["properties"]["background"] = {"type": "boolean", "description": _BACKGROUND}
+        return schema
+
+    def _with_defaults(self, values: dict[str, Any]) -> dict[str, Any]:
+        defaults = {"access": "write"} | ({"background": False} if self._background else {})
+        return {"command": values["command"]} | defaults | values  # a pattern is for the first
+
+    def access_level(self, arguments: Mapping[str, Any]) -> Access:
+        """Return the level at which the policy judges a call. Only a sandbox has levels."""
+        access: Access = arguments.get("access") or "write"
+        adds_nothing = access == "network" and self._network and self._top == self._root
+        return "write" if adds_nothing or not self._confined else access
+
+    def only_reads(self, arguments: dict[str, Any]) -> bool:
+        """Whether a call has no effect, and so is run again after a crash without a question."""
+        reads = arguments.get("access") == "read" and not arguments.get("background")
+        return reads and self._confined
+
+    def describe_sandbox(self) -> str:
+        lines = [super().describe_sandbox()]
+        if not self._confined:
+            return f"{lines[0]} access has no effect."
+        if self._extra:
+            lines.append(
+                f"These folders count as the workspace: {', '.join(map(str, self._extra))}."
+            )
+        if self._top != self._root:
+            lines.append(
+                f"The rest of the repository {self._top} is read-only, and writable with "
+                'access="network", so that packages can be installed.'
+            )
+        lines.append(
+            'The sandbox has its own home and /tmp, which last for the session. Use access="read" '
+            'for whatever changes no file: it never asks the user. access="network" (to install '
+            'packages) and access="full" (no sandbox, to commit) ask the user first.'
+        )
+        return " ".join(lines)
+
+    def _consequences(self, values: dict[str, Any]) -> list[str]:
+        access, lines = self.access_level(values), []
+        if access == "full":
+            lines.append("No sandbox: your files, credentials and network are open to it.")
+        elif access == "network":
+            place = "the workspace" if self._top == self._root else f"the repository {self._top}"
+            lines.append(f"It can use the network, the local one included, and write {place}.")
+        if values.get("background"):
+            lines.append("It keeps running in the background until it is stopped.")
+        return lines
+
+    async def _run(self, values: dict[str, Any], context: ToolContext) -> ToolResponse:
+        command, access = values["command"], self.access_level(values)
+        board = await in_thread(jobs.Board, context)
+        boxed = self._sandbox if self._confined and access != "full" else None
+        online = not boxed or boxed.is_online(access)
+        seen = [self._root, self._top, *self._extra]
+
+        def explain(code: int | None, output: str) -> str:
+            hints = [
+                boxed and explanations.sandbox_hint(command, code, output, access, online, seen),
+                self._background and explanations.background_hint(command),
+            ]
+            return "".join(f"\n[{hint}]" for hint in hints if hint)
+
+        def launch(cleanup: contextlib.ExitStack) -> Launch:
+            localhost = None
+            if boxed and not online:
+                localhost = board.join_localhost(boxed, cleanup, bool(values.get("background")))
+            return self._launch_at(access, command, boxed, board.folder, localhost, cleanup)
+
+        if values.get("background"):
+            text = await board.start(launch, online and self._confined, explain)
+            return ToolResponse.success(text + board.news())
+        key = "" if access == "read" else context.idempotency_key
+        async with self._snapshots.around(key, reaches_outside=online):
+            with contextlib.ExitStack() as cleanup:
+                code, output = await _run_to_end(await in_thread(launch, cleanup), values, context)
+        output = output.removesuffix("\n") + explain(code, output)
+        advice = " Start a server with background=true." * self._background
+        return _response(values, code, output + board.news(), advice)
+
+    def _launch_at(
+        self,
+        access: Access,
+        command: str,
+        sandbox: Sandbox | None,
+        lasting: Path,
+        localhost: Localhost | None,
+        cleanup: contextlib.ExitStack,
+    ) -> Launch:
+        variables, files = environment.basic(self._projects), dict[Path, Path]()
+        if not sandbox:
+            variables |= environment.mirror_variables() | environment.proxies(confined=False)
+            return Launch(command, self._root, variables | environment.identity(), [])
+        if sandbox.is_online(access):
+            settings, files = environment.network_settings(self._projects)
+            variables |= environment.proxies(confined=True) | settings
+        else:  # or they try again for a minute or so before they fail
+            variables |= {"PIP_RETRIES": "0", "npm_config_fetch_retries": "0"}
+        if access == "read":  # home is read-only
+            variables |= {"XDG_CACHE_HOME": "/tmp/.cache", "npm_config_cache": "/tmp/.cache/npm"}
+        prefix = sandbox.prepare(cleanup, access, lasting, localhost, files)
+        return Launch(command, self._root, variables | {"TMPDIR": "/tmp"}, prefix)
+
+
+async def _run_to_end(
+    launch: Launch, values: dict[str, Any], context: ToolContext
+) -> tuple[int | None, str]:
+    """Return the exit code, or None if time ran out, and both output streams as one text."""
+
+    def show(lines: bytes) -> None:
+        for watcher in [watcher for session, watcher in _watchers if session == context.session]:
+            try:
+                watcher(context.idempotency_key, as_text(lines))
+            except Exception:  # the command and its result matter more than the screen
+                logging.getLogger(__name__).info("A command's output was not shown", exc_info=True)
+
+    capture = Capture(show)
+    async with running(launch, capture) as process:
+        await wait(capture.exited, values.get("timeout") or _DEFAULT_SECONDS)
+        code = process.get_returncode()
+    return code, capture.text()
+
+
+def _response(
+    values: dict[str, Any], code: int | None, output: str, more: str = ""
+) -> ToolResponse:
+    if code is None:
+        seconds = values.get("timeout") or _DEFAULT_SECONDS
+        message = f"Stopped after {seconds:g} seconds. Output so far:\n{output}"
+        advice = f"Run less at once, or give a larger timeout.{more}"
+        return cut_off(ToolResponse.error(ToolErrorCode.TIMEOUT, message, suggestion=advice))
+    if code in _KILLED:
+        message = f"Killed by signal {abs(code) % 128}. Output so far:\n{output}"
+        return cut_off(ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message))
+    return ToolResponse.success(f"Exit code {code}\n{output}".removesuffix("\n"))
 
 
 def _sandbox_note_key(command: str) -> str:
@@ -165,118 +369,3 @@ def _command(values: dict[str, Any]) -> str:
         advice = "Give a shell command. Put a long script in a file and run that."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion=advice)
     return command
-
-
-class _Capture(asyncio.SubprocessProtocol):
-    """Collects output. A background child can hold the pipe open after the shell has exited."""
-
-    def __init__(self) -> None:
-        self.head, self.tail, self.size = bytearray(), bytearray(), 0
-        self.unfinished, self.overwritten = b"", 0
-        self.exited, self.drained = asyncio.Event(), asyncio.Event()
-
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        lines, newline, rest = (self.unfinished + data).rpartition(b"\n")
-        self._keep(self._as_shown(lines + newline))
-        if len(rest) > KEPT_BYTES:
-            frames, carriage_return, last = rest.rpartition(b"\r")
-            rest = self._as_shown(frames) + carriage_return + last
-        if len(rest) > KEPT_BYTES:
-            self._keep(self._as_shown(rest))
-            rest = b""
-        self.unfinished = rest
-
-    def _as_shown(self, raw: bytes) -> bytes:
-        """What a terminal would leave on its screen: of a progress bar, only the last frame."""
-        raw = _ESCAPES.sub(b"", raw).replace(b"\r\n", b"\n")
-        if b"\r" not in raw and b"\b" not in raw:
-            return raw
-        lines = []
-        for line in raw.split(b"\n"):
-            frames = [frame for frame in line.split(b"\r") if frame.strip(b" \0")] or [b""]
-            self.overwritten += len(frames) - 1
-            first, *others = frames[-1].split(b"\b")
-            shown = bytearray(first)
-            for after_backspace in others:
-                while shown and 0x80 <= shown.pop() < 0xC0:  # all bytes of a UTF-8 character
-                    pass
-                shown += after_backspace
-            lines.append(shown)
-        return b"\n".join(lines)
-
-    def _keep(self, data: bytes) -> None:
-        free = KEPT_BYTES - len(self.head)
-        self.size += len(data)
-        self.head += data[:free]
-        self.tail += data[free:]
-        del self.tail[:-KEPT_BYTES]
-
-    def process_exited(self) -> None:
-        self.exited.set()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.drained.set()
-
-    def text(self) -> str:
-        self._keep(self._as_shown(self.unfinished))
-        self.unfinished = b""
-        dropped = self.size - len(self.head) - len(self.tail)
-        gap = f"\n[{dropped} bytes left out]\n" if dropped else ""
-        code_page = "oem" if sys.platform == "win32" else locale.getencoding()
-        text = decode_output(bytes(self.head + gap.encode() + self.tail), code_page)
-        if self.overwritten:  # they may be data, such as the lines of an old Mac file
-            text = text.removesuffix("\n")
-            text += f"\n[{self.overwritten} lines overwritten after a carriage return are left out]"
-        return text
-
-
-def decode_output(raw: bytes, code_page: str) -> str:
-    """Decode each line as UTF-8 or in the system's code page, since one command can write both."""
-    lines, notice = [], ""
-    for line in raw.splitlines(keepends=True):
-        try:
-            lines.append(line.decode())
-        except UnicodeError:
-            lines.append(line.decode(code_page, "replace"))
-            notice = Decoded("", code_page.lower()).notice
-    return "".join(lines).replace("\r\n", "\n") + notice
-
-
-async def _run_shell(
-    prefix: list[str], command: str, folder: Path, environment: dict[str, str], seconds: float
-) -> tuple[int | None, str]:
-    """The exit code, or None if time ran out, and both output streams as one text."""
-    loop = asyncio.get_running_loop()
-    options: dict[str, Any] = {"cwd": folder, "env": environment, "start_new_session": True}
-    options |= {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
-    # Started on the loop's own thread: a sandbox dies with the thread that started it.
-    if sys.platform == "win32":
-        process, capture = await loop.subprocess_shell(_Capture, command, **options)
-    else:
-        shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-        line = [*prefix, shell, "-c", "--", command]
-        process, capture = await loop.subprocess_exec(_Capture, *line, **options)
-    with contextlib.closing(process):
-        try:
-            await _wait(capture.exited, seconds)
-            code = process.get_returncode()
-        finally:
-            _kill_group(process)
-            await _wait(capture.drained, _DRAIN_SECONDS)
-    return code, capture.text()
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-
-
-def _kill_group(process: asyncio.SubprocessTransport) -> None:
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        if sys.platform != "win32":
-            os.killpg(process.get_pid(), signal.SIGKILL)
-        elif process.get_returncode() is None:
-            taskkill = Path(os.environ["SYSTEMROOT"], "System32", "taskkill.exe")
-            line = [str(taskkill), "/F", "/T", "/PID", str(process.get_pid())]
-            subprocess.run(line, capture_output=True, timeout=1)

@@ -1,25 +1,37 @@
 """Builds the bubblewrap command line that confines a command to the workspace."""
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
 from .... import paths
 from ....contracts.tools import ToolError, ToolErrorCode
+from ....permission.access import Access
 from ....stores.sqlite.database import open_files
 from ..files.markers import lock_folder, marked, remove_leftovers
 from ..files.workspace import Workspace
+from .toolchains import (
+    installed_programs,
+    links_to,
+    project_programs,
+    python_installation,
+    real,
+    search_path,
+    system_folders,
+)
 
 # No --new-session: the caller starts one, and a second would leave the group that it kills.
 _ISOLATION = ("--unshare-all", "--die-with-parent", "--cap-drop", "ALL")
 _DEVICES = ("--proc", "/proc", "--dev", "/dev")
+_TRIAL = ("--ro-bind", "/", "/", *_DEVICES, "/bin/sh", "-c", ":")
 _NOT_TOOLCHAINS = ("/usr/src", "/usr/local/src", "/usr/local/etc")
 _NOTICE = "# This file is hidden from commands, as it may hold secrets.\n"
 _GIT_LAYOUT = re.compile(
@@ -29,28 +41,25 @@ _GIT_LAYOUT = re.compile(
 )
 _MAX_MOUNTS = 2_000  # bubblewrap takes 9,000 arguments
 
-_SYSTEM = "usr bin sbin lib lib32 lib64 nix/store"
-# By name, because the rest of /etc holds passwords and keys, which root can read.
-_ETC = (
-    "alternatives ld.so.* passwd group nsswitch.conf hosts resolv.conf localtime timezone "
-    "os-release protocols services mime.types magic terminfo fonts java* python3* perl "
-    "ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates pki/ca-trust pki/tls/certs "
-    "pki/tls/cert.pem crypto-policies"
-)
-_UNDER_HOME = (
-    ".local/lib .local/share/mise/installs .rustup/toolchains .rustup/settings.toml "
-    ".cargo/registry go/pkg/mod"
-)
-_INSTALLED = "bin sbin lib lib64 libexec include share pyvenv.cfg ssl/cacert.pem ssl/cert.pem"
-_SHIMMED = "bin libexec plugins installs versions version pyenv.d rbenv.d"
-_MAX_LINKS = 40
+_Mounts = dict[Path, list[str | Path]]  # by place in the sandbox: the arguments that go before it
 
 
 class Sandbox:
-    def __init__(self, workspace: Workspace, network: bool, visible: Iterable[Path] = ()) -> None:
-        self._visible = [path.absolute() for path in visible]
+    """`repository` surrounds the workspace, and `git` holds the data of a linked worktree."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        network: bool,
+        visible: Iterable[Path] = (),
+        repository: Workspace | None = None,
+        git: Iterable[Path] = (),
+    ) -> None:
+        self._visible, self._git = [path.absolute() for path in visible], list(git)
         self._workspace, self._root, self._network = workspace, workspace.root, network
         self._hidden = [real(self._root / os.path.expanduser(entry)) for entry in workspace.hidden]
+        self._repository = repository
+        self.folders = [workspace, *workspace.extra, *([repository] if repository else [])]
 
     @cached_property
     def obstacle(self) -> str:
@@ -59,7 +68,7 @@ class Sandbox:
             return "bubblewrap runs only on Linux"
         if not self._program:
             return "bubblewrap (bwrap) is not installed"
-        trial = [self._program, *_ISOLATION, "--ro-bind", "/", "/", *_DEVICES, "/bin/sh", "-c", ":"]
+        trial = [self._program, *_ISOLATION, *_TRIAL]
         try:
             done = subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
         except (OSError, subprocess.TimeoutExpired) as error:
@@ -69,13 +78,17 @@ class Sandbox:
 
     @cached_property
     def _program(self) -> str:
-        folders = os.pathsep.join(map(str, _search_path(self._root)))
-        return shutil.which("bwrap", path=folders) or ""
+        return self._which("bwrap")
+
+    def _which(self, name: str) -> str:
+        """Find a program that no command can have written."""
+        writable = {folder.root for folder in self.folders}
+        folders = [p for p in search_path(self._root) if not _under(real(p), writable)]
+        return shutil.which(name, path=os.pathsep.join(map(str, folders))) or ""
 
     @cached_property
     def _toolchains(self) -> tuple[set[Path], set[Path]]:
-        system = [*_matches(Path("/"), _SYSTEM), *_matches(Path("/etc"), _ETC)]
-        return self._locate([*system, *_installed_programs(self._root)])
+        return self._locate([*system_folders(), *installed_programs(self._root)])
 
     def _locate(self, wanted: Iterable[Path]) -> tuple[set[Path], set[Path]]:
         """Real paths, so that a mask has one place to cover, and the links that lead to them."""
@@ -85,46 +98,89 @@ class Sandbox:
             too_wide = home.is_relative_to(place) or self._root.is_relative_to(place)
             if os.path.exists(place) and (not too_wide or place == Path("/usr")):
                 places.add(place)
-                links.update(_links_to(path))
+                links.update(links_to(path))
         return _outermost(p for p in places if not p.is_relative_to(self._root)), links
 
-    def prepare(self, cleanup: contextlib.ExitStack) -> list[str]:
-        """Return the arguments to put before one command. Close `cleanup` when it has ended."""
-        root, home, state = self._root, real(Path.home()), paths.home()
+    def is_online(self, access: Access) -> bool:
+        return access == "network" or (self._network and access != "read")
+
+    def open_localhost(self) -> "Localhost | None":
+        """Make a network namespace for commands to share, if this system lets them enter one."""
+        if not (nsenter := self._which("nsenter")):
+            return None
+        localhost = Localhost(self._program, nsenter)
+        trial = [*localhost.prefix, self._program, *_ISOLATION, "--share-net", *_TRIAL]
+        if subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True).returncode:
+            localhost.close()
+            return None
+        return localhost
+
+    def prepare(
+        self,
+        cleanup: contextlib.ExitStack,
+        access: Access = "write",
+        lasting: Path | None = None,
+        localhost: "Localhost | None" = None,
+        files: Mapping[Path, Path] = {},
+    ) -> list[str]:
+        """Return the arguments to put before one command. Close `cleanup` when it has ended.
+
+        Home and `/tmp` are kept in the folder `lasting`. `files` are mounted read-only.
+        """
+        mounts, sealed = self._mounts(cleanup, access)
+        if lasting:
+            sealed |= _keep_between_commands(mounts, sealed, lasting, access, self._root)
+        mounts |= {place: ["--ro-bind", source] for place, source in files.items()}
+        online = self.is_online(access)
+        line: list[str | Path] = [*localhost.prefix] if localhost and not online else []
+        line += [self._program, *_ISOLATION, *_DEVICES]
+        line += ["--share-net"] if online or localhost else []
+        for path in sorted(mounts):  # parents first
+            line += [*mounts[path], path]
+        for path in (*sealed, Path("/")):
+            line += ["--remount-ro", path]
+        return [*map(str, line), "--chdir", str(self._root), "--"]
+
+    def _mounts(self, cleanup: contextlib.ExitStack, access: Access) -> tuple[_Mounts, set[Path]]:
+        """Return the mounts, and the masked folders, which become read-only after the others."""
+        home, state = real(Path.home()), paths.home()
         state.mkdir(parents=True, exist_ok=True)
         mask_files = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", "masks-", state)))
-        secrets, read_only = self._workspace.protected()
-        secrets += [p for git in read_only if git.name == ".git" for p in _submodule_configs(git)]
-        read_only += self._workspace.read_only  # which may not exist yet
+        roots = {folder.root for folder in self.folders}
+        # Installing in one package of a repository changes the lock file and packages at its top.
+        wider = self._repository if access != "network" else None
+        writable = {f.root for f in self.folders if f is not wider and access != "read"}
+        secrets, read_only = self._protected()
         named = [*secrets, *self._hidden, *open_files(), state, *map(Path, _NOT_TOOLCHAINS)]
         # A hidden folder around the workspace hides only the neighbours.
-        around = {p for p in map(real, named) if p in root.parents}
+        around = {p for p in map(real, named) if any(p in top.parents for top in roots)}
         hidden = _outermost(p for p in map(real, named) if p not in around and os.path.exists(p))
-        python = [p for folder in project_programs(root) for p in _python(folder / "python")]
-        outside = [p for p in python if not real(p).is_relative_to(root)]
-        places, links = self._locate([*outside, *self._visible])
-        places = _outermost(p for p in places | self._toolchains[0] if not _under(p, hidden))
-        locked = {
-            p for p in map(real, read_only) if p.is_relative_to(root) and not _under(p, hidden)
-        }
-        if any(root.is_relative_to(real(p)) for p in read_only):
-            locked = {root}
+        programs = [folder for top in roots for folder in project_programs(top)]
+        python = [p for folder in programs for p in python_installation(folder / "python")]
+        outside = [p for p in python if not _under(real(p), roots)]
+        places, links = self._locate([*outside, *self._visible, *self._git])
+        places = _outermost(
+            p for p in places | self._toolchains[0] if not _under(p, hidden | roots)
+        )
+        locked = {p for p in map(real, read_only) if _under(p, writable) and not _under(p, hidden)}
+        locked |= {top for top in writable if _under(top, set(map(real, read_only)))}
         locked = _outermost(locked)
         cleanup.callback(remove_leftovers)
         for path in locked:
             _reserve(path, cleanup)
 
-        visible = {root, *places}
+        visible = roots | places
         masks = {p for p in hidden | around if _under(p, visible)}
-        mounts: dict[Path, list[str | Path]] = {
+        mounts: _Mounts = {
             p: ["--tmpfs"] for p in (Path("/tmp"), home) if p.parent != p and not _under(p, visible)
         }
-        for link in links | self._toolchains[1] | set(_links_to(Path.home())):
+        for link in links | self._toolchains[1] | set(links_to(Path.home())):
             if not _under(link, visible | hidden):
                 mounts[link] = ["--symlink", os.readlink(link)]
+        mounts |= {p: ["--ro-bind", p] for p in roots - writable}
         # A mount point cannot be renamed, so no protected path can be moved from under its rule.
-        pins = {p for path in masks | locked for p in path.parents if p.is_relative_to(root)}
-        mounts |= {p: ["--bind", p] for p in pins | {root} if not _under(p, locked)}
+        pins = {p for path in masks | locked | roots for p in path.parents if _under(p, writable)}
+        mounts |= {p: ["--bind", p] for p in pins | writable if not _under(p, locked)}
         mounts |= {p: ["--ro-bind", p] for p in places | locked}
         folders = {p for p in masks if p.is_dir()}
         mounts |= {p: ["--tmpfs"] for p in folders}
@@ -135,14 +191,69 @@ class Sandbox:
             message = f"The sandbox can protect {_MAX_MOUNTS} paths, and here are {len(mounts)}."
             advice = "Ask the user to hide whole folders instead of their files."
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
+        return mounts, folders
 
-        line: list[str | Path] = [self._program, *_ISOLATION, *_DEVICES]
-        line += ["--share-net"] if self._network else []
-        for path in sorted(mounts):  # parents first
-            line += [*mounts[path], path]
-        for path in (*folders, Path("/")):
-            line += ["--remount-ro", path]
-        return [*map(str, line), "--chdir", str(root), "--"]
+    def _protected(self) -> tuple[list[Path], list[Path]]:
+        secrets, read_only = [git / "config" for git in self._git], list[Path]()
+        for folder in self.folders:
+            found = folder.protected()
+            secrets += found[0]
+            read_only += found[1]
+        for git in (*self._git, *(path for path in read_only if path.name == ".git")):
+            secrets += _submodule_configs(git)
+        return secrets, read_only + self._workspace.read_only  # which may not exist yet
+
+
+class Localhost:
+    """A network namespace with only a loopback device, in which commands reach a job's port.
+
+    A process holds it open until its input closes, so it ends with ours at the latest.
+    """
+
+    def __init__(self, bwrap: str, nsenter: str) -> None:
+        line = [bwrap, "--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
+        line += ["/bin/sh", "-c", "echo $$; read _"]
+        pipe = subprocess.PIPE
+        self._holder = subprocess.Popen(
+            line, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env={}, start_new_session=True
+        )
+        assert self._holder.stdout
+        target = self._holder.stdout.readline().decode().strip()
+        self.prefix = [nsenter, f"--target={target}", "--user", "--net", "--preserve-credentials"]
+
+    def close(self) -> None:
+        self._holder.communicate(b"\n")
+
+
+def _keep_between_commands(
+    mounts: _Mounts, masked: set[Path], lasting: Path, access: Access, root: Path
+) -> set[Path]:
+    """Replace the empty home and `/tmp` by folders in `lasting`. Return those to make read-only.
+
+    Each folder on the way to a mount point is a mount of its own. So a command cannot put a link
+    in its place, which bubblewrap would follow while it sets up the next command.
+    """
+    empty = {path for path, how in mounts.items() if how == ["--tmpfs"]} - masked
+    kept = set(empty)
+    for path in mounts:
+        nearest = next((p for p in path.parents if p in mounts), None)
+        if nearest in empty:
+            kept.update(p for p in path.parents if p.is_relative_to(nearest))
+    names = {path.name for path in (*mounts, *kept)}
+    for place in kept:
+        source = lasting / hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
+        source.mkdir(exist_ok=True)
+        source.chmod(0o700)
+        for entry in (source / name for name in names.intersection(os.listdir(source))):
+            inner = place / entry.name
+            in_the_way = entry.is_symlink() or (inner.is_dir() and not entry.is_dir())
+            if in_the_way and (inner in mounts or inner in kept):
+                entry.unlink(missing_ok=True)
+        mounts[place] = ["--bind", source]
+    # A command that nobody was asked about must not leave settings in home for later ones.
+    if access == "read":
+        return kept - {Path("/tmp")}
+    return (kept - empty) & set(root.parents)  # a write beside the workspace must not seem to work
 
 
 def _under(path: Path, folders: set[Path]) -> bool:
@@ -170,75 +281,11 @@ def _submodule_configs(git: Path) -> list[Path]:
 
 def _mask_text(path: Path) -> str:
     """Git needs a few settings to read a repository. Remotes and credentials stay behind."""
-    if path.name != "config" or ".git" not in path.parts or not path.is_file():
+    if (
+        path.name != "config"
+        or not any(p.endswith(".git") for p in path.parts)
+        or not path.is_file()
+    ):
         return _NOTICE
     kept = _GIT_LAYOUT.findall(path.read_text("utf-8", "replace"))
     return _NOTICE + "".join(f"{line}]\n" if line[0] == "[" else f"{line}\n" for line in kept)
-
-
-def _installed_programs(root: Path) -> list[Path]:
-    """Find the folders that Python and the programs on PATH need, and nothing beside them."""
-    found = [*_matches(Path.home(), _UNDER_HOME), *_python(Path(sys.executable))]
-    folders = {Path(sys.executable).parent, *_search_path(root)}
-    for folder in list(folders):
-        found.append(folder)
-        if real(folder) not in (Path("/usr/bin"), Path("/usr/sbin")):
-            links = [e for e in folder.glob("*") if os.path.islink(e) and os.path.isfile(e)]
-            found += links
-            folders.update(real(link).parent for link in links)
-    for folder in folders:
-        prefix = folder.parent
-        # Beside ~/bin and ~/.local/bin lie personal files, not the rest of an installation.
-        if root.is_relative_to(real(prefix)) or prefix in (Path.home(), Path.home() / ".local"):
-            continue
-        if folder.name == "shims":
-            found += _matches(prefix, _SHIMMED)
-        elif folder.name in ("bin", "sbin") and not real(prefix).is_relative_to(root):
-            found += [*_matches(prefix, _INSTALLED), *_python(folder / "python")]
-    return found
-
-
-def _search_path(root: Path) -> list[Path]:
-    """The folders on PATH that no command can have written to."""
-    folders = [Path(entry) for entry in os.get_exec_path() if os.path.isabs(entry)]
-    return [
-        folder
-        for folder in folders
-        if os.path.isdir(folder)
-        and not any(step.is_relative_to(root) for step in (*_links_to(folder), real(folder)))
-    ]
-
-
-def project_programs(root: Path) -> list[Path]:
-    return _matches(root, ".venv/bin venv/bin .venv/Scripts venv/Scripts node_modules/.bin")
-
-
-def real(path: str | Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def _links_to(path: Path) -> Iterator[Path]:
-    """Every symbolic link that is followed on the way to a path."""
-    for _ in range(_MAX_LINKS):
-        link = next((p for p in (*reversed(path.parents), path) if os.path.islink(p)), None)
-        if link is None:
-            return
-        yield real(link.parent) / link.name
-        path = link.parent / os.readlink(link) / path.relative_to(link)
-
-
-def _python(program: Path) -> list[Path]:
-    # A command can point the link anywhere, so only a true Python installation is believed.
-    folder = real(program).parent
-    if folder.name != "bin" or not _matches(folder.parent, "lib*/python3*/os.py lib/pypy3*/os.py"):
-        return []
-    if folder.parent in (Path.home(), Path.home() / ".local"):
-        return [program, folder, folder.parent / "lib"]
-    return [program, *_matches(folder.parent, _INSTALLED)]
-
-
-def _matches(folder: Path, patterns: str) -> list[Path]:
-    try:
-        return [path for pattern in patterns.split() for path in folder.glob(pattern)]
-    except OSError:
-        return []

@@ -1,0 +1,303 @@
+"""Levels of access, and the sandbox that a session keeps."""
+
+import os
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.contracts.tools import ToolError
+from minimal_agents.paths import home
+from minimal_agents.permission.always import project_rules, propose_rules, save_project_rules
+from minimal_agents.permission.policy import Policy
+from minimal_agents.permission.rules import read_rule, why_never_matches
+from minimal_agents.tools.builtin import command_tool
+from minimal_agents.tools.builtin.files.workspace import Workspace
+from minimal_agents.tools.builtin.shell import explanations
+from minimal_agents.tools.builtin.shell.command import command_tools, describe_sandbox, watch_output
+from minimal_agents.tools.direct import DirectContext, run_directly
+from tests.support.programs import require
+from tests.support.scripts import call, results, scripted, tool_names
+from tests.tools.builtin.test_command import put
+
+GIT = "git -c user.name=t -c user.email=t@t.invalid"
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    for name in ("project", "home"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    require(not command_tool(tmp_path / "project").confirm, "bubblewrap is missing or cannot start")
+    return tmp_path / "project"
+
+
+def shell(folder, **options):
+    """Run commands as one session does."""
+    tool, notes = command_tools(folder, **options)[0], {}
+    return lambda command, access="write": (
+        run_directly(tool, {"command": command, "access": access}, notes).text
+    )
+
+
+def outside(command, folder):
+    return subprocess.check_output(command, shell=True, cwd=folder, text=True)
+
+
+def verdict(tool, access, mode="ask", allow=(), ask=(), deny=(), untrusted=(), command="pip x"):
+    meaning = tool.meaning_of({"command": command, "access": access})
+    return Policy.read(mode, allow, ask, deny).judge(tool, meaning, untrusted).action
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"mode": "read-only", "allow": ["run_command:full"]}, "allow deny deny deny"),
+        ({}, "allow ask ask ask"),
+        ({"mode": "auto"}, "allow allow ask ask"),
+        ({"allow": ["run_command", "run_command(pip *)", "*", "zone:*"]}, "allow allow ask ask"),
+        ({"allow": ["run_command(access=*)"]}, "allow allow ask ask"),
+        ({"allow": ["run_command(access=network)"]}, "allow ask allow ask"),
+        ({"allow": ["run_command:network(pip *)"]}, "allow allow allow ask"),
+        ({"allow": ["run_command:full(git *)"]}, "allow ask ask ask"),
+        ({"allow": ["run_command:full(pip *)"], "command": "pip x; rm y"}, "allow ask ask ask"),
+        ({"allow": ["zone:commands:full"], "untrusted": ["a page"]}, "allow allow ask ask"),
+        ({"allow": ["run_command:full"], "ask": ["run_command(pip *)"]}, "ask ask ask ask"),
+        ({"allow": ["run_command:full"], "deny": ["run_command(pip *)"]}, "deny deny deny deny"),
+        ({"mode": "auto", "deny": ["run_command:network"]}, "allow allow deny deny"),
+    ],
+)
+def test_the_verdict_at_each_level(root, settings, expected):
+    tool, levels = command_tool(root, access=True), ("read", "write", "network", "full")
+    assert " ".join(verdict(tool, access, **settings) for access in levels) == expected
+
+
+def test_levels_are_offered_only_when_asked_for(root):
+    tool = command_tool(root)
+    assert list(tool.get_schema()["properties"]) == ["command", "timeout"]
+    assert Policy("read-only").bars(tool)
+    assert not run_directly(tool, {"command": "true", "access": "full"}).ok
+    assert "no levels" in why_never_matches(read_rule("run_command:full"), [tool], True)
+
+
+def test_without_a_sandbox_read_is_not_believed(root, monkeypatch):
+    unconfined = command_tool(root, access=True, sandbox=False)
+    assert verdict(unconfined, "read") == "ask" and Policy("read-only").bars(unconfined)
+    monkeypatch.setenv("PATH", "")
+    tool = command_tool(root, access=True)
+    assert verdict(tool, "read", "auto") == "ask"
+    assert "apt install" in tool.preview_call({"command": "ls"}, DirectContext())
+    assert "no sandbox" in describe_sandbox(tool)
+
+
+async def test_read_never_asks_and_changes_nothing(root):
+    put(root / "a", "kept")
+    slow = call("run_command", command="sleep 9", access="read", timeout=0.05)
+    write = call("run_command", command="cat a; echo > a; echo > ~/.bashrc", access="read")
+    agent, backend = scripted([slow, slow, write, "Done."], command_tools(root), mode="read-only")
+    session = agent.session()
+    assert (await session.send("Go")).status == "done"
+    text = results(backend)[-1]["text"]
+    assert "kept" in text and text.count("Read-only") == 2 and 'access="write"' in text
+    assert tool_names(backend) == ["run_command", "job"]
+    assert session.rewind(dry_run=True).cannot_undo == []
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_which_levels_reach_the_network(root, network):
+    run = shell(root, network=network)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        command = f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        texts = [run(command, access) for access in ("read", "write", "network")]
+    assert [text == "Exit code 0" for text in texts] == [False, network, True]
+    assert 'access="network"' in texts[0]
+
+
+async def test_a_commit_takes_one_yes_in_a_subfolder(root, tmp_path):
+    put(tmp_path / "home/.gitconfig", "[user]\nname = Maria\nemail = m@t.invalid")
+    put(root / "app/a", "one")
+    outside("git init -q", root)
+    commit = "git add . && git commit -qm one"
+    replies = [call("run_command", command=commit, access=a) for a in ("write", "full")]
+    agent, backend = scripted([*replies, "Done."], command_tools(root / "app"), mode="auto")
+    session = agent.session()
+    (asked,) = (await session.send("Go")).pending
+    assert 'access="full"' in results(backend)[0]["text"]
+    assert "outside the sandbox" in asked.question and "credentials" in asked.preview
+    await session.approve()
+    assert outside("git log --format=%an", root) == "Maria\n"
+
+
+def test_a_subfolder_sees_its_repository_but_not_the_secrets(root):
+    put(root / "node_modules/.bin/greet", "#!/bin/sh\necho greeted", 0o755)
+    put(root / "packages/b/index.js", "sibling")
+    put(root / "packages/a/index.js", "")
+    for name in (".env", "packages/b/private.txt"):
+        put(root / name, "s3cret")
+    outside(f"git init -q; git add packages/*/*.js; {GIT} commit -qm one", root)
+    outside("git remote add origin https://u:s3cret@example.invalid/r", root)
+    run = shell(root / "packages/a", hidden=["private.txt"])
+    text = run("greet; git status -suno; git log --format=%s; cat ../b/index.js; grep -r s3c ../..")
+    assert text == "Exit code 1\ngreeted\none\nsibling"
+    write = "touch own ../../lock ../../.git/x; grep -r s3c ../.."
+    assert run(write).count("Read-only") == 2 and (root / "packages/a/own").exists()
+    text = run(write, "network")
+    assert text.count("Read-only") == 1 and "s3cret" not in text and (root / "lock").exists()
+    released = run_directly(command_tool(root / "packages/a"), {"command": "cat ../b/index.js"})
+    assert "No such file" in released.text
+
+
+def test_a_repository_that_ignores_the_workspace_stays_out_of_sight(root):
+    put(root / ".gitignore", "scratch/")
+    put(root / "scratch/a", "")
+    outside("git init -q", root)
+    assert "No such file" in shell(root / "scratch")("cat ../.gitignore")
+
+
+def test_a_linked_worktree_has_its_history_and_a_forged_one_does_not(root, tmp_path):
+    outside(f"git init -q; {GIT} commit --allow-empty -qm one; git worktree add -q ../tree", root)
+    outside("git remote add origin https://u:s3cret@example.invalid/r", root)
+    text = shell(tmp_path / "tree")(f"git log --format=%s; grep -r s3c {root}")
+    assert text == "Exit code 1\none"
+    put(tmp_path / "forged/.git", (tmp_path / "tree/.git").read_text())
+    assert "not a git repository" in shell(tmp_path / "forged")("git log")
+
+
+async def test_home_and_tmp_last_for_the_session_and_go_with_it(root, tmp_path):
+    look = call("run_command", command="cat ~/a /tmp/b", access="read")
+    write = call("run_command", command="echo one > ~/a; echo two > /tmp/b")
+    replies = [write, "Done.", look, "Done.", look, "Done."]
+    agent, backend = scripted(replies, command_tools(root), mode="auto")
+    first, second = agent.session(), agent.session()
+    for session in (first, first, second):
+        await session.send("Go")
+    assert results(backend, 3)[-1]["text"] == "Exit code 0\none\ntwo"
+    assert results(backend)[-1]["text"].count("No such file") == 2
+    assert os.listdir(tmp_path / "home") == []
+    first.delete()
+    assert len(os.listdir(home() / "commands")) == 1
+
+
+def test_a_link_left_in_home_does_not_redirect_a_later_mount(root, tmp_path):
+    kit = tmp_path / "home/kit/skills"
+    run = shell(root, visible=[kit])
+    run("ln -s /nowhere ~/kit")
+    put(kit / "a", "shown")
+    assert run("cat ~/kit/skills/a") == "Exit code 0\nshown"
+    assert "Read-only" in run("touch ../beside")
+
+
+def test_mirrors_and_certificates_apply_without_credentials(root, tmp_path, monkeypatch):
+    for name in [n for n in os.environ if n.upper().startswith(("PIP_", "NPM_", "XDG_"))]:
+        monkeypatch.delenv(name)
+    user, key = tmp_path / "home", "-----BEGIN PRIVATE KEY-----\n" + "A" * 64
+    put(user / ".config/pip/pip.conf", "[global]\nindex-url = https://u:s3cret@pip.invalid/simple")
+    put(user / ".npmrc", "registry=https://npm.invalid/\n//npm.invalid/:_authToken=s3cret")
+    put(root / ".npmrc", f"@a:registry=https://a.invalid/\ncafile={put(user / 'diary', 's3cret')}")
+    monkeypatch.setenv("PIP_CERT", str(put(user / "office.crt", "office certificate")))
+    monkeypatch.setenv("CURL_CA_BUNDLE", str(put(user / "both.crt", f"s3cret\n{key}")))
+    run, command = shell(root), "env; cat $PIP_CERT /run/certificates/*"
+    text = run(command, "network")
+    assert "PIP_INDEX_URL=https://pip.invalid/simple" in text and "office certificate" in text
+    assert "npm_config_registry=https://npm.invalid/" in text and "a.invalid" in text
+    assert "s3cret" not in text and ".invalid" not in run(command)
+
+
+def test_an_added_folder_is_like_the_workspace(root, tmp_path):
+    other = tmp_path / "other"
+    for name in (".env", "b.db"):
+        put(other / name, "s3cret")
+    put(other / "locked/a", "")
+    limits = {"hidden": ["*.db"], "read_only": [other / "locked"], "extra": [other]}
+    text = shell(root, **limits)("cd ../other; touch made locked/b; cat .env b.db")
+    assert "s3cret" not in text and text.count("Read-only") == 1 and (other / "made").exists()
+    workspace = Workspace(root, **limits)
+    assert workspace.relative(workspace.writable("../other/new")) == f"{other}/new"
+    assert list(workspace.walk(other)) == [f"{other}/{n}" for n in ("locked/", "made", "locked/a")]
+    for path in ("../other/.env", "../other/b.db", "../other/locked/a", "../home/a"):
+        with pytest.raises(ToolError):
+            workspace.writable(path)
+    for folder in (put(other / ".ssh/a", "").parent, home(), other / "missing"):
+        with pytest.raises(ConfigError, match="Cannot add"):
+            Workspace(root, extra=[folder])
+
+
+async def test_output_shows_while_the_command_runs(root):
+    command = "echo first; until [ -e go ]; do sleep .01; done; printf last"
+    agent, _ = scripted(
+        [call("run_command", command=command), "."], command_tools(root), mode="auto"
+    )
+    session, shown, foreign = agent.session(), [], []
+
+    def watcher(key, text):
+        shown.append(text)
+        put(root / "go", "")
+
+    with watch_output(session.id, watcher), watch_output("other", lambda *a: foreign.append(a)):
+        await session.send("Go")
+    assert (shown, foreign) == (["first\n", "last"], [])
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "output", "advice"),
+    [
+        ("pip install a | tail", 0, "Temporary failure in name resolution", '"network"'),
+        ("npm i", 1, "npm error code EAI_AGAIN", '"network"'),
+        ("git push", 128, "fatal: No configured push destination.", '"full"'),
+        ("cat /srv/a", 1, "cat: /srv/a: No such file or directory", "--add-dir"),
+        ("cat a", 1, "cat: /shop/a: No such file or directory", None),
+        ("grep -r EROFS .", 0, "errno.h: EROFS", None),
+        ("pytest", 1, "assert 1 == 2", None),
+    ],
+)
+def test_a_failure_that_the_sandbox_caused_says_so(command, code, output, advice):
+    seen = [Path("/shop")]
+    hint = explanations.sandbox_hint(command, code, output, "write", False, seen)
+    assert advice in hint if advice else hint == ""
+
+
+def test_the_remedy_fits_the_system(root, monkeypatch):
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/.dockerenv")
+    assert "seccomp=unconfined" in explanations.remedy("bubblewrap cannot start")
+    monkeypatch.setattr(os.path, "exists", lambda path: False)
+    monkeypatch.setattr(explanations, "_setting", lambda name: "1")
+    assert "apparmor_parser" in explanations.remedy("bubblewrap cannot start")
+
+
+@pytest.mark.parametrize(
+    ("command", "access", "rules"),
+    [
+        ("pytest -q tests/a.py 2>&1", "write", ["(pytest *)"]),
+        ("python -m pytest -x", "write", ["(python -m pytest *)"]),
+        ("npm run dev -- --port 1", "write", ["(npm run dev *)"]),
+        ("pip install six", "network", [":network(pip install *)"]),
+        ("git commit -m 'a b'", "full", [":full(git commit *)"]),
+        ("git -c alias.x=y x", "full", [":full(command=git -c alias.x=y x)"]),
+        ("python -c 'print(1 * 2)'", "write", [r"(python -c print(1\ \*\ 2))"]),
+        ("bash -c pytest", "write", ["(bash -c pytest)"]),
+        ("rm -rf *", "write", [r"(rm -rf \*)"]),
+        ("sudo pip install a", "full", [":full(sudo pip install a)"]),
+        ("pytest -q && rm a", "write", ["(pytest -q)", "(rm a)"]),
+        ("pytest $(cat a)", "write", []),
+        ("npm test", "write", []),
+    ],
+)
+def test_always_offers_a_prefix_only_for_a_narrow_command(root, command, access, rules):
+    tool, policy = (
+        command_tool(root, access=True),
+        Policy.read("ask", [], ["run_command(npm test)"]),
+    )
+    meaning = tool.meaning_of({"command": command, "access": access})
+    assert propose_rules(policy, tool, meaning) == [f"run_command{rule}" for rule in rules]
+
+
+def test_a_projects_rules_are_kept_outside_it(root, tmp_path):
+    save_project_rules(root, ["a", "b"])
+    save_project_rules(root / ".", ["b", "c"])
+    assert (project_rules(root), project_rules(tmp_path)) == (["a", "b", "c"], [])
+    assert os.listdir(root) == []
+    next(home().glob("projects/*")).write_text("{")
+    with pytest.raises(ConfigError, match="Correct or delete"):
+        save_project_rules(root, ["d"])
