@@ -98,8 +98,18 @@ class ToolCallStep:
     window: int | None = None  # the result may take a quarter of these tokens
 
     def __post_init__(self) -> None:
-        self.tool = tool = self.tools.by_name.get(self.call.name)
-        self.repeatable = tool is not None and (tool.risk == "read" or tool.idempotent)
+        self.tool = self.tools.by_name.get(self.call.name)
+
+    @property
+    def reads_only(self) -> bool:
+        """Whether the call changes nothing. A built-in tool may decide that by its arguments."""
+        if only_reads := getattr(self.tool, "only_reads", None):
+            return bool(only_reads(self.call.arguments))
+        return self.tool is not None and self.tool.risk == "read"
+
+    @property
+    def repeatable(self) -> bool:
+        return self.tool is not None and (self.reads_only or self.tool.idempotent)
 
     @cached_property
     def logged(self) -> Step:
@@ -141,7 +151,7 @@ class ToolCallStep:
         """This call's `effect`, if it or an equal call was started and has no known outcome."""
         if self.logged.started:
             return self.logged.started.effect
-        if self.tool and (unknown := self.scope.state.unknown_effects):
+        if self.tool and not self.reads_only and (unknown := self.scope.state.unknown_effects):
             with contextlib.suppress(ToolError):  # invalid arguments are equal to nothing
                 digests = self.effect, self._digest(self.meaning)  # format 1 counts every argument
                 return next((effect for effect in digests if effect in unknown), "")
@@ -356,7 +366,7 @@ async def _commit_start(step: ToolCallStep, tool: Tool, background: str = "") ->
     key = earlier.idempotency_key if earlier else secrets.token_hex(16)
     effect = "" if step.repeatable else step.effect
     was_unknown = effect in scope.state.unknown_effects
-    scope.journal.add(ev.ToolStarted(key, effect, tool.risk == "read", background, step=step.key))
+    scope.journal.add(ev.ToolStarted(key, effect, step.reads_only, background, step=step.key))
     if step.repeatable:
         return await scope.journal.commit()
     try:
