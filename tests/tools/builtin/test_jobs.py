@@ -78,7 +78,8 @@ async def test_a_job_that_ends_unobserved_is_reported_once(root):
     put(root / "go", "")
     until(lambda: not running_jobs(session.id))
     await session.send("And?")
-    assert str(backend.calls[-1]["messages"]).count("ended with exit code 3") == 1
+    told = [str(sent["messages"]).count("ended with exit code 3") for sent in backend.calls]
+    assert told == [0, 0, 1, 1]
 
 
 async def test_what_a_command_leaves_running_is_not_stopped_in_silence(root):
