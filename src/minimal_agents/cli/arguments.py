@@ -210,7 +210,7 @@ def _agent(sub: ArgumentParser) -> None:
 def _places(sub: ArgumentParser) -> None:
     sub.add_argument("--agent", dest="folder", metavar="DIR", help="an agent folder")
     sub.add_argument("--workspace", metavar="DIR", help="the folder that tools may see (default .)")
-    summary = "a SQLite or CSV file to query (repeatable)"
+    summary = "a SQLite file, CSV file or workbook to query (repeatable)"
     sub.add_argument("--db", dest="databases", metavar="FILE", action="append", help=summary)
 
 
@@ -229,7 +229,7 @@ def _overrides(sub: ArgumentParser) -> None:
 
 def _boundaries(sub: ArgumentParser) -> None:
     sub.add_argument("--mode", choices=["read-only", "ask", "auto"], help="default: ask")
-    limits = sub.add_argument_group("boundaries (the first five can be repeated)")
+    limits = sub.add_argument_group("boundaries (the first six can be repeated)")
     for flag, metavar, summary in (
         ("--allow", "RULE", "run these calls unasked, as in 'run_command(pytest *)'"),
         ("--ask", "RULE", "ask before these calls"),
@@ -239,6 +239,8 @@ def _boundaries(sub: ArgumentParser) -> None:
     ):
         key = "domains" if flag == "--domain" else flag[2:]
         limits.add_argument(flag, dest=key, metavar=metavar, action="append", help=summary)
+    summary = "another folder that tools may read and write"
+    limits.add_argument("--add-dir", dest="add_dirs", metavar="DIR", action="append", help=summary)
     limits.add_argument("--network", action=_SWITCH, help="for commands (default: no)")
     limits.add_argument("--sandbox", action=_SWITCH, help="for commands (default: yes)")
 

@@ -14,7 +14,7 @@ VARIABLES = {"model": "LLM_MODEL_ID", "base_url": "LLM_BASE_URL", "api_key": "LL
 _OF_THE_SERVER = {"base_url", "api_key", "profile", "fallbacks", "calling", "context_window"}
 # An agent folder takes the user's model, limits and rules, and keeps its own prompt and tools.
 _FOR_ANY_AGENT = {field.name for kind in (Model, Limits, Permissions) for field in fields(kind)}
-_FOR_ANY_AGENT = _FOR_ANY_AGENT - {"domains"} | {"prices", "memory"}
+_FOR_ANY_AGENT = _FOR_ANY_AGENT - {"domains", "add_dirs"} | {"prices", "memory"}
 
 
 def from_environment() -> dict[str, str]:

@@ -15,8 +15,9 @@ from ..core import AgentBase
 from ..core.rule_check import rule_problems
 from ..folder import assembly
 from ..folder.assembly import Toolbox, scan_tools, skill_places
-from ..folder.settings import Settings
+from ..folder.settings import Settings, layered
 from ..memory import Memory
+from ..permission.always import project_rules
 from ..skills import SkillLoader
 from ..stores.opening import open_store
 from .defaults import user_defaults
@@ -67,8 +68,10 @@ class Parts:
             prompt = "\n\n".join((assembly.prompt_of(settings), *sections))
             settings = replace(settings, system_prompt=prompt)
         agent = assembly.build_agent(settings, self.tools, self.skills, self.store, self.memory)
-        # The user's own rules are for all agents, and a folder's may lack the tools that they name.
-        shared = user_defaults(settings.folder, {}) if settings.folder else {}
+        # The user's and the project's rules are for all agents, and this may have fewer tools.
+        shared = {"allow": project_rules(settings.workspace)}
+        if settings.folder or settings.menu != "full":
+            shared = layered(user_defaults(settings.folder, {}), shared)
         quiet = [
             f"The rule {k} {r} can" for k in ("allow", "ask", "deny") for r in shared.get(k, ())
         ]

@@ -12,6 +12,7 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.store import Store
 from ..paths import home, resolved
+from ..permission.always import project_rules, rules_file
 from ..runtime.runner import check_session_id
 from ..stores.opening import open_store
 
@@ -80,8 +81,9 @@ def settings_for(
     """Return the settings, and the flags to log in the session. Each config is read afresh."""
     from ..folder.settings import Settings, layered
 
-    (defaults, config, *_), flags = layers_for(arguments, events)
-    settings = Settings(**layered(defaults.values, config.values)).overridden(flags)
+    (defaults, config, project, *_), flags = layers_for(arguments, events)
+    settings = Settings(**layered(defaults.values, config.values))
+    settings = settings.overridden(project.values).overridden(flags)
     folder = Path(flags["folder"]) if "folder" in flags else None
     return replace(settings, folder=folder, workspace=Path(flags["workspace"])), flags
 
@@ -96,12 +98,12 @@ def layers_for(
     names = [field.name for field in fields(Settings)]
     remembered = {k: v for k, v in last_settings(events).items() if k in names}
     given = {k: v for k in names if (v := getattr(arguments, k, None)) is not None}
+    for key in given.keys() & {"databases", "add_dirs"}:
+        given[key] = [str(resolved(path)) for path in given[key]]
     merged = layered({"workspace": "."} | remembered, given)
     flags = {key: value for key, value in merged.items() if value is not None}
     for key in flags.keys() & {"workspace", "folder"}:
         flags[key] = str(resolved(flags[key]))
-    if "databases" in flags:
-        flags["databases"] = [str(resolved(path)) for path in flags["databases"]]
     if re.match(r"([^/]*//)?[^/]*@", flags.get("base_url", "")):
         raise ConfigError("The base URL holds a password, which would be logged; use LLM_API_KEY.")
     if not (workspace := Path(flags["workspace"])).is_dir():
@@ -111,6 +113,7 @@ def layers_for(
     return [
         Layer(str(home() / "config.yaml"), user_defaults(folder, layered(config, flags))),
         Layer(str(folder / "config.yaml") if folder else "", config),
+        Layer(str(rules_file(workspace)), {"allow": project_rules(workspace)}),
         Layer("the session", remembered),
         Layer("flag", given),
     ], flags

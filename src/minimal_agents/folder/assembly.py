@@ -27,6 +27,8 @@ from ..skills.loader import with_keywords, without_offering
 from ..skills.toolset import runs_commands
 from ..stores.opening import StoreSpec
 from ..tools import Tool, ToolRegistry, builtin
+from ..tools.builtin.files.menu import file_and_data_tools
+from ..tools.builtin.shell.command import command_tools, describe_sandbox
 from ..tools.function import as_tool
 from ..yaml_text import read_text
 from .briefing import HOW_TO_WORK, briefed
@@ -42,9 +44,9 @@ _ERRORS = {"failed": RunFailed, "waiting": RunWaiting, "cancelled": RunCancelled
 _PACKAGES = {"PIL": "pillow", "bs4": "beautifulsoup4", "cv2": "opencv-python"}
 _PACKAGES |= {"dotenv": "python-dotenv", "sklearn": "scikit-learn", "docx": "python-docx"}
 _SKILL_FOLDERS = (".agents/skills", ".claude/skills")
-_NEEDS = {"query_database": "databases"}
+_NEEDS = {"query_database": "databases", "save_query": "menu: full", "job": "menu: full"}
 _FULL_MENU_ONLY = ("ask_user", "todo", "delegate", "fetch_url")  # unless the settings name them
-_NOT_DELEGATED = ("ask_user", "todo", "generate_summary")
+_NOT_DELEGATED = ("ask_user", "todo", "generate_summary", "job")
 _DELEGATE = (
     "Hand a question to a sub-agent that can read and search, and can change nothing. It starts "
     "with an empty context and returns only its findings, so use it for a wide search whose "
@@ -207,26 +209,27 @@ def _explain(error: BaseException, path: Path) -> str:
 
 def builtin_tools(settings: Settings, store: object, memory: Memory | None) -> list[Tool]:
     """Return the menu's built-in tools, or those that the settings name."""
-    asked = [builtin.database_tool(*settings.databases)] if settings.databases else []
-    asked += [builtin.fetch_tool(settings.domains)] if settings.domains else []
+    fetch = builtin.fetch_tool(settings.domains) if settings.domains else AskingFetch()
     if settings.folder and not settings.builtin_tools:
-        return asked
-    root = settings.workspace
+        tools = [builtin.database_tool(*settings.databases)] if settings.databases else []
+        return [*tools, fetch] if settings.domains else tools
+    root, full = settings.workspace, settings.menu == "full"
     limits: Any = {"hidden": hidden(settings, store), "read_only": list(_own_code(settings))}
+    boxed: Any = {"network": settings.network, "sandbox": settings.sandbox, **limits}
+    boxed["visible"] = skill_places(settings)
+    if full or settings.add_dirs:
+        commands = command_tools(root, extra=settings.add_dirs, **boxed)
+    else:
+        commands = [builtin.command_tool(root, **boxed)]
+    files = file_and_data_tools(root, full=full, databases=settings.databases, **limits)
     tools = [
         builtin.CalculatorTool(),
-        *builtin.file_tools(root, **limits),
-        builtin.command_tool(
-            root,
-            network=settings.network,
-            sandbox=settings.sandbox,
-            visible=skill_places(settings),
-            **limits,
-        ),
+        *(tool for tool in files if tool.name != "query_database"),
+        *commands,
         builtin.summary_tool(),
         *(tools_for(memory) if memory else ()),
-        *asked,
-        *(() if settings.domains else [AskingFetch()]),
+        *(tool for tool in files if tool.name == "query_database"),  # replays need this order
+        fetch,
         AskUser(),
         todo_tool(),
     ]
@@ -235,15 +238,24 @@ def builtin_tools(settings: Settings, store: object, memory: Memory | None) -> l
         if name not in (*known, "remember", "recall"):
             fix = f"Set {_NEEDS[name]} too." if name in _NEEDS else hint(name, known)
             raise ConfigError(f"builtin_tools in config.yaml cannot have {name}. {fix}")
-    for tool in tools if settings.menu == "full" else ():
+    for tool in tools if full else ():
         tool.examples = ()  # they teach a small model the form of a call, and mislead a capable one
-    return [tool for tool in tools if _is_offered(tool.name, settings) or tool in asked]
+    return [tool for tool in tools if _is_offered(tool.name, settings)]
 
 
 def _is_offered(name: str, settings: Settings) -> bool:
+    if {"query_database": settings.databases, "fetch_url": settings.domains}.get(name):
+        return True
     if settings.builtin_tools or settings.folder:
-        return name in settings.builtin_tools
+        named = settings.builtin_tools
+        return name in named or (name == "job" and "run_command" in named)
     return settings.menu == "full" or name not in _FULL_MENU_ONLY
+
+
+def _describe_limits(tools: Iterable[Tool]) -> str:
+    """Say what the built-in `run_command` can reach, if the agent has it."""
+    commands = (tool for tool in tools if hasattr(tool, "describe_sandbox"))
+    return "".join(f"- {describe_sandbox(tool)}" for tool in commands)
 
 
 def _delegate(settings: Settings, tools: Iterable[Tool]) -> Tool:
@@ -400,7 +412,7 @@ def build_agent(
     skills = without_offering(skills, unfit_skills(settings, skills, tools))
     kind = _STRATEGIES[settings.way_of_working]
     if settings.menu == "full":
-        kind = briefed(kind, settings.workspace, lambda: "")
+        kind = briefed(kind, settings.workspace, lambda: _describe_limits(tools))
     agent = kind(
         settings.name,
         llm_for(settings),

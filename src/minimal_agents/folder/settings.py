@@ -34,7 +34,7 @@ Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0)]
 Texts = tuple[str, ...]
 
-ADDED_TO = ("allow", "ask", "deny", "hide", "domains")
+ADDED_TO = ("allow", "ask", "deny", "hide", "domains", "add_dirs")
 _PASTED = (*BLOCK_KEYS, "inputs")  # VS Code puts `inputs` beside its `servers`
 _JSON_BLOCK = re.compile(
     rf'(?m)^(?:"?(?:mcp_servers|{"|".join(_PASTED)})"?:\s*)?(?=\{{\s*(?:"|/[/*]))|^(?=//\s)'
@@ -83,6 +83,7 @@ class Permissions:
     deny: Texts = ()
     hide: Texts = ()
     domains: Texts = ()
+    add_dirs: Texts = ()
     network: bool = False
     sandbox: bool = True
 
@@ -197,8 +198,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     reader = _reader_of(folder / "config.yaml")
     values = reader.given(Settings, reader.document.data or "", ())
     keep_secret(values.get("api_key"))
-    if names := values.get("databases"):
-        values["databases"] = tuple(str(folder / os.path.expanduser(name)) for name in names)
+    for key in values.keys() & {"databases", "add_dirs"}:
+        values[key] = tuple(str(folder / os.path.expanduser(name)) for name in values[key])
     unmarked = "ask" if resolved(folder) == home() else "run"
     if servers := values.get("mcp_servers"):
         values["mcp_servers"] = tuple(

@@ -20,6 +20,7 @@ from ...runtime.budget import price_of
 from ...threads import block_on
 from ...tools import Tool, ToolExample, tool
 from ...tools.builtin.files.workspace import Workspace
+from ...tools.builtin.shell.explanations import remedy
 from ...tools.builtin.shell.sandbox import Sandbox
 from ..loading import Parts, load
 from ..output import print_json, print_text, say
@@ -107,7 +108,8 @@ def _sandbox(settings: Settings) -> Finding:
     if not settings.sandbox:
         return Finding("sandbox", "warning", "switched off, so commands can do whatever you can")
     if obstacle := Sandbox(Workspace(settings.workspace), settings.network).obstacle:
-        return Finding("sandbox", "warning", f"{obstacle}, so every command will ask first")
+        detail = f"{obstacle}, so every command will ask first. {remedy(obstacle)}"
+        return Finding("sandbox", "warning", detail)
     return Finding("sandbox", "ok", "bubblewrap works")
 
 

@@ -39,6 +39,8 @@ def run(arguments: Namespace) -> int:
     if arguments.folder is None and path.with_name("config.yaml").exists():
         say(f"This tests the default agent. For that folder's, add --agent {path.parent}")
     settings, _ = with_menu(assembly.with_model(settings_for(arguments)[0], say))
+    if settings.add_dirs:
+        raise ConfigError("Cases work on copies, and an added folder is not copied. Leave it out.")
     with load(settings, connect=arguments.mcp) as parts:
         parts.print_warnings()
         subs = [sub.name for sub in settings.sub_agents]

@@ -1,0 +1,58 @@
+"""The command's defaults for commands, added folders and a project's saved rules."""
+
+import json
+import shutil
+
+import pytest
+
+from minimal_agents.permission.always import save_project_rules
+from tests.support.command import in_process, served_by
+from tests.support.model_server import ModelServer, error
+from tests.support.programs import require
+from tests.support.scripts import call
+
+
+@pytest.fixture(autouse=True)
+def work(tmp_path, monkeypatch):
+    for name in ("work", "other"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    return tmp_path / "work"
+
+
+def run(script, *flags):
+    with ModelServer([*script, "ok"]) as server:
+        done = in_process("run", "go", "--json", *served_by(server), *flags)
+    assert "Warning" not in done.stderr
+    return json.loads(done.stdout), server.requests
+
+
+def test_a_read_runs_unasked_and_a_released_allow_rule_does_not_leave_the_sandbox():
+    require(shutil.which("bwrap"), "bubblewrap is not installed")
+    script = [call("run_command", command="echo $((6*7))", access=a) for a in ("read", "full")]
+    result, requests = run(script, "--mode=auto", "--allow=run_command")
+    assert "in a sandbox with no network" in requests[0]["messages"][0]["content"]
+    assert "42" in requests[1]["messages"][-1]["content"]
+    assert result["pending"][0]["arguments"]["access"] == "full"
+
+
+def test_an_agent_folder_keeps_its_one_level_of_access(work):
+    (work.parent / "other/config.yaml").write_text("builtin_tools: [run_command]")
+    save_project_rules(work, ["run_command:network(pip install *)", "write_file"])
+    (tool,) = run([], "--agent=../other")[1][0]["tools"]
+    assert tool["function"]["parameters"]["properties"].keys() == {"command", "timeout"}
+
+
+def test_saved_rules_apply_to_their_own_project_alone(work):
+    save_project_rules(work, ["write_file(path=a)"])
+    script = [call("write_file", path="a", content="b")]
+    assert run(script)[0]["status"] == "done"
+    assert run(script, "--workspace=../other")[0]["status"] == "waiting"
+    assert "projects" in in_process("config").stdout.partition("write_file(path=a)")[2]
+
+
+def test_doctor_gives_the_remedy_for_a_missing_sandbox(work, monkeypatch):
+    monkeypatch.setenv("PATH", str(work))
+    with ModelServer([error(401, "Bad key")]) as server:
+        found = json.loads(in_process("doctor", "--json", *served_by(server)).stdout)
+    assert "apt install bubblewrap" in next(f["detail"] for f in found if f["name"] == "sandbox")
