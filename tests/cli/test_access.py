@@ -56,3 +56,13 @@ def test_doctor_gives_the_remedy_for_a_missing_sandbox(work, monkeypatch):
     with ModelServer([error(401, "Bad key")]) as server:
         found = json.loads(in_process("doctor", "--json", *served_by(server)).stdout)
     assert "apt install bubblewrap" in next(f["detail"] for f in found if f["name"] == "sandbox")
+
+
+def test_a_case_that_approves_everything_stays_in_the_sandbox(work):
+    require(shutil.which("bwrap"), "bubblewrap is not installed")
+    (work / "cases.yaml").write_text("- {input: go, approve: ['*']}")
+    script = [call("run_command", command="true", access=level) for level in ("network", "full")]
+    with ModelServer([*script, "ok"]) as server:
+        done = in_process("eval", "cases.yaml", "--no-examples", *served_by(server))
+    assert "Warning" not in done.stderr and "fetch_url" not in str(server.requests[0]["tools"])
+    assert str(server.requests[-1]["messages"]).count("may not run") == 2

@@ -15,6 +15,7 @@ from ...evals.cases import Case, CaseFile, examples_of, named
 from ...evals.report import Report, Trial, read_baseline
 from ...evals.trials import TrialRunner, WorkspaceCopier
 from ...folder import assembly
+from ...folder.session_tools import AskingFetch
 from ...folder.settings import Settings
 from ...paths import resolved
 from ...stores.opening import open_store
@@ -87,8 +88,18 @@ def _why_skipped(case: Case, parts: Parts) -> str:
     return f"It needs the MCP tool {needed[0]}. Add --mcp to run it." if needed else ""
 
 
+def _out_of_bounds(parts: Parts) -> list[str]:
+    """Return deny rules for the calls that reach outside. A case's `approve` is no person's yes."""
+    settings, rules = parts.settings, list[str]()
+    if settings.menu == "full" and "job" in parts.tools:
+        rules += ["run_command:network", "run_command:full"]
+    if isinstance(parts.tools.get_tool("fetch_url"), AskingFetch):
+        rules.append("fetch_url")
+    return rules
+
+
 def _try(cases: list[Case], parts: Parts, arguments: Namespace) -> dict[str, list[Trial]]:
-    settings = parts.settings
+    settings = parts.settings.overridden({"deny": _out_of_bounds(parts)})
 
     def build(own: Settings) -> AgentBase:
         return replace(parts, settings=own, store=open_store(None)).agent()
