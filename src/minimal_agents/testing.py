@@ -1,6 +1,8 @@
 """Test your own agent: replay a recorded run, or crash it at every step and resume it."""
 
 import functools
+import itertools
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +15,24 @@ from .contracts import events as ev
 from .contracts.errors import ConfigError, LogMismatch, StoreError
 from .contracts.messages import LLMResponse
 from .contracts.model import Model, Request
-from .contracts.result import Result
+from .contracts.store import Entry
 from .contracts.tools import ToolContext, ToolResponse
 from .core import AgentBase, Session
 from .core.session import runner_of
 from .decoding import decode
 from .log.journal import Journal
-from .runtime.scope import Execution, Scope
+from .runtime.answers import Answer
+from .runtime.runner import Resume, Runner, Start
+from .runtime.scope import Execution, Scope, leave_to_a_worker
 from .stores.codec import decode_log, encode
 from .stores.sqlite.store import SQLiteStore
 from .threads import block_on
 from .tools.base import Tool
 
 __all__ = ["CrashReport", "assert_replays", "crash_everywhere", "save_recording"]
+
+_CONVERSATION = "crash-test"
+_Place = tuple[str, int]  # of an event: its session's label, and its seq
 
 
 def save_recording(session: Session, path: str | os.PathLike[str]) -> None:
@@ -60,11 +67,13 @@ class CrashReport:
     unknown_outcomes: int = 0  # how often a person was asked whether to run a call again
     repeated_effects: list[str] = field(default_factory=list)
     repeated_model_calls: list[str] = field(default_factory=list)
-    unfinished: list[str] = field(default_factory=list)  # ended with another status
+    unfinished: list[str] = field(
+        default_factory=list
+    )  # another status, or a lost or double message
 
     @property
     def ok(self) -> bool:
-        """Whether nothing was repeated, and every run had the status of the uncrashed one."""
+        """Whether nothing was repeated, and every session ended like the uncrashed one."""
         return not (self.repeated_effects or self.repeated_model_calls or self.unfinished)
 
 
@@ -84,33 +93,40 @@ def crash_everywhere(
     Questions are approved, except that an interrupted call that did run is given its result. So
     each rerun takes the path of the first run, which is the one that the replies belong to.
     A wait gets its signal's value from `signals`. Any other wait, and a sleep, ends at once as if
-    its time had passed.
+    its time had passed. A background call runs once the conversation rests, and its own log is cut
+    in the same way.
     """
     replies: dict[str, LLMResponse] = {}
     results: dict[str, ToolResponse] = {}
 
-    def trial(cut: int, stored: bool) -> tuple[_Trial, Result]:
+    def trial(cut: _Place | None, stored: bool) -> _Trial:
         crashed, before = _Trial(replies, dict(results), signals or {}, cut, stored), len(effects)
-        result = block_on(crashed.play(make_agent, task, options))
+        block_on(crashed.play(make_agent, Start(task, options)))
         crashed.effects.update(map(repr, effects[before:]))
-        return crashed, result
+        return crashed
 
-    whole, expected = trial(0, True)
-    if expected.status == "failed":
-        raise ConfigError(f"The run fails even without a crash: {expected.text}")
+    whole = trial(None, True)
+    logs = {label: whole.store.read(id) for id, label in whole.store.labels.items()}
+    for event in (event for log in logs.values() for event in log):
+        if isinstance(event, ev.RunEnded) and event.status == "failed":
+            raise ConfigError(f"The run fails even without a crash: {event.text}")
     results.update(whole.results)  # for a call that a cut stops among steps of its own
-    report = CrashReport()
-    for event in whole.store.read(expected.session):
-        for stored in (False, True):
-            where = f"cut {'after' if stored else 'before'} event {event.seq} ({event.type})"
-            crashed, result = trial(event.seq, stored)
-            report.cuts += 1
-            report.unknown_outcomes += crashed.unknown_outcomes
-            extra = (crashed.effects - whole.effects).keys() & whole.effects.keys()
-            report.repeated_effects += [f"{effect}, {where}" for effect in extra]
-            report.repeated_model_calls += [f"step {key}, {where}" for key in crashed.asked_again]
-            if result.status != expected.status:
-                report.unfinished.append(f"{result.status}: {result.text}, {where}")
+    report, expected = CrashReport(), whole.history()
+    for (label, event), stored in itertools.product(
+        [(label, event) for label, log in logs.items() for event in log], (False, True)
+    ):
+        where = f"cut {'after' if stored else 'before'} event {event.seq} ({event.type}){label}"
+        crashed = trial((label, event.seq), stored)
+        report.cuts += 1
+        report.unknown_outcomes += crashed.unknown_outcomes
+        extra = (crashed.effects - whole.effects).keys() & whole.effects.keys()
+        report.repeated_effects += [f"{effect}, {where}" for effect in extra]
+        report.repeated_model_calls += [f"step {key}, {where}" for key in crashed.asked_again]
+        for wanted, found in itertools.zip_longest(expected, crashed.history()):
+            if not (wanted and found and wanted[0] == found[0]):
+                lacking = f"no {wanted[0]}" if wanted else ""
+                report.unfinished.append(f"{': '.join(found) if found else lacking}, {where}")
+                break
     return report
 
 
@@ -119,14 +135,17 @@ class _Crash(StoreError):
 
 
 class _Trial:
-    """One run with at most one crash, and the model calls and side effects that it made."""
+    """One run with at most one crash, and the model calls and side effects that it made.
+
+    It advances one session at a time, in a fixed order, so that each rerun takes the same path.
+    """
 
     def __init__(
         self,
         replies: dict[str, LLMResponse],
         results: dict[str, ToolResponse],
         signals: Mapping[str, Any],
-        cut: int,
+        cut: _Place | None,
         stored: bool,
     ) -> None:
         self.signals = signals
@@ -138,61 +157,130 @@ class _Trial:
         self.answered: set[str] = set()
         self.asked_again: list[str] = []
         self.unknown_outcomes = 0
+        self.looked_at: dict[str, list[Entry]] = {}  # the inbox with which a run went on waiting
 
-    async def play(
-        self, make_agent: Callable[[], AgentBase], task: str, options: dict[str, Any]
-    ) -> Result:
-        result: Result | None = None
-        agent = make_agent()
-        while result is None or result.pending or result.waits:
-            session = Session(agent, "crash-test", self.store)
-            runner_of(session).new_execution = functools.partial(_CountedExecution, self)
+    def name(self, session: str, step: str) -> str:
+        """Name a step in the same way in every rerun."""
+        return step + self.store.labels[session]
+
+    def history(self) -> list[tuple[str, str]]:
+        """List the messages that each session took and how its runs ended, each with its text."""
+        found = []
+        for id, label in self.store.labels.items():
+            for event in self.store.read(id):
+                if isinstance(event, ev.RunEnded) and event.status != "waiting":
+                    found.append((event.status + label, event.text))
+                elif isinstance(event, ev.RunStarted | ev.Steered):
+                    kind = "outcome" if event.notice else "message"
+                    text = event.text if isinstance(event, ev.Steered) else event.input
+                    found.append((f"{kind} at step {event.step}{label}", text))
+        return found
+
+    async def play(self, make_agent: Callable[[], AgentBase], start: Start) -> None:
+        agent, runners, goes_on = make_agent(), list[Runner](), True
+        while goes_on:
+            runners += [self.open(agent, id) for id in list(self.store.labels)[len(runners) :]]
             try:
-                if result and result.pending:
-                    result = await self.answer(session, result.pending[0])
-                elif result:
-                    result = await self.end_a_wait(session, result.waits)
-                elif session.events():
-                    result = await session.resume()
-                else:
-                    result = await session.send(task, **options)
+                if not runners[0].state().seq:
+                    await runners[0].advance(start)
+                    continue
+                goes_on = (
+                    await self.settle(runners)  # first, so that the crash changes no order
+                    or await self.work(runners, agent.name)
+                    or await self.approve(runners)
+                    or await self.end_a_wait(runners, agent.name)
+                )
             except _Crash:
-                result, agent = None, make_agent()
-        return result
+                agent, runners = make_agent(), []
 
-    async def answer(self, session: Session, asked: ev.HumanAsked) -> Result:
-        self.unknown_outcomes += asked.kind == "unknown_outcome"
-        if asked.kind == "unknown_outcome" and asked.step in self.ran:
-            if asked.step in self.results:
-                return await session.resolve(self.results[asked.step], seq=asked.seq)
-            return await session.deny("It did take effect.", step=asked.step)
-        return await session.approve(asked.step)
+    def open(self, agent: AgentBase, id: str) -> Runner:
+        runner = runner_of(Session(agent, id, self.store))
+        runner.new_execution = functools.partial(_CountedExecution, self)
+        runner.wake = leave_to_a_worker
+        return runner
 
-    async def end_a_wait(self, session: Session, waits: Sequence[ev.WaitStarted]) -> Result | None:
-        for wait in waits:
+    async def work(self, runners: Sequence[Runner], agent: str) -> bool:
+        """Advance a session that a worker would find, leaving timers aside.
+
+        The interrupted one comes first. But an outcome that it has sent is taken before it goes on
+        and sends that again.
+        """
+        due = self.store.due(agent, 0, len(runners))
+        sent = " ".join(entry.key for entry in self.store.inbox(_CONVERSATION))
+        interrupted = [r for r in runners if r.state().is_open and f" {r.session} " not in sent]
+        for runner in interrupted or runners:
+            id, state = runner.session, runner.state()
+            mail = self.store.inbox(id)
+            is_news = not (state.run.is_waiting and self.looked_at.get(id) == mail)
+            if state.is_open or (id in due and is_news):
+                await runner.advance()
+                self.looked_at[id] = mail
+                return True
+        return False
+
+    async def settle(self, runners: Sequence[Runner]) -> bool:
+        """Answer the first question about an unknown outcome."""
+        for runner, asked in _questions(runners):
+            if asked.kind == "unknown_outcome":
+                self.unknown_outcomes += 1
+                step, answer = self.name(runner.session, asked.step), Answer(True, seq=asked.seq)
+                if step in self.ran:
+                    result = self.results.get(step)
+                    reason = "" if result else "It did take effect."
+                    answer = Answer(False, reason, asked.seq, result=result)
+                await runner.advance(Resume(answer))
+                return True
+        return False
+
+    async def approve(self, runners: Sequence[Runner]) -> bool:
+        for runner, asked in _questions(runners):
+            await runner.advance(Resume(Answer(True, seq=asked.seq)))
+            return True
+        return False
+
+    async def end_a_wait(self, runners: Sequence[Runner], agent: str) -> bool:
+        waits = [(runner, wait) for runner in runners for wait in runner.state().run.waits]
+        for runner, wait in waits:
             if wait.signal in self.signals:
-                value = self.signals[wait.signal]
-                return await session.signal(wait.signal, value, idempotency_key=wait.step)
-        if not (timed := [(wait.until, wait.step) for wait in waits if wait.until is not None]):
-            name = waits[0].signal
-            raise ConfigError(f"The run waits for ever. Pass signals={{{name!r}: its value}}.")
-        self.expired.add(min(timed)[1])
-        return await session.resume()
+                await runner.post_signal(agent, wait.signal, self.signals[wait.signal], wait.step)
+                await runner.advance()
+                return True
+        if not waits:
+            return False
+        runner, wait = min(waits, key=lambda pair: pair[1].until or math.inf)
+        if wait.until is None:
+            raise ConfigError(
+                f"The run waits for ever. Pass signals={{{wait.signal!r}: its value}}."
+            )
+        self.expired.add(self.name(runner.session, wait.step))
+        await runner.advance(Resume())
+        return True
+
+
+def _questions(runners: Sequence[Runner]) -> list[tuple[Runner, ev.HumanAsked]]:
+    return [(runner, asked) for runner in runners for asked in runner.state().run.pending]
 
 
 class _CrashingStore(SQLiteStore):
     def __init__(self, trial: _Trial) -> None:
         super().__init__()
         self.trial = trial
+        self.labels = {_CONVERSATION: ""}  # by id. A background call has another id in each rerun
+
+    def post(self, session: str, agent: str, entry: Entry) -> None:
+        self.labels.setdefault(session, f" of background call {len(self.labels)}")
+        super().post(session, agent, entry)
 
     def append(self, session: str, events: Sequence[ev.Event]) -> bool:
-        trial, cut = self.trial, self.trial.cut
-        crashes = events[0].seq <= cut <= events[-1].seq
+        trial = self.trial
+        label, cut = trial.cut or ("", 0)
+        crashes = label == self.labels[session] and events[0].seq <= cut <= events[-1].seq
         if crashes:
-            trial.cut, events = 0, [e for e in events if e.seq < cut + trial.stored]
+            trial.cut, events = None, [e for e in events if e.seq < cut + trial.stored]
         if events:
             super().append(session, events)
-        trial.answered.update(e.step for e in events if isinstance(e, ev.ModelAnswered))
+        replies = (e for e in events if isinstance(e, ev.ModelAnswered))
+        trial.answered.update(trial.name(session, e.step) for e in replies)
         if crashes:
             raise _Crash
         return True  # the runner then looks at the inbox itself
@@ -201,26 +289,27 @@ class _CrashingStore(SQLiteStore):
 class _CountedExecution(Execution):
     def __init__(self, trial: _Trial, journal: Journal, builder: RequestBuilder) -> None:
         super().__init__(journal, builder)
-        self.trial = trial
+        self.trial, self.name = trial, functools.partial(trial.name, journal.session)
 
     def is_due(self, key: str, until: float | None) -> bool:
-        return key in self.trial.expired  # never the real clock, so that each rerun is alike
+        return self.name(key) in self.trial.expired  # no real clock, so that each rerun is alike
 
     async def call_model(
         self, scope: Scope, key: str, model: Model, request: Request
     ) -> LLMResponse:
-        trial = self.trial
-        if key in trial.answered:
-            trial.asked_again.append(key)
-        if key not in trial.replies:
-            trial.replies[key] = await super().call_model(scope, key, model, request)
-        return trial.replies[key]
+        trial, step = self.trial, self.name(key)
+        if step in trial.answered:
+            trial.asked_again.append(step)
+        if step not in trial.replies:
+            trial.replies[step] = await super().call_model(scope, key, model, request)
+        return trial.replies[step]
 
     async def call_tool(
         self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
     ) -> ToolResponse:
-        self.trial.ran.add(key)
+        trial, step = self.trial, self.name(key)
+        trial.ran.add(step)
         if tool.risk != "read" and not tool.idempotent:
-            self.trial.effects[f"{tool.name}({arguments})"] += 1
-        self.trial.results[key] = await super().call_tool(key, tool, arguments, context)
-        return self.trial.results[key]
+            trial.effects[f"{tool.name}({arguments})"] += 1
+        trial.results[step] = await super().call_tool(key, tool, arguments, context)
+        return trial.results[step]
