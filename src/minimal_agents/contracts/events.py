@@ -63,6 +63,7 @@ class RunStarted(Event, frozen=True, tag="run_started"):
     keeps_unfinished: bool = False  # the previous run gave no answer, and stays in the history
     metadata: dict[str, Any] = {}  # the session's, which only its first run logs
     checks_input: bool = False  # a message joins the conversation only once it has passed
+    is_script: bool = False  # the input is a script, which runs with no model
     notice: Notice | None = None
     call: BackgroundCall | None = None  # the run makes only this call
 
@@ -155,6 +156,7 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
     effect: str = ""  # for a call that is unsafe to repeat, a digest of what it does
     reads_only: bool = False
     background: str = ""  # the session that makes the call, if this one only hands it over
+    approved_in: int = 0  # the seq of the question about a script's calls that covers this one
 
     @property
     def attempt(self) -> str:
@@ -170,6 +172,15 @@ class ToolFinished(Event, frozen=True, tag="tool_finished"):
     settles: str = ""  # the `effect` of an earlier call whose outcome this result makes known
 
 
+class ListedCall(Struct, frozen=True, omit_defaults=True):
+    """One of the calls of a script that a question covers."""
+
+    tool: str
+    arguments: dict[str, Any] = {}
+    preview: str = ""
+    rule: str = ""  # why it needs a person, if it does
+
+
 class HumanAsked(Event, frozen=True, tag="human_asked"):
     kind: QuestionKind
     question: str
@@ -177,6 +188,7 @@ class HumanAsked(Event, frozen=True, tag="human_asked"):
     arguments: dict[str, Any] = {}
     preview: str = ""  # the diff or the command
     until: float | None = None  # the time at which the question is given up
+    calls: list[ListedCall] = []  # for a script: what a "yes" allows, in this order
 
 
 class HumanAnswered(Event, frozen=True, tag="human_answered"):
@@ -311,7 +323,8 @@ def parent_of(step: str) -> str:
     return step.rpartition(".")[0]
 
 
-def is_in_check(step: str) -> bool:
+def is_named(step: str) -> bool:
+    """Whether a step belongs to a check or to a script's rehearsal, which take no number."""
     return ":" in step
 
 

@@ -11,8 +11,9 @@ from ..contracts.text import as_text
 from ..contracts.tools import ToolContext, ToolErrorCode, ToolResponse
 from ..runtime.run import run_sub_agent
 from ..runtime.scope import AgentSpec, Concluded, Scope
-from ..runtime.tool_call import CallContext, Delegation, Handoff
+from ..runtime.tool_call import CallContext, Handoff
 from ..tools.base import ToolParameter
+from ..tools.delegation import Delegation
 from ..tools.schema import OutputType
 
 _MOST_RESULTS = 20  # of the calls that were made before a handoff

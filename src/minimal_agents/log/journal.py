@@ -173,7 +173,7 @@ class Journal:
         for key, step in steps.items():
             # The steps inside a finished call are not asked for again.
             outer = (steps[k].ended for k in ev.lineage(key)[1:] if k in steps)
-            if key not in self._visited and not (any(outer) or ev.is_in_check(key)):
+            if key not in self._visited and not (any(outer) or ev.is_named(key)):
                 self.mismatch(key, f"the log has {describe(step.opened)}, but the agent has ended")
 
     def mismatch(self, step: str, detail: str) -> NoReturn:

@@ -119,7 +119,7 @@ class RunState:
 
     def is_agents_own(self, key: str) -> bool:
         """Whether a step is the agent's own, and not inside a tool call, check or summary."""
-        if ev.is_in_check(key):
+        if ev.is_named(key):
             return False
         outer = (self.steps.get(scope) for scope in lineage(key)[1:])
         return all(step is None or isinstance(step.opened, ev.ScopeOpened) for step in outer)
@@ -131,7 +131,7 @@ class RunState:
         for key, taken in self.steers.items():
             if key not in self.steps and taken and taken[-1].origin != NOTICE:
                 taken.pop()
-        return not self.started.notice and all(map(ev.is_in_check, self.steps))
+        return not self.started.notice and all(map(ev.is_named, self.steps))
 
     def has_scope(self, name: str) -> bool:
         opened = (step.opened for step in self.steps.values())
@@ -318,6 +318,8 @@ class State:
                 self.run.idle += event.time - self.time
                 newest = max((step.opened.seq for step in self.run.steps.values()), default=0)
                 for step in self.run.steps.values():
+                    if step.answer and step.question and step.question.calls:
+                        step.question = step.answer = None  # the script asks about what is left
                     if step.answer and (step.verdict or step.answer.seq > newest):
                         step.answer = None  # it is not used yet, and was given on another branch
             case ev.ScopeOpened():

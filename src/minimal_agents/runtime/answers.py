@@ -45,6 +45,8 @@ def event_for(answer: Answer, pending: list[ev.HumanAsked], session: str) -> ev.
         asked.kind == "approval" and isinstance(answer.arguments, Mapping)
     ):
         raise ConfigError("arguments= takes a dict, and only for a question of the kind approval.")
+    if answer.arguments and asked.calls:
+        raise ConfigError("A script's calls cannot be changed. Deny them, and say what you want.")
     changed = to_plain(answer.arguments or {})
     return ev.HumanAnswered(
         answer.approved, str(answer.text), answer.result, changed, str(answer.by), step=asked.step

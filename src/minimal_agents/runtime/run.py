@@ -69,6 +69,8 @@ async def run_agent(scope: Scope) -> Outcome:
     try:
         if call := scope.input.call:
             return await _make_background_call(scope, call)
+        if scope.input.is_script:
+            return await _run_script(scope, task)
         try:
             outcome = await _solve(scope, task)
         except BaseExceptionGroup as group:  # from an agent's own TaskGroup
@@ -78,6 +80,9 @@ async def run_agent(scope: Scope) -> Outcome:
     except Limit as limit:
         if limit.owner != scope.key:
             raise
+        if scope.input.is_script or scope.input.call:  # these have no model to conclude
+            made = scope.state.run.describe_effects(scope.key)
+            return Outcome("limit", f"Stopped at {limit.reason}. {made}".strip())
         text = await _partial_answer(limit, task)
         outcome = Outcome("limit", text, text)
     finally:
@@ -148,6 +153,14 @@ async def _make_background_call(scope: Scope, call: ev.BackgroundCall) -> Outcom
     key, wanted = scope.next_key(), ToolCall("", call.tool, call.arguments)
     response = await call_tool(ToolCallStep(scope, key, wanted, scope.visible_tools(key, [tool])))
     return Outcome("done", response.text, response.text)
+
+
+async def _run_script(scope: Scope, code: str) -> Outcome:
+    from ..tools.builtin.code.tool import RunCode, code_tool
+
+    tool = next((tool for tool in scope.spec.tools() if isinstance(tool, RunCode)), None)
+    response = await Run(scope).call(tool or code_tool(), {"code": code})
+    return Outcome("done" if response.ok else "failed", response.text, response.text)
 
 
 async def run_sub_agent(

@@ -55,6 +55,7 @@ class Start:
     # its questions, and allows "interrupted" too. A submitted run that no worker has begun yet
     # looks like an interrupted one, so a server allows only "ended".
     previous: Literal["ended", "interrupted", "waiting"] = "ended"
+    is_script: bool = False  # the text is a script, which runs with no model
 
 
 @dataclass(frozen=True)
@@ -301,6 +302,7 @@ class Runner:
     async def run_once(self, execution: Execution, spec: AgentSpec | None = None) -> Outcome:
         """Run the agent's code from the top, and turn whatever stops it into an outcome."""
         journal, run = execution.journal, execution.journal.state.run
+        execution.script_steps = _script_steps
         try:
             scope = Scope(
                 execution, run.started.step, spec or self._spec_of(run.started), run.started
@@ -346,7 +348,11 @@ class Runner:
         def read() -> tuple[ev.RunStarted, AgentSpec]:
             spec = self._build_spec(_without_images(start.options), metadata)
             images = read_images(start.options["images"]) if "images" in start.options else ()
-            started = replace(spec.input_for(start.text), images=images, metadata=metadata)
+            if start.is_script:
+                started = ev.RunStarted(spec.name, start.text, is_script=True)
+            else:
+                started = spec.input_for(start.text)
+            started = replace(started, images=images, metadata=metadata)
             return replace(started, settings=self.settings, key=start.key), spec
 
         return await off_loop(read)
@@ -670,6 +676,12 @@ def _run_of_repeat(command: Command, state: State) -> int | None:
             f"The idempotency key {command.key!r} was already used for another {what}."
         )
     return earlier[0]
+
+
+def _script_steps(call: Any, scope: Scope) -> Any:
+    from .script_steps import ScriptSteps  # on first use, since most runs have no script
+
+    return ScriptSteps(call, scope)
 
 
 def _background_sessions(state: State) -> list[str]:

@@ -141,6 +141,7 @@ class Execution:
         self.paid_by: Scope | None = None  # the tool call of another run that started this one
         # Has another session advanced, and waits until it rests if the second argument is true.
         self.wake: Callable[[str, bool], Awaitable[None]] = leave_to_a_worker
+        self.script_steps: Callable[[Any, Scope], Any]  # makes the steps of a `run_code` call
         self.patches: dict[str, bool] = {}
         self._streamed: dict[str, list[str]] = {}  # the text of each reply in progress
         self._in_flight: list[asyncio.Task[Any]] = []

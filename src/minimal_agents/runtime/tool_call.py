@@ -13,7 +13,7 @@ import difflib
 import json
 import secrets
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ from ..log.variables import HAS_ARTIFACTS, SOURCES_NAMED, UNTRUSTED, Variables, 
 from ..permission.policy import Verdict, strictest
 from ..threads import ThreadTracker, call_either, track_executor_jobs, tracker
 from ..tools.base import Tool
+from ..tools.delegation import Delegation
 from ..tools.results import to_failure, to_plain, to_response
 from ..tools.schema import OutputType
 from . import abandoned, budget, inbox, waits
@@ -58,12 +59,6 @@ _error = ToolResponse.error
 _CHECK_FIRST = {"retryable": False, "suggestion": "Check whether it took effect before you go on."}
 
 
-class Delegation(Tool):
-    """A tool that only takes steps, such as a sub-agent. Running it again resumes those steps."""
-
-    timeout = None
-
-
 class Handoff(Tool):
     """A tool whose successful call ends the loop, and lets another agent give the answer."""
 
@@ -75,7 +70,9 @@ class Handoff(Tool):
 
 def runs_in_parallel(tool: Tool | None) -> bool:
     """Whether a call of this tool may run beside other such calls."""
-    return tool is not None and (tool.risk == "read" or isinstance(tool, Delegation))
+    if isinstance(tool, Delegation):
+        return not tool.in_order
+    return tool is not None and tool.risk == "read"
 
 
 class CallResult(NamedTuple):
@@ -96,6 +93,9 @@ class ToolCallStep:
     offered: Sequence[str] = ()  # the names of the tools in the request that got that reply
     for_model: bool = True  # a model reads the result, so a long one is cut
     window: int | None = None  # the result may take a quarter of these tokens
+    # For a script's call that needs a person: returns the seq of a question that approves it, or 0.
+    ask_for_all: Callable[[], Awaitable[int]] | None = None
+    approved_in: int = 0
 
     def __post_init__(self) -> None:
         self.tool = self.tools.by_name.get(self.call.name)
@@ -220,12 +220,12 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
         denial = f"The user denied this call.{reason}"
         return CallResult(_error(ToolErrorCode.PERMISSION_DENIED, denial), step.interrupted)
 
-    verdict, refusal = _judge(step, step.scope.state.variables)
+    verdict, refusal = judge(step, step.scope.state.variables)
     if answer and answer.arguments and (refusal or step.unknown_effect):
         why = refusal.text if refusal else "An equal call has an unknown outcome."
         step.call = replace(step.call, arguments=step.proposal.arguments)
         question = f"Run {step.call.name}? The changed arguments were refused: {why}"
-        await _ask(step, "approval", question, await _preview(step), again=True)
+        await _ask(step, "approval", question, await preview_of(step), again=True)
     _log_verdict(step, verdict)
     if refusal:
         return CallResult(refusal, step.interrupted)
@@ -233,7 +233,8 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
     if answer is None and (handed_over := await _hand_over(step, tool, verdict)):
         return CallResult(handed_over)
 
-    async with contextlib.nullcontext() if runs_in_parallel(tool) else step.scope.call_lock:
+    needs_no_lock = tool.risk == "read" or isinstance(tool, Delegation)
+    async with contextlib.nullcontext() if needs_no_lock else step.scope.call_lock:
         running, late = await _late(step, _LATE_SECONDS if logged.started or answer else 0)
         if late and (late.ok or answer is None):
             return _result_of_earlier(step, late)
@@ -305,7 +306,7 @@ def _log_verdict(step: ToolCallStep, verdict: Verdict) -> None:
         step.scope.journal.add(ev.ToolJudged(*verdict, step=step.key))
 
 
-def _judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolResponse | None]:
+def judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolResponse | None]:
     """Return the verdict and, if the call may not run, what the model is told."""
     call, tool, scope = step.call, step.tool, step.scope
     if tool is None:
@@ -366,7 +367,9 @@ async def _commit_start(step: ToolCallStep, tool: Tool, background: str = "") ->
     key = earlier.idempotency_key if earlier else secrets.token_hex(16)
     effect = "" if step.repeatable else step.effect
     was_unknown = effect in scope.state.unknown_effects
-    scope.journal.add(ev.ToolStarted(key, effect, step.reads_only, background, step=step.key))
+    scope.journal.add(
+        ev.ToolStarted(key, effect, step.reads_only, background, step.approved_in, step=step.key)
+    )
     if step.repeatable:
         return await scope.journal.commit()
     try:
@@ -421,7 +424,7 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
 
 async def _replay(step: ToolCallStep) -> None:
     """Judge the call again and follow a sub-agent's steps, but cause no effect."""
-    logged, (verdict, _) = step.logged, _judge(step, step.logged.variables)
+    logged, (verdict, _) = step.logged, judge(step, step.logged.variables)
     if (old := logged.verdict) and old.action != verdict.action and old.rule != _REPEATED:
         was, now = (f"{v.action} ({v.rule})" for v in (old, verdict))
         step.scope.journal.mismatch(step.key, f"the verdict changed from {was} to {now}")
@@ -450,9 +453,11 @@ def _result_of_earlier(step: ToolCallStep, late: ToolResponse) -> CallResult:
 async def _ask_if_needed(step: ToolCallStep, verdict: Verdict) -> None:
     if step.unknown_effect:
         await _ask_about_unknown_outcome(step, "An earlier, equal call was cut short or rewound")
-    if verdict.action == "ask":
+    if verdict.action == "ask" and step.ask_for_all:
+        step.approved_in = await step.ask_for_all()
+    if verdict.action == "ask" and not step.approved_in:
         question = f"Run {step.call.name}? ({verdict.rule})"
-        await _ask(step, "approval", question, await _preview(step))
+        await _ask(step, "approval", question, await preview_of(step))
 
 
 async def _reconcile(step: ToolCallStep, tool: Tool) -> ToolResponse | None:
@@ -488,13 +493,13 @@ def unknown_outcome(tool: str, why: str) -> str:
 
 async def _ask_about_unknown_outcome(step: ToolCallStep, why: str) -> None:
     try:
-        preview = await _preview(step)
+        preview = await preview_of(step)
     except ToolError as error:  # perhaps because the effect did happen
         preview = str(error)
     await _ask(step, "unknown_outcome", unknown_outcome(step.call.name, why), preview)
 
 
-async def _preview(step: ToolCallStep) -> str:
+async def preview_of(step: ToolCallStep) -> str:
     assert step.tool
     context = CallContext(step)
     try:
@@ -532,7 +537,7 @@ async def ask_ahead(later: Sequence[ToolCallStep]) -> None:
         return
     for step in later[: later.index(gated[-1]) + 1]:
         propose(step)
-        verdict, _ = _judge(step, scope.state.variables)
+        verdict, _ = judge(step, scope.state.variables)
         if verdict.action == "ask" and step in gated:
             # A preview may fail only because an earlier call has not run. That call is asked later.
             with contextlib.suppress(ToolError, Suspended):
@@ -649,6 +654,9 @@ class CallContext:
         return (await call_model(self.scope, question, extra_turns=1)).content
 
     # For the runtime's own tools.
+
+    def script_steps(self) -> Any:
+        return self.scope.execution.script_steps(self._step, self.scope)
 
     def notify(self, text: str, *, key: str) -> None:
         journal = self.scope.journal

@@ -1,0 +1,296 @@
+"""The calls of a script, as steps. One question covers all the writes that a rehearsal finds.
+
+A rehearsal and its question have the step "N:rehearsal", where N is the call that needs a person.
+So they take no number, and a script's steps are the same with or without them.
+"""
+
+import contextlib
+import dataclasses
+import posixpath
+import secrets
+from collections import Counter, deque
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from ..contracts import events as ev
+from ..contracts.messages import ToolCall
+from ..contracts.scripts import Call, Rehearse, ScriptStopped
+from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..log.state import Step
+from ..stores.codec import as_stored
+from ..tools.base import Tool
+from ..tools.delegation import Delegation
+from . import budget, waits
+from .loop import together
+from .scope import Scope
+from .tool_call import Handoff, ToolCallStep, call_tool, judge, preview_of
+
+_READS_AT_ONCE = 16
+_MOST_IN_A_QUESTION = 1000  # calls
+_SHOWN_WHOLE, _SHOWN_OF_A_TOOL = 12, 5  # calls in a question's preview
+_EFFECTS_NAMED = 100
+
+
+class ScriptSteps:
+    def __init__(self, outer: ToolCallStep, scope: Scope) -> None:
+        self._outer, self._scope = outer, scope
+        policies = [agent.spec.policy for agent in scope.agents]
+        loops_own = (*getattr(scope.spec.owner, "_loop_tools", ()), outer.tool)
+        self.tools: Sequence[Tool] = [
+            tool
+            for tool in outer.tools.by_name.values()
+            if not (tool in loops_own or isinstance(tool, Handoff))
+            if not any(policy.bars(tool) for policy in policies)
+        ]
+        self._approved = deque[ev.ListedCall]()  # the calls of the last question that are left
+        self._question = 0  # its seq
+        self._remarks: list[str] = []
+
+    @property
+    def is_new(self) -> bool:
+        return self._scope.logged_next is None and not self._scope.journal.replaying
+
+    async def begin(self) -> tuple[str, str]:
+        journal = self._scope.journal
+        value = [datetime.now().astimezone().isoformat(), secrets.token_hex(8)]
+        wanted = ev.Recorded("clock and seed", value, step=self._scope.next_key())
+        logged = step.opened if (step := journal.look_up(wanted)) else journal.add(wanted)
+        assert isinstance(logged, ev.Recorded)
+        return logged.value[0], logged.value[1]
+
+    async def make(self, calls: Sequence[Call], rehearse: Rehearse) -> Sequence[ToolResponse]:
+        """Make calls of one tool: reads side by side, others in order up to the first failure."""
+        try:
+            return await self._make(calls, rehearse)
+        except budget.Limit as limit:
+            raise ScriptStopped(f"The run has reached {limit.reason}.") from None
+
+    async def _make(self, calls: Sequence[Call], rehearse: Rehearse) -> Sequence[ToolResponse]:
+        results = list[ToolResponse]()
+        if len(calls) > 1 and self._only_reads(calls[0]):
+            for start in range(0, len(calls), _READS_AT_ONCE):
+                steps = [self._step(self._scope, c) for c in calls[start : start + _READS_AT_ONCE]]
+                results += await together(map(call_tool, steps))
+            return results
+        for call in calls:
+            results.append(await self._make_one(call, partial(_after, len(results), rehearse)))
+            if not results[-1].ok:
+                break
+        return results
+
+    def report(self, failed: bool) -> str:
+        lines, inside = list(self._remarks), f"{self._scope.key}."
+        effects = [
+            f"- {_line(call.tool, call.arguments | (s.approval.arguments if s.approval else {}))}"
+            f": {_how_it_ended(s)}"
+            for key, s in (self._scope.state.run.steps.items() if failed else ())
+            if key.startswith(inside) and s.started and not s.started.reads_only
+            if isinstance(call := s.opened, ev.ToolProposed)
+        ]
+        if (left_out := len(effects) - _EFFECTS_NAMED) > 0:
+            effects[:left_out] = [f"- {left_out:,} earlier calls, and then:"]
+        if failed:
+            lines += (
+                ["These calls were already made:", *effects] if effects else ["Nothing changed."]
+            )
+        return "\n".join(lines)
+
+    def _step(self, scope: Scope, call: Call) -> ToolCallStep:
+        wanted = ToolCall("", call.tool, call.arguments)
+        return ToolCallStep(scope, scope.next_key(), wanted, self._outer.tools, for_model=False)
+
+    def _only_reads(self, call: Call) -> bool:
+        tool = self._outer.tools.by_name[call.tool]
+        return tool.risk == "read" and not isinstance(tool, Delegation)
+
+    async def _make_one(self, call: Call, rehearse: Rehearse) -> ToolResponse:
+        step = self._step(self._scope, call)
+        asked = self._scope.state.run.steps.get(f"{step.key}:rehearsal")
+        if asked and asked.question and asked.answer:
+            self._approved, self._question = deque(asked.question.calls), asked.question.seq
+            if asked.answer.text:
+                self._remarks.append(f"A person approved the calls, and said: {asked.answer.text}")
+        step.ask_for_all = partial(self._ask_for_all, step, rehearse)
+        response = await call_tool(step)
+        action = step.logged.verdict and step.logged.verdict.action
+        if asked and asked.answer is not None and not asked.answer.approved:
+            raise ScriptStopped(response.text)
+        if self._approved and self._is_next(step):
+            self._approved.popleft()
+        elif action == "ask" or (action == "allow" and not step.reads_only):
+            self._approved.clear()  # the script has left the path that was approved
+        if response.warning and step.logged.approval:
+            self._remarks.append(f"{_line(call.tool, call.arguments)}: {response.warning}")
+        return response
+
+    def _is_next(self, step: ToolCallStep) -> bool:
+        listed, call = self._approved[0], step.proposal
+        return (listed.tool, repr(listed.arguments)) == (call.tool, repr(call.arguments))
+
+    async def _ask_for_all(self, step: ToolCallStep, rehearse: Rehearse) -> int:
+        """Return the seq of the question that approves this call, or 0 to ask about it alone."""
+        if self._approved and self._is_next(step):
+            return self._question
+        key = f"{step.key}:rehearsal"
+        logged = self._scope.state.run.steps.get(key)
+        if not (question := logged and logged.question):
+            rehearsal, stopped = _Rehearsal(self, self._scope.inner(key)), ""
+            try:
+                await rehearse(rehearsal.make)
+            except ScriptStopped as stop:
+                stopped = f"It may ask again after these calls, because {stop}."
+            if len(rehearsal.listed) < 2:
+                return 0
+            question = _question(rehearsal.listed, stopped, self._outer.call.name, key)
+        answer = await waits.wait_for_human(self._scope, question)
+        if answer.approved:  # for another call than the one that the script now makes
+            return 0
+        reason = f" Their reason: {answer.text}" if answer.text else ""
+        denial = f"The user denied its {len(question.calls)} calls.{reason}"
+        raise ToolError(ToolErrorCode.PERMISSION_DENIED, denial)
+
+
+async def _after(made: int, rehearse: Rehearse, make: Any) -> None:
+    """Rehearse from the middle of a `parallel`, whose first calls are already made."""
+
+    async def make_the_rest(calls: Sequence[Call]) -> Sequence[ToolResponse | None]:
+        nonlocal made
+        skipped, made = made, 0
+        return [*[None] * skipped, *await make(calls[skipped:])]
+
+    await rehearse(make_the_rest)
+
+
+class _Rehearsal:
+    """Makes a script's reads, and lists its other calls without making them."""
+
+    def __init__(self, steps: ScriptSteps, scope: Scope) -> None:
+        self._steps, self._scope = steps, scope
+        self.listed: list[ev.ListedCall] = []
+        self._writes: list[ToolCallStep] = []
+        self._untrusted = False  # a held-back call would bring in outside content
+
+    async def make(self, calls: Sequence[Call]) -> Sequence[ToolResponse | None]:
+        results = list[ToolResponse | None]()
+        for call in calls:
+            results.append(result := await self._make_one(call))
+            if result and not result.ok:
+                break
+        return results
+
+    async def _make_one(self, call: Call) -> ToolResponse | None:
+        scope, step = self._scope, self._steps._step(self._scope, call)
+        scope.execution.stop_if_cancelled()
+        if isinstance(step.tool, Delegation):
+            raise ScriptStopped(f"it then hands a task to {call.tool}")
+        if len(self.listed) == _MOST_IN_A_QUESTION:
+            raise ScriptStopped(f"a question lists {_MOST_IN_A_QUESTION:,} calls at most")
+        if not budget.allows_calls(scope, len(self.listed) + 1):
+            raise ScriptStopped("it then comes near the run's limit on calls or time")
+        trial = dataclasses.replace(step)  # it is judged, and never logged
+        proposal = as_stored(ev.ToolProposed(call.tool, call.arguments))
+        trial.logged = Step(proposal, scope.state.variables)
+        verdict, refusal = judge(trial, scope.state.variables)
+        if refusal:
+            return refusal
+        reads, preview = trial.reads_only, ""
+        if not reads or verdict.action == "ask":
+            if self.listed and trial.unknown_effect:
+                raise ScriptStopped(f"a call of {call.tool} then has an unknown outcome")
+            try:
+                preview = await preview_of(trial)
+            except ToolError:
+                raise ScriptStopped(
+                    f"a call of {call.tool} cannot work as things are now"
+                ) from None
+        if reads or (preview and "path" in trial.meaning):  # a diff is made from a read
+            for write in self._writes:
+                if _could_change(write, trial):
+                    raise ScriptStopped(f"{call.tool} then reads what {write.call.name} may change")
+        if reads and verdict.action == "allow":
+            if trial.tool and trial.tool.outbound and self._untrusted:
+                raise ScriptStopped(f"{call.tool} could then send out what they return")
+            logged = scope.state.run.steps.get(step.key)
+            if logged and (logged.opened.tool, logged.opened.arguments) != (  # type: ignore[attr-defined]
+                proposal.tool,
+                proposal.arguments,
+            ):
+                raise ScriptStopped("the rules have changed since it was last rehearsed")
+            return await call_tool(step)
+        rule = verdict.rule if verdict.action == "ask" else ""
+        self.listed.append(ev.ListedCall(call.tool, call.arguments, preview, rule))
+        self._writes += [] if reads else [trial]
+        self._untrusted |= bool(trial.tool and trial.tool.untrusted)
+        return None
+
+
+def _could_change(write: ToolCallStep, read: ToolCallStep) -> bool:
+    """Guess whether a write could change what a read returns.
+
+    A wrong "no" is safe: the script then makes other calls than were listed, and those ask again.
+    """
+    assert write.tool and read.tool
+    zone, wrote, wants = write.tool.zone, write.meaning, read.meaning
+    if "execute" in (write.tool.risk, read.tool.risk):
+        return True
+    if zone and read.tool.zone:
+        paths = [posixpath.normpath(str(one.get("path") or ".")) + "/" for one in (wrote, wants)]
+        overlap = "./" in paths or paths[0].startswith(paths[1]) or paths[1].startswith(paths[0])
+        return zone == read.tool.zone and overlap
+    subject = next(iter(wrote.values()), None)
+    shared = (
+        value == subject
+        or value == wrote.get(name)
+        or (type(value) is str and value in wrote.values())
+        for name, value in read.call.arguments.items()
+        if value not in (None, "") and type(value) is not bool
+    )
+    return not read.call.arguments or any(shared)
+
+
+def _question(calls: list[ev.ListedCall], stopped: str, tool: str, key: str) -> ev.HumanAsked:
+    counts = Counter(call.tool for call in calls)
+    kinds = ", ".join(f"{count} of {name}" for name, count in counts.items())
+    why = "; ".join(dict.fromkeys(call.rule for call in calls if call.rule))
+    question = f"Let the script make these {len(calls)} calls: {kinds}? ({why})"
+    lines, seen = list[str](), Counter[str]()
+    for number, call in enumerate(calls, 1):
+        seen[call.tool] += 1
+        if len(calls) <= _SHOWN_WHOLE or seen[call.tool] <= _SHOWN_OF_A_TOOL:
+            lines.append(describe(number, call))
+    for name, count in counts.items() if len(calls) > _SHOWN_WHOLE else ():
+        if count > _SHOWN_OF_A_TOOL:
+            totals = _totals([call.arguments for call in calls if call.tool == name])
+            lines.append(f"... and {count - _SHOWN_OF_A_TOOL} more of {name}.{totals}")
+    preview = "\n".join([*lines, stopped]).strip()
+    return ev.HumanAsked("approval", question, tool, preview=preview, calls=calls, step=key)
+
+
+def describe(number: int, call: ev.ListedCall) -> str:
+    return f"{number}. {_line(call.tool, call.arguments)}\n{call.preview}".strip()
+
+
+def _totals(calls: list[dict[str, Any]]) -> str:
+    """Give the range and the sum of each number, so that a summary hides no odd amount."""
+    text = ""
+    for name in dict.fromkeys(name for call in calls for name in call):
+        values = [call[name] for call in calls if name in call]
+        with contextlib.suppress(TypeError, OverflowError):
+            if not any(isinstance(value, bool) for value in values):
+                total = round(sum(values), 9)
+                text += f" Of all, {name} is {min(values)} to {max(values)}, and sums to {total}."
+    return text
+
+
+def _line(tool: str, arguments: dict[str, Any]) -> str:
+    shown = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"{tool}({shown if len(shown) <= 300 else shown[:300] + '...'})"
+
+
+def _how_it_ended(step: Step) -> str:
+    end = step.ended
+    if not isinstance(end, ev.ToolFinished) or end.unknown:
+        return "outcome unknown"
+    return "done" if end.response.ok else "failed"

@@ -1,0 +1,174 @@
+"""Reads a script without running it: finds its mistakes, and prepares it for a rehearsal."""
+
+import ast
+import difflib
+import keyword
+import re
+import symtable
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ....contracts.tools import ToolError
+from ...base import Tool
+
+MAX_CHARACTERS = 100_000
+Mistake = tuple[int, str]  # a line, and what is wrong there
+
+_CALL_BACK = ("map", "filter", "reduce", "sorted", "min", "max", "sort")
+
+
+def function_name(tool: str) -> str:
+    name = re.sub(r"\W", "_", tool)
+    return f"{name}_" if keyword.iskeyword(name) else name if name.isidentifier() else f"_{name}"
+
+
+def bind(tool: Tool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Name positional arguments by the order of the tool's parameters, or raise `TypeError`."""
+    names = list(tool.get_schema().get("properties", ())) if args else []
+    if len(args) > len(names):
+        raise TypeError(f"{signature(tool)} got {len(args)} arguments by position.")
+    if twice := [name for name in names[: len(args)] if name in kwargs]:
+        raise TypeError(f"{signature(tool)} got {twice[0]} twice.")
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def signature(tool: Tool) -> str:
+    schema = tool.get_schema()
+    required = schema.get("required", ())
+    names = (name if name in required else f"{name}=..." for name in schema.get("properties", ()))
+    return f"{function_name(tool.name)}({', '.join(names)})"
+
+
+def mistakes(tree: ast.Module, tools: Mapping[str, Tool]) -> Iterator[Mistake]:
+    """Find what is wrong with the script's use of tools, which are given by function name."""
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    called = {call.func.id for call in calls if isinstance(call.func, ast.Name)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Await | ast.AsyncFunctionDef):
+            yield node.lineno, "Do not use async or await: tools are plain functions."
+        elif (name := _defined_by(node, called)) in tools:
+            line = getattr(node, "lineno", 0)
+            yield line, f"{name} is a tool and is already defined. Call it; do not define it."
+    for call in calls:
+        name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+        if isinstance(call.func, ast.Name) and name in tools:
+            if wrong := _wrong_arguments(call, tools[name]):
+                yield call.lineno, wrong
+        elif name in _CALL_BACK:
+            given = [k.value for k in call.keywords if k.arg == "key"]
+            given += call.args[:1] if name in _CALL_BACK[:3] else []
+            names = (getattr(node, "id", "") for one in given for node in ast.walk(one))
+            if tool := next((used for used in names if used in tools), None):
+                yield call.lineno, f"{name}() cannot call the tool {tool}. Use a for loop."
+
+
+def _defined_by(node: ast.AST, called: set[str]) -> str | None:
+    """A variable may have a tool's name, as long as the script does not call that name."""
+    match node:
+        case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
+            return name
+        case ast.alias() if (node.asname or node.name) in called:
+            return node.asname or node.name
+        case ast.Name(id=name, ctx=ast.Store()) if name in called:
+            return name
+    return None
+
+
+def _wrong_arguments(call: ast.Call, tool: Tool) -> str:
+    if any(isinstance(a, ast.Starred) for a in call.args) or not all(k.arg for k in call.keywords):
+        return ""
+    try:
+        given = bind(tool, call.args, {str(k.arg): k.value for k in call.keywords})
+    except TypeError as error:
+        return str(error)
+    known, unknown = {}, []
+    for name, node in given.items():
+        try:
+            known[name] = ast.literal_eval(node)
+        except (ValueError, TypeError):
+            unknown.append(name)
+    if not unknown:
+        try:
+            tool.meaning_of(known)
+        except ToolError as error:
+            return f"{error} It is {signature(tool)}."
+        return ""
+    schema = tool.get_schema()
+    names = schema.get("properties", {})
+    if names and not schema.get("additionalProperties") and (extra := given.keys() - names.keys()):
+        return f"{signature(tool)} has no parameter {min(extra)}."
+    missing = [name for name in schema.get("required", ()) if name not in given]
+    return f"{signature(tool)} needs {', '.join(missing)}." if missing else ""
+
+
+def needs(code: str, tree: ast.Module) -> Iterator[tuple[int, str]]:
+    """List, by line, small programs that fail if a name or module of the script is absent."""
+    tables, used, defined = [symtable.symtable(code, "script", "exec")], set[str](), set[str]()
+    for table in tables:
+        tables += table.get_children()
+        for symbol in (s for s in table.get_symbols() if s.is_global()):
+            is_set = symbol.is_assigned() or symbol.is_imported()
+            (defined if is_set else used).add(symbol.get_name())
+    tries = (node for node in ast.walk(tree) if isinstance(node, ast.Try))
+    optional = {inner for node in tries for inner in node.body}
+    modules, seen = dict[str, str](), set(defined)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom) and node not in optional:
+            yield node.lineno, ast.unparse(node)
+            if isinstance(node, ast.Import):
+                modules |= {alias.asname or alias.name: alias.name for alias in node.names}
+    stored = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+    stored |= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id in used and node.id not in seen:
+            seen.add(node.id)
+            yield node.lineno, node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            name, text = node.value.id, ast.unparse(node)
+            if name in modules and name not in stored and text not in seen:
+                seen.add(text)
+                yield node.lineno, text
+
+
+def advice_for(name: str, tools: Mapping[str, Tool]) -> str:
+    close = difflib.get_close_matches(name, list(tools), n=3, cutoff=0.5)
+    return f" Did you mean {' or '.join(signature(tools[one]) for one in close)}?" if close else ""
+
+
+def for_rehearsal(code: str) -> str:
+    """Rewrite a script so that it stops where a held-back result would decide what happens.
+
+    Such a result may be stored, printed and added up. A condition may not read it.
+    """
+    return ast.unparse(ast.fix_missing_locations(_Guard().visit(ast.parse(code))))
+
+
+class _Guard(ast.NodeTransformer):
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        super().generic_visit(node)
+        match node:
+            case ast.If() | ast.While() | ast.IfExp() | ast.Assert():
+                node.test = _known(node.test)
+            case ast.comprehension():
+                node.ifs = list(map(_known, node.ifs))
+            case ast.BoolOp():
+                node.values = list(map(_known, node.values))
+            case ast.UnaryOp(op=ast.Not()):
+                node.operand = _known(node.operand)
+            case ast.Compare():
+                node.left, *node.comparators = map(_known, (node.left, *node.comparators))
+            case ast.Call(func=ast.Name(id="bool" | "isinstance" | "type"), args=[first, *_]):
+                node.args[0] = _known(first)
+            case ast.ExceptHandler():
+                node.body[:0] = ast.parse(f"_caught({node.lineno})").body
+            case ast.Expr(value=ast.Call(func=ast.Name(id="print"))):  # it may fail to format one
+                ignore = ast.parse("try: pass\nexcept (TypeError, ValueError): pass").body[0]
+                assert isinstance(ignore, ast.Try)
+                ignore.body = [node]
+                return ignore
+        return node
+
+
+def _known(value: ast.expr) -> ast.expr:
+    line = ast.Constant(getattr(value, "lineno", 0))
+    return ast.Call(ast.Name("_known", ast.Load()), [value, line], [])
