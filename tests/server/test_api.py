@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import contextlib
 import http.client
 import json
@@ -216,3 +217,24 @@ def test_replies_on_a_kept_connection_are_not_delayed(served):
             kept.getresponse().read()
             times.append(time.monotonic() - began)
     assert min(times[4:]) < 0.03  # a new connection's first packets are acknowledged at once
+
+
+def test_an_attached_file_replaces_nothing_and_stays_in_its_folder(served, model, tmp_path):
+    def attach(name, data):
+        body = {"name": name, "data": base64.b64encode(data).decode()}
+        status, reply = served.ask("/api/page/files", body)
+        return reply["text"][len("[Attached file: ") : -1] if status == 200 else status
+
+    given = [("表.csv", b"1"), ("表.csv", b"2"), ("表.csv", b"1"), ("../up", b""), ("x" * 300, b"")]
+    paths = [f"attachments/{name}" for name in ("表.csv", "表-2.csv", "表.csv", "_up")]
+    assert [attach(*one) for one in given] == [*paths, 400]
+    assert [(tmp_path / path).read_bytes() for path in paths] == [b"1", b"2", b"1", b""]
+    (tmp_path / "attachments").rename(tmp_path / "elsewhere")
+    (tmp_path / "attachments").symlink_to("elsewhere")
+    assert attach("new", b"") == 400
+
+    status, reply = served.ask(f"{ONE}/input", {"text": "", "images": ["AAAA"]})
+    assert status == 400 and "PNG, JPEG" in reply["error"]["message"]
+    for path in ("sessions?before=7", "session?id=", "session?id=s&since=x", "result?id=s"):
+        assert served.ask(f"/api/page/{path}")[0] in (400, 404)
+    assert not model.requests

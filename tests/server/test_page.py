@@ -1,123 +1,590 @@
-"""The page, in headless Chromium."""
+"""The page, in headless Chromium. The tests share one browser, and all but one share a server."""
 
+import asyncio
+import base64
 import contextlib
+import io
+import itertools
+import json
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.command import command, served_by
-from tests.support.model_server import ModelServer
+from minimal_agents import (
+    AgentConfig,
+    MinimalAgent,
+    PlanAndExecuteAgent,
+    ReActAgent,
+    ScriptedLLMBackend,
+)
+from tests.server.page_site import Site
+from tests.support.command import served_by
+from tests.support.model_server import ModelServer, error
 from tests.support.programs import require
-from tests.support.scripts import call
+from tests.support.scripts import call, calls
+from tests.support.services import until
+from tests.support.serving import Served
 
 expect.set_options(timeout=30_000)
+LOOPBACK = "http://127.0.0.1:"
+VISITS = itertools.count()  # a new query makes the browser load the page again
+PHONE = {"viewport": {"width": 390, "height": 760}, "has_touch": True, "is_mobile": True}
 
 
-@pytest.fixture
-def visit(served):
+@pytest.fixture(scope="module")
+def browser():
     names = ("chromium", "chromium-browser", "google-chrome")
     program = require(next(filter(None, map(shutil.which, names)), None), "Chromium is missing")
-    faults = []
     with (
         sync_playwright() as driver,
         contextlib.closing(driver.chromium.launch(executable_path=program)) as browser,
     ):
+        yield browser
 
-        def visit(url=served.link, **context):
-            page = browser.new_context(**context).new_page()
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("request", lambda sent: sent.url.startswith(served.url) or faults.append(sent))
-            page.goto(url)
+
+@pytest.fixture(scope="module")
+def shared_site(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("page") / "s.db") as site:
+        yield site
+
+
+@pytest.fixture
+def site(shared_site):
+    yield shared_site
+    shared_site.reset()
+
+
+def new_page(browser, **options):
+    defaults = {"locale": "en-GB", "reduced_motion": "reduce"}
+    context = browser.new_context(
+        permissions=["clipboard-read", "clipboard-write"], **defaults | options
+    )
+    return context.new_page()
+
+
+@pytest.fixture(scope="module")
+def shared_page(browser):
+    """A new page takes a new process, which costs more than most of these tests."""
+    return new_page(browser)
+
+
+@pytest.fixture
+def visit(browser, shared_page, site):
+    """Opens the page. A script's error, or a request to anywhere else, fails the test."""
+    faults = []
+    with contextlib.ExitStack() as stack:
+
+        def visit(session="", server=site, **options):
+            page = new_page(browser, **options) if options else shared_page
+            if options:
+                stack.callback(page.context.close)
+            for name, listener in {
+                "pageerror": lambda fault: faults.append(fault),
+                "request": lambda sent: sent.url.startswith(LOOPBACK) or faults.append(sent),
+            }.items():
+                page.on(name, listener)
+                stack.callback(page.remove_listener, name, listener)
+            page.goto(f"{server.url}/?{next(VISITS)}#token={server.token}&session={session}")
             return page
 
         yield visit
     assert not faults
 
 
-def send(page, text):
-    expect(page.locator("#send")).to_be_visible()
+def wait_for(work):
+    """Playwright keeps an event loop on this thread, so a coroutine needs another."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, work).result()
+
+
+def begin(site, session, text, *replies):
+    site.says(*replies)
+    return wait_for(site.agent.session(session).send(text))
+
+
+def send(page, text, key="Enter"):
     page.fill("#message", text)
-    page.press("#message", "Enter")
+    page.press("#message", key)
 
 
-def test_send_approve_open_the_timeline_and_fork(visit, tmp_path):
-    page = visit(locale="en-GB")
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def centre(locator):
+    expect(locator).to_be_enabled()
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def refund(order, cents=100):
+    return call("refund", order=order, cents=cents)
+
+
+def test_one_click_answers_one_question(site, visit):
+    begin(site, "two", "refund both", calls(refund("a"), refund("b")))
+    page = visit("two", locale="en-US")  # not the shared page, because its clock is replaced
+    page.clock.install()
+    place = centre(button(page, "Approve").first)
+    # With the clock stopped, no time passes between the two clicks however slow this machine is.
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
+    page.mouse.click(*place)
+
+    def second_card_has_moved_up():
+        page.clock.run_for(20)
+        return site.ledger and page.locator(".question").count() == 1
+
+    until(second_card_has_moved_up)
+    answers = []
+    page.on("request", lambda sent: sent.method == "POST" and answers.append(sent.post_data_json))
+    assert page.evaluate("p => document.elementFromPoint(...p).textContent", place) == "Approve"
+    page.mouse.click(*place)
+    page.clock.resume()
+    page.mouse.move(*centre(button(page, "Approve")))
+    page.mouse.down(click_count=2)  # the second half of a very slow double click
+    page.mouse.up(click_count=2)
+    (asked,) = site.agent.session("two").result.pending
+    button(page, "Deny").click()
+    expect(page.locator(".answer")).to_have_text("Done.")
+    assert (site.ledger, answers) == ([("a", 100)], [{"seq": asked.seq, "text": ""}])
+
+
+def test_a_double_click_on_send_lets_the_run_go_on_and_stop_keeps_the_text(site, visit):
+    site.says(site.held("First half, second half."))
+    page = visit()
     assert "token" not in page.url
-    send(page, "write oak")
-    expect(page.locator(".question .added").last).to_have_text("+oak")
+    page.fill("#message", "go")
+    place = centre(button(page, "Send"))
+    page.mouse.dblclick(*place)
+    expect(page.locator("#live")).to_have_text("First half,")
+    assert centre(button(page, "Send")) == place
+    page.mouse.click(*place)
     page.reload()
-    page.get_by_role("button", name="Approve").click()
-    expect(page.locator(".answer")).to_contain_text("Got: Created out.txt")
-    assert (tmp_path / "out.txt").read_text() == "oak"
+    expect(page.locator("#live")).to_have_text("First half,")
+    expect(page.locator(".user")).to_have_text(["go"])
 
+    button(page, "Stop").click()
+    expect(page.locator("#status")).to_have_text("stopped")
+    expect(page.locator(".said")).to_have_text(["First half,"])
+    page.reload()
+    expect(page.locator(".said")).to_have_text(["First half,"])
+    button(page, "Resume").click()
+    expect(page.locator(".said")).to_have_text(["Done."])
+
+
+def test_a_wait_for_the_model_and_each_retry_are_shown(site, visit):
+    site.says(
+        error(429, "Slow down", {"Retry-After": "0"}),
+        error(503, "Overloaded", {"Retry-After": "0"}),
+        site.held("Late", chunks=0),
+        error(429, "Slow down", {"Retry-After": "100"}),
+    )
+    page = visit()
+    send(page, "hi")
+    retries = [
+        "Attempt 1 failed (HTTP 429: Slow down).",
+        "Attempt 2 failed (HTTP 503: Overloaded).",
+    ]
+    expect(page.locator(".retry")).to_have_text(retries)
+    page.reload()
+    expect(page.locator(".retry")).to_have_text(retries)
+    expect(page.locator(".doing")).to_have_text(re.compile(r"Waiting for scripted to answer[1-9]"))
+    site.go.set()
+    expect(page.locator(".answer")).to_have_text("Late")
+    send(page, "again")
+    expect(page.locator(".retry")).to_contain_text(["Slow down). Trying again in 1 min"])
+    button(page, "Stop").click()
+    expect(page.locator("#activity")).to_be_empty()
+
+
+MARKDOWN = """\
+See [the docs](https://example.com/a_b) and call f(**a, **b). **注意：**这
+
+> quoted
+
+3. outer
+   - inner
+
+````md
+```py
+x = 1
+```
+````
+
+| a | b |
+|---|--:|
+| `1` | <img src=x onerror="alert(1)"> |
+
+<script>alert(1)</script>
+
+![a cat](https://example.com/cat.png) [bad](javascript:alert(1)) [here](#token=x)
+"""
+
+
+def test_an_answer_is_commonmark_and_never_markup(site, visit):
+    begin(site, "prose", "explain", MARKDOWN + "\n" + "*a **b " * 300 + "deep" + " b** a*" * 300)
+    page = visit("prose")
+    answer = page.locator(".answer")
+    expect(answer.locator("p").first).to_have_text("See the docs and call f(**a, **b). 注意：这")
+    expect(answer.locator("strong").first).to_have_text("注意：")
+    expect(answer.locator("blockquote")).to_have_text("quoted")
+    expect(answer.locator("ol[start='3'] > li > ul > li")).to_have_text("inner")
+    expect(answer.locator("td")).to_have_text(["1", '<img src=x onerror="alert(1)">'])
+    for text in ("<script>alert(1)</script>", "a cat [bad](javascript:alert(1)) here", "b deep b"):
+        expect(answer).to_contain_text(text)
+    links = answer.locator("a").evaluate_all("all => all.map(a => a.href)")
+    assert links == ["https://example.com/a_b", "https://example.com/cat.png"]
+    assert not answer.locator("img, script").count()
+    button(answer, "Copy").click()
+    expect(button(answer, "Copy")).to_have_attribute("data-said", "Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == "```py\nx = 1\n```"
+
+
+def test_a_message_during_a_run_steers_it_or_is_queued(site, visit):
+    site.says(site.held(call("report", lines=1)), "Steered.", "Next.")
+    page = visit()
+    send(page, "first")
+    expect(button(page, "Queue")).to_be_visible()
+    send(page, "later", "Alt+Enter")
+    send(page, "instead")
+    waiting = [re.compile("laterQueued"), re.compile("insteadSteering")]
+    expect(page.locator("#queued .sent")).to_have_text(waiting)
+    page.reload()
+    expect(page.locator("#queued .sent")).to_have_text(waiting)
+    site.go.set()
+    expect(page.locator(".user, .answer")).to_have_text(
+        ["first", "instead", "Steered.", "later", "Next."]
+    )
+    expect(page.locator("#queued")).to_be_empty()
+
+
+def test_each_session_has_its_draft_and_a_message_that_fails_comes_back(site, visit):
+    begin(site, "d1", "draft one")
+    begin(site, "d2", "draft two")
+    page = visit("d1")
+    page.fill("#message", "for one")
+    page.get_by_role("link", name="draft two").click()
+    expect(page.locator("#message")).to_have_value("")
+    page.fill("#message", "for two")
+    page.reload()
+    expect(page.locator("#message")).to_have_value("for two")
+    page.get_by_role("link", name="draft one").click()
+    expect(page.locator("#message")).to_have_value("for one")
+
+    page.route("**/input", lambda route: (route.fetch(), route.abort()), times=1)  # a lost reply
+    page.press("#message", "Enter")
+    expect(page.locator("#notice")).to_contain_text("does not answer")
+    expect(page.locator("#message")).to_have_value("for one")
+    page.press("#message", "Enter")
+    send(page, "last")
+    expect(page.locator("#turns .user")).to_have_text(["draft one", "for one", "last"])
+
+
+def test_every_session_of_hundreds_can_be_found_also_on_a_phone(site, visit):
+    script = ["The lantern is GREEN."] + ["ok"] * 300
+    maker = MinimalAgent("shop", ScriptedLLMBackend(script), store=site.store)
+
+    async def fill():
+        for number in range(301):
+            await maker.session(f"n{number}").send(f"Task {number}.")
+
+    wait_for(fill())
+    maker.session("n0").fork(id="branch")
+    begin(site, "asks", "needs a person", refund("a"))
+    begin(site, "sleeps", "order")
+    page = visit(**PHONE)
+    expect(page.locator("nav")).to_be_hidden()
+    button(page, "Sessions").tap()
+    titles = page.locator("#sessions .title")
+    for shown in range(50, 301, 50):
+        expect(titles).to_have_count(shown)
+        button(page, "Show older sessions").dispatch_event("click")
+    expect(titles).to_have_count(len(site.agent.sessions(limit=1000)))
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+    page.get_by_role("button", name="Waiting for me").tap()
+    expect(titles).to_have_text(["needs a person"])
+    button(page, "All").tap()
+    page.get_by_label("Search sessions").fill("green lantern")
+    expect(titles).to_have_text(["Task 0.", "Task 0."])
+    page.locator("#sessions a", has=page.locator(".forked")).tap()
+    expect(page.locator("nav")).to_be_hidden()
+    page.get_by_role("link", name="Forked from n0").tap()
+    expect(page).to_have_url(re.compile("session=n0$"))
+    site.agent.session("asks").cancel()
+
+
+def test_a_long_result_is_shown_whole_on_demand(site, visit):
+    begin(site, "long", "report", call("report", lines=4000))
+    page = visit("long")
+    page.locator(".call summary").click()
+    result = page.locator(".call pre")
+    assert "line 00000000002000" not in result.text_content()
+    button(page, "Show the whole result").click()
+    expect(result).to_contain_text("line 00000000002000")
+    assert len(result.text_content()) == 79_999
+
+
+def test_seven_tabs_work_and_fetch_only_changes(site, visit):
+    begin(site, "tabs", "one", "One.", "Two.")
+    first = visit("tabs")
+    pages = [first]
+    for _ in range(6):
+        with first.expect_popup() as opened:  # these share the first one's process
+            first.evaluate("void open(location.href)")
+        pages.append(opened.value)
+    for page in pages:
+        expect(page.locator(".answer")).to_have_text(["One."])
+    with first.expect_response(lambda r: "since" in r.url and r.json()["changes"]["runs"]) as got:
+        send(pages[-1], "two")
+    assert [run["key"] for run in got.value.json()["changes"]["runs"]] == ["2"]
+    for page in pages:
+        expect(page.locator(".answer")).to_have_text(["One.", "Two."])
+    site.agent.session("tabs").rewind()
+    expect(first.locator(".answer")).to_have_text(["One."])
+    for page in pages[1:]:
+        page.close()
+
+
+def test_a_steps_details_stay_put_and_in_view(site, visit):
+    many = calls(*(call("report", lines=number) for number in range(1, 300)))
+    many["usage"] = {"prompt_tokens": 10}
+    config = AgentConfig(max_tool_calls=1000)
+    maker = MinimalAgent(
+        "shop", ScriptedLLMBackend([many, "ok"]), tools=site.tools, store=site.store, config=config
+    )
+    wait_for(maker.session("steps").send("many"))
+    site.says(site.held(call("report", lines=1)))
+    page = visit("steps")
+    send(page, "more")
     page.get_by_role("tab", name="Timeline").click()
-    expect(page.locator(".step .tag")).to_have_text(["call tools", "ask", "approved", "finish"])
-    expect(page.locator(".chart .column")).to_have_count(2)
-    page.locator(".step.tool").click()
-    expect(page.locator(".detail")).to_contain_text('"content": "oak"')
-    page.locator(".step.model").first.click()
-    expect(page.locator(".detail pre").first).to_contain_text("You are a helpful assistant")
-    page.get_by_role("button", name="Fork from here").click()
-    expect(page.locator("#sessions a")).to_have_count(2)
-    page.get_by_role("button", name="Resume").click()
-    page.get_by_label("Reason to deny").fill("not again")
-    page.get_by_role("button", name="Deny").click()
-    expect(page.locator(".answer")).to_contain_text("not again")
+    expect(page.locator(".step")).to_have_count(303)  # with the two checks
+    page.locator(".column").first.click()
+    expect(page.locator(".step[aria-expanded=true]")).to_be_in_viewport()
+    expect(page.locator(".detail")).to_be_in_viewport(ratio=1)
 
-
-def test_a_reload_a_stop_and_a_restart_lose_nothing(visit, served, model):
-    page = visit(locale="en")
-    send(page, "slow")
-    expect(page.locator("#live")).to_have_text("First half,")
-    page.reload()
-    expect(page.locator("#live")).to_have_text("First half,")
-    page.get_by_role("button", name="Stop").click()
-    page.get_by_role("button", name="Resume").click()
-    expect(page.locator("#live")).to_have_text("First half,")
-    served.restart()
-    model.go.set()
-    expect(page.locator(".said")).to_have_text(["First half, second half."])
+    page.locator(".step.model").last.click()
+    page.locator(".detail .events summary").click()
+    request = page.locator(".detail pre").first
+    expect(request).to_contain_text('"messages"')
+    request.evaluate("box => box.scrollTop = 200")
+    top = page.locator(".step[aria-expanded=true]").bounding_box()["y"]
+    site.go.set()
     expect(page.locator("#status")).to_have_text("done")
+    expect(page.locator(".detail .events[open]")).to_contain_text("model_answered")
+    assert request.evaluate("box => box.scrollTop") == 200
+    assert page.locator(".step[aria-expanded=true]").bounding_box()["y"] == top
 
 
-def test_the_page_fetches_only_changes_and_follows_a_rewind(visit, served):
-    served.ask("/api/sessions/s/input", {"text": "say one", "wait": True})
-    page, fetched = visit(f"{served.link}&session=s"), []
-    expect(page.locator(".answer")).to_have_text(["one"])
-    page.on("response", lambda reply: "/runs" in reply.url and fetched.append(reply))
-    send(page, "say two")
-    expect(page.locator(".answer")).to_have_text(["one", "two"])
-    assert {run["key"] for reply in fetched for run in reply.json()["runs"]} == {"2"}
-    command("rewind", "s", "--yes")
-    expect(page.locator(".answer")).to_have_text(["one"])
+def test_a_deleted_or_unknown_session_says_so_and_is_not_polled(site, visit):
+    begin(site, "gone", "soon gone")
+    page = visit("gone")
+    expect(page.locator(".answer")).to_be_visible()
+    site.agent.session("gone").delete()
+    expect(page.get_by_role("alert")).to_contain_text("This session was deleted.")
+    page.goto(f"{site.url}/#session=never")
+    expect(page.get_by_role("alert")).to_contain_text("There is no such session.")
+    expect(page.locator("#composer")).to_be_hidden()
+    polls = []
+    page.on("request", lambda sent: "id=never" in sent.url and polls.append(sent))
+    with page.expect_request("**/page/sessions?*"):  # the list is read less often than a session
+        expect(page.locator("#sessions a").first).to_be_visible()
+    assert not polls
 
 
-def test_text_stays_text_in_chinese_and_in_the_dark(visit, served):
-    page = visit(served.url, locale="zh-CN", color_scheme="dark")
-    page.get_by_label("令牌").fill(served.token)
-    page.get_by_role("button", name="解锁").click()
-    markup = '<img src=x onerror="alert(1)"> ![a](b.png) <b>粗</b>'
-    send(page, f"say {markup}")
-    expect(page.locator(".answer")).to_have_text(markup)
+def test_a_chinese_browser_gets_chinese_cards(site, visit):
+    begin(site, "zh", "退款", refund("甲"), call("ship", order="乙"), call("ship", order="乙"))
+    page = visit(locale="zh-CN", color_scheme="dark")
+    page.evaluate("localStorage.clear()")
+    page.goto(f"{site.url}/#session=zh")
+    page.get_by_label("令牌").fill("page-secret")
+    button(page, "解锁").click()
+    card = page.locator(".question")
+    expect(card).to_contain_text("允许运行 refund 吗？")
+    assert re.findall("[a-z]+", card.inner_text(), re.I) == ["refund", "order", "cents"]
+    button(page, "批准").click()
+    expect(card).to_contain_text("ship 是否已经生效？")
+    assert re.findall("[a-z]+", card.inner_text(), re.I) == ["ship", "order"]
+    button(page, "跳过").click()
     expect(page.locator("#status")).to_have_text("已完成")
-    send(page, "say | a | b |\\n|---|---|\\n| `1` | <img src=x> |")
-    expect(page.locator("td")).to_have_text(["1", "<img src=x>"])
-    assert not page.locator("img").count()
     expect(page.locator("body")).to_have_css("background-color", "rgb(22, 24, 29)")
 
 
-@pytest.mark.parametrize(
-    ("strategy", "script", "shown"),
-    [
-        ("react", [call("Thought", reasoning="Easy"), call("Finish", answer="Oslo")], ["Easy"]),
-        ("plan", ['{"steps": ["Recall it"]}', "Got it", "Oslo"], ["plan", "Recall it", "summary"]),
-    ],
-)
-def test_thoughts_and_a_plans_steps_are_shown(visit, served, tmp_path, strategy, script, shown):
-    with ModelServer(script) as model:
-        flags = "--session", "s", "--strategy", strategy, *served_by(model)
-        command("run", "Norway's capital?", *flags, cwd=tmp_path)
-    page = visit(f"{served.link}&session=s")
-    expect(page.locator(".answer")).to_have_text("Oslo")
-    expect(page.locator(".thought p, .aside, .call")).to_have_text(shown)
+def test_a_request_is_labelled_as_rebuilt_and_a_step_can_be_forked(site, visit):
+    begin(site, "exact", "look", call("report", lines=2))
+    page = visit("exact")
+    page.get_by_role("tab", name="Timeline").click()
+    expect(page.locator(".step .tag")).to_have_text(["pass", "call tools", "allow", "finish"])
+    page.locator(".step.model").last.click()
+    part = page.locator(".detail section", has_text="Request, rebuilt from the log")
+    shown, sent = json.loads(part.locator("pre").text_content()), site.model.requests[-1]
+    assert [m["content"] for m in shown["messages"]] == [m["content"] for m in sent["messages"]]
+    assert shown["tools"] == sent["tools"]
+    page.locator(".step.model").first.click()
+    button(page, "Fork from here").click()
+    button(page, "Resume").click()
+    expect(page.locator(".origin, .answer")).to_have_text(["Forked from exact", "Done."])
+
+
+def test_a_link_opens_at_the_approval_and_the_keyboard_edits_it(site, visit):
+    begin(site, "keys", "history", "line\n\n" * 80)
+    big = 2**53 + 1
+    begin(site, "keys", "refund", calls(*(refund(f"o{n}", big) for n in range(6))))
+    page = visit("keys")
+    card, press = page.locator(".question").first, page.keyboard.press
+    expect(card).to_be_focused()
+    expect(card).to_be_in_viewport(ratio=0.99)
+    expect(card).to_contain_text(str(big))
+
+    def use(name):
+        for _ in range(8):
+            if page.evaluate("document.activeElement.textContent") != name:
+                press("Tab")
+        expect(card.get_by_role("button", name=name)).to_be_enabled()
+        press("Enter")
+
+    use("Edit")
+    press("Tab")
+    press("Control+a")
+    page.keyboard.type("lots")
+    use("Approve with changes")
+    expect(card.get_by_role("alert")).to_have_text("cents is not valid JSON.")
+    card.get_by_label("cents").fill(str(big + 2))
+    use("Approve with changes")
+    expect(page.locator(".call.success")).to_contain_text("approved with changes")
+    assert site.ledger == [("o0", big + 2)]
+
+    send(page, "never mind")
+    expect(page.locator("#status")).to_have_text("done")
+    assert len(site.ledger) == 1
+    press("Control+k")
+    page.keyboard.type("history")
+    expect(page.locator("#sessions a")).to_have_count(1)
+    for key in ["Tab"] * 5 + ["Enter", "Tab", "Tab", "ArrowDown", "Enter"]:
+        press(key)
+    expect(page.locator(".detail header")).to_contain_text("Step 2.1")
+    press("Escape")
+    expect(page.locator(".step", has_text="2.1")).to_be_focused()
+
+
+def test_a_person_says_that_a_call_happened(site, visit):
+    begin(site, "ship", "ship", call("ship", order="7"), call("ship", order="7"))
+    page = visit("ship")
+    page.get_by_label("Its result").fill("tracking 42")
+    button(page, "It happened").click()
+    expect(page.locator(".answer")).to_have_text("Done.")
+    assert site.ledger == ["7"]
+    assert "tracking 42" in site.model.requests[-1]["messages"][-1]["content"]
+
+
+def test_a_signal_and_a_timer_are_shown(site, visit):
+    begin(site, "order", "order")
+    page = visit("order")
+    expect(page.locator(".wait header")).to_have_text(re.compile("signal “paid”(1 h 5.*|2 h) left"))
+    expect(page.locator("#status")).to_have_text("waiting")
+    page.get_by_label("Its value").fill('{"days": 2.5}')
+    button(page, "Send the signal").click()
+    expect(page.locator(".wait header")).to_have_text(re.compile("Goes on at .*2 d 1[12] h left"))
+    expect(page.locator(".aside")).to_have_text("Got the signal “paid”")
+
+
+def test_a_phones_photo_and_a_text_file_reach_the_model(site, visit, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # it was taken upright
+    Image.new("RGB", (4032, 3024), "red").save(photo := io.BytesIO(), "JPEG", exif=exif)
+
+    def attach(name, data):
+        (tmp_path / name).write_bytes(data)
+        page.set_input_files("#files", tmp_path / name)
+        expect(page.locator(".chip")).to_have_text(name)
+        button(page, "Send").tap()
+
+    page = visit(**PHONE)
+    attach("photo.jpg", photo.getvalue() + bytes(12 * 2**20))  # more than an image may have
+    expect(page.locator(".answer")).to_have_count(1)
+    expect(page.locator(".sent img")).to_be_visible()
+    url = site.model.requests[0]["messages"][-1]["content"][-1]["image_url"]["url"]
+    assert Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size == (1536, 2048)
+    attach("notes.txt", b"buy oak")
+    expect(page.locator(".answer")).to_have_count(2)
+    assert "notes.txt]\nbuy oak" in site.model.requests[1]["messages"][-1]["content"]
+    attach("a.zip", bytes(range(256)))
+    expect(page.locator("#notice")).to_contain_text("has no workspace")
+    expect(page.locator(".chip")).to_have_text("a.zip")
+
+
+def test_background_calls_handoffs_and_checks_are_shown(site, visit):
+    handoff = call("transfer_to_billing")
+    site.says(call("close_account", user="u1"), handoff, "Card 4242.", "Soon.", "It is closed.")
+    page = visit()
+    send(page, "a poem")
+    expect(page.locator("#status")).to_have_text("refused by a check")
+    send(page, "close it")
+    expect(page.locator(".said")).to_have_text(["I can only help with orders.", "Soon."])
+    expect(page.locator(".aside")).to_contain_text(["billing", "no_card sent an answer back"])
+    page.locator(".background", has_text="waiting for you").click()
+    button(page, "Approve").click()
+    page.get_by_role("link", name="A background call of").click()
+    expect(page.locator(".answer").last).to_have_text("It is closed.")
+    expect(page.locator(".user, .notice summary")).to_have_text(
+        ["a poem", "close it", "News from background work"]
+    )
+    expect(page.locator(".background")).to_have_count(0)
+
+
+def test_thoughts_and_a_plans_steps_are_shown(site, visit):
+    react = [call("Thought", reasoning="Easy"), call("Finish", answer="Oslo")]
+    plan = ['{"steps": ["Recall it"]}', "Got it", "Oslo"]
+    page = visit()
+    for kind, script, shown in [
+        (ReActAgent, react, ["Easy"]),
+        (PlanAndExecuteAgent, plan, ["plan", "Recall it", "summary"]),
+    ]:
+        agent = kind("other", ScriptedLLMBackend(script), store=site.store)
+        wait_for(agent.session(kind.__name__).send("Norway's capital?"))
+        page.goto(f"{site.url}/#session={kind.__name__}")
+        expect(page.locator(".thought p, .aside, .call, .said")).to_have_text([*shown, "Oslo"])
+        expect(page.locator("#notice")).to_contain_text("can only be read here")
+
+
+def test_the_commands_own_tools_and_a_restart(visit, tmp_path):
+    def todo(*statuses):
+        return call("todo", items=[{"text": f"Part {s}", "status": s} for s in statuses])
+
+    script = [
+        todo("in_progress", "pending"),
+        call("ask_user", question="Which wood?", options=["Ash", "Oak"]),
+        call("ask_user", question="How much?"),
+        call("write_file", path="out.txt", content="oak"),
+        call("run_command", command="until rm stop; do sleep 0.1; done", background=True),
+        todo("done", "done"),
+        "Written.",
+    ]
+    flags = "--no-sandbox", "--menu", "full"
+    with ModelServer(script) as model, Served(*served_by(model), *flags, cwd=tmp_path) as served:
+        page = visit(server=served)
+        page.set_input_files("#files", {"name": "a.bin", "mimeType": "a/b", "buffer": b"\0\1"})
+        send(page, "build")
+        expect(page.locator("#todo summary")).to_have_text("To-do: 0 of 2 donePart in_progress")
+        assert (tmp_path / "attachments/a.bin").read_bytes() == b"\0\1"
+        assert model.requests[0]["messages"][-1]["content"].endswith("attachments/a.bin]")
+        button(page, "Oak").click()
+        expect(page.locator(".question")).to_contain_text("How much?")
+        send(page, "a little")
+        expect(page.locator(".question .added")).to_have_text("+oak")
+        served.restart()
+        button(page, "Approve").click()
+        expect(page.locator(".warning").first).to_contain_text("keeps running in the background")
+        button(page, "Approve").click()
+        expect(page.locator(".said, .user")).to_contain_text(
+            ["build", "Which wood?", "Oak", "How much?", "a little", "Written."]
+        )
+        expect(page.locator(".todo [data-status=done]")).to_have_count(2)
+        assert (tmp_path / "out.txt").read_text() == "oak"
+        expect(page.locator(".job")).to_have_text(re.compile(r"^Job 1 \(until.*is running.$"))
+        (tmp_path / "stop").touch()
+        expect(page.locator(".job")).to_have_text([re.compile("^Job 1.*ended with exit code 0.$")])

@@ -35,7 +35,11 @@ class PastRequest:
         self._sent = as_sent(self._request, self._reply.calling if self._reply else "native")
 
     def to_dict(self) -> dict[str, Any]:
-        """What the model saw, in Chat Completions form."""
+        """The messages, tools and options of the call, in Chat Completions form.
+
+        This is not the body that was sent. A provider converts it to its vendor's format, adds the
+        options of its profile and the model's earlier reasoning, and repairs names and ids.
+        """
         return {
             "model": self.asked.model,
             "messages": [message.to_dict() for message in self._sent.messages],

@@ -70,6 +70,8 @@ class SessionView:
     def __init__(self) -> None:
         self.runs: list[RunView] = []
         self.steps: dict[str, StepView] = {}  # of every run, by key
+        self.parent = ""  # the session that this one was forked from
+        self.keys: set[str] = set()  # of every message that was taken, also if it was rewound
         self._log: list[ev.Event] = []
         self._requests: dict[int, int] = {}  # request numbers, by seq
         self._rewound_at = 0
@@ -79,6 +81,10 @@ class SessionView:
         self._log.append(event)
         if isinstance(event, ev.ModelAsked):
             self._requests[event.seq] = len(self._requests) + 1
+        if isinstance(event, ev.RunStarted | ev.Steered):
+            self.keys.add(event.key)
+        if isinstance(event, ev.Forked):
+            self.parent = event.parent
         if isinstance(event, ev.Rewound):
             self.runs, self.steps, self._rewound_at = [], {}, event.seq
             for kept in ev.without_rewound(self._log):

@@ -1,6 +1,9 @@
 """The JSON API. Each route's docstring and body type go into the OpenAPI document."""
 
+import asyncio
+import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
@@ -38,6 +41,7 @@ class Input(Resume):
     skill: str = ""
     when_busy: WhenBusy = "refuse"
     metadata: Annotated[dict[str, Any], Meta(description="Who a new session is for.")] | None = None
+    images: Annotated[list[bytes], Meta(description="PNG, JPEG, GIF or WebP files.")] = []
 
 
 class Signal(Resume):
@@ -85,10 +89,17 @@ class SessionStatus(Struct, kw_only=True):
 SessionStatus.__name__ = "Standing"  # the schema's released name, which generated clients use
 
 
+@dataclass
+class _CachedView:
+    session: Session  # kept, so that its state is not read again for each request
+    view: SessionView = field(default_factory=SessionView)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 class Api:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._views: dict[str, SessionView] = {}  # by session, the most recently read last
+        self._views: dict[str, _CachedView] = {}  # by session, the most recently read last
 
     async def sessions(self, request: Request) -> Response:
         """List sessions, the latest first."""
@@ -101,7 +112,7 @@ class Api:
             self._service.agent.sessions,
             status=query.get("status"),
             metadata=metadata,
-            limit=_number(query.get("limit", "200")),
+            limit=whole_number(query.get("limit", "200")),
             before=query.get("before"),
         )
         return reply(await off_loop(listing))
@@ -159,7 +170,7 @@ class Api:
     async def events(self, request: Request) -> Response:
         """The log after `Last-Event-ID`, then live events and deltas, until the run stops."""
         session, query = await self._session(request), request.query_params
-        after = _number(request.headers.get("last-event-id") or query.get("after", "0"))
+        after = whole_number(request.headers.get("last-event-id") or query.get("after", "0"))
 
         async def lines() -> AsyncIterator[bytes]:
             idle = 0
@@ -177,23 +188,32 @@ class Api:
     async def runs(self, request: Request) -> Response:
         """Runs with their steps, or only those that changed after the event `since`."""
         session, since = await self._session(request), request.query_params.get("since", "0")
-        view = await off_loop(self._views.pop(session.id, SessionView()).caught_up, session.events)
-        self._views[session.id] = view
-        if len(self._views) > _CACHED_VIEWS:
-            del self._views[next(iter(self._views))]
-        return reply(view.changes(_number(since)))
+        async with self.view_of(session) as view:
+            return reply(view.changes(whole_number(since)))
 
     async def request(self, request: Request) -> Response:
-        """Exactly what a model call was sent. Calls are counted from 1."""
-        session, number = await self._session(request), _number(request.path_params["number"])
+        """A model call's request, rebuilt from the log in Chat Completions form. Count from 1."""
+        session, number = await self._session(request), whole_number(request.path_params["number"])
         return reply(PastRequest(await off_loop(session.events), number, session.id).to_dict())
+
+    @contextlib.asynccontextmanager
+    async def view_of(self, session: Session) -> AsyncIterator[SessionView]:
+        """Give a session's runs and steps, which do not change within the block."""
+        cached = self._views[session.id] = self._views.pop(session.id, _CachedView(session))
+        if len(self._views) > _CACHED_VIEWS:
+            del self._views[next(iter(self._views))]
+        async with cached.lock:
+            view, cached.view = cached.view, SessionView()  # a read that fails leaves none behind
+            cached.view = await off_loop(view.caught_up, session.events)
+            yield cached.view
 
     async def _session(self, request: Request) -> Session:
         return await self._service.session(request.path_params["id"])
 
     async def _input(self, request: Request, session: Session) -> Response:
         given = await read(request, Input)
-        options = {"skill": given.skill, "skill_args": given.text} if given.skill else {}
+        options: dict[str, Any] = {"images": given.images} if given.images else {}
+        options |= {"skill": given.skill, "skill_args": given.text} if given.skill else {}
         key, agent = idempotency_key(request), self._service.agent
         session = await off_loop(partial(agent.session, session.id, metadata=given.metadata))
         if given.when_busy != "refuse":
@@ -228,6 +248,9 @@ class Api:
         return reply(_of(await self._service.outcome(session, started)))
 
     async def _status_reply(self, session: Session, code: int = 200) -> Response:
+        return reply(await self.status_of(session), code)
+
+    async def status_of(self, session: Session) -> SessionStatus:
         state, fault = await runner_of(session).refresh(), self._service.fault_of(session.id)
         if result := state.result(session.id):
             status = _of(result)
@@ -240,7 +263,7 @@ class Api:
             name = "waiting" if pending else "rewound"
             status = SessionStatus(id=session.id, status=name, pending=pending)
         status.writable = self._service.may_write(state)
-        return reply(status, code)
+        return status
 
 
 def _of(result: Result) -> SessionStatus:
@@ -248,7 +271,7 @@ def _of(result: Result) -> SessionStatus:
     return SessionStatus(id=result.session, **{name: getattr(result, name) for name in fields})
 
 
-def _number(text: str) -> int:
+def whole_number(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) <= 15):
         raise HTTPException(400, f"{text!r:.40} is not a whole number of up to 15 digits.")
     return int(text)

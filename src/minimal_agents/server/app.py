@@ -26,6 +26,7 @@ from ..log.views import RunChanges
 from .adapters import Completion, OpenAIRoute, mcp_server
 from .api import Answer, Api, Fork, Input, Resolution, Resume, SessionStatus, Signal
 from .http import Guard, failure, reply
+from .page_api import PageApi
 from .service import Service
 
 _OPTIONS = {
@@ -120,7 +121,8 @@ def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
     if not (isinstance(token, str) and token and all("!" <= c <= "~" for c in token)):
         raise ConfigError("The token must be ASCII text without spaces, and not empty.")
     keep_secret(token)
-    api = _operations(Api(service), OpenAIRoute(service))
+    json_api = Api(service)
+    api = _operations(json_api, OpenAIRoute(service))
     off = TransportSecuritySettings(enable_dns_rebinding_protection=False)  # Guard does this
     mcp = mcp_server(service).streamable_http_app(stateless_http=True, transport_security=off)
 
@@ -133,6 +135,7 @@ def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
 
     routes = [
         *(Route(o.path.replace("{id}", "{id:path}"), o.handler, methods=[o.method]) for o in api),
+        *PageApi(service, json_api).routes(),
         Route("/openapi.json", lambda _: reply(document(api))),
         Route("/mcp", mcp),
         Route("/", _page),

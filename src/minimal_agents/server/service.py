@@ -95,6 +95,11 @@ class Service:
         ours_too = belongs(state.run.started, self.agent.name, ours)
         return ours_too and bool(keeps or theirs.get(_SERVED))
 
+    @property
+    def workspace(self) -> str | None:
+        """The folder of the agent's file tools. Only the command's agents are known to have one."""
+        return self._settings.get("workspace")
+
     def fault_of(self, id: str) -> str:
         return self._local.faults.get(id, "")
 
@@ -106,7 +111,7 @@ class Service:
         key: str = "",
         history: list[Message] | None = None,
     ) -> ev.RunStarted:
-        if not text.strip():
+        if not (text.strip() or options.get("images")):
             raise ConfigError("The input is empty.")
         await self._require_writable(session)
         started = await runner_of(session).submit(Start(text, options, key, history))
@@ -147,7 +152,7 @@ class Service:
 
     async def post(self, session: Session, start: Start, steer: bool) -> str:
         """Put a message into a session's inbox, and return its key there."""
-        if not start.text.strip():
+        if not (start.text.strip() or start.options.get("images")):
             raise ConfigError("The input is empty.")
         await self._require_writable(session)
         key = await runner_of(session).post(start, steer)

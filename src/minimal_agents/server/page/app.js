@@ -1,184 +1,167 @@
-// Holds the open session's runs, and redraws from them. The server has the only lasting state.
+// Lays the page out, and follows the link in the address bar. Only drafts last outside the server.
 
-import { Refusal, events, get, keepToken, pathOf, post } from "./api.js";
-import { live, question, turns } from "./chat.js";
-import { byId, make } from "./dom.js";
-import { merge } from "./runs.js";
-import { timeline } from "./timeline.js";
+import { connection, keepToken, linkTo } from "./api.js";
+import { cards, holdingMovedCards } from "./cards.js";
+import { backgroundWork, chat, pinnedTodoList, progress, queue } from "./chat.js";
+import { attach, composer, hasTouchKeyboard, showDraft } from "./composer.js";
+import { byId, h, redraw, render } from "./dom.js";
+import { list, listPoller, showDrawer, sidebar, statusLabel } from "./list.js";
+import { arrowKeys, button, iconButton } from "./parts.js";
+import { Session } from "./session.js";
+import { closePanel, panel, timeline } from "./timeline.js";
 import { chinese, word } from "./words.js";
 
+const narrow = matchMedia("(max-width: 50rem)");
 let open; // the session that is shown
-let tab = "chat";
-let draft = {}; // keeps its key until it is accepted, so that sending it again starts one run
+let tab;
+let views; // by tab: what it last showed, and where it was scrolled to
+let arrival; // the card that the link names, until the session has been read
 
-const linkTo = (id) => `#session=${encodeURIComponent(id)}`;
-
-function showNotice(text) {
-  byId("notice").textContent = text;
-  byId("notice").hidden = !text;
+function showTab(name) {
+  views[tab].top = byId("scroller").scrollTop;
+  tab = name;
+  redraw();
+  byId("scroller").scrollTop = views[tab].top ?? byId(tab).lastElementChild?.offsetTop ?? 0;
 }
 
-async function attempt(work, unreachable = "unsent") {
-  try {
-    return await work();
-  } catch (error) {
-    if (error.name === "AbortError") return;
-    byId("unlock").hidden = error.status !== 401;
-    showNotice(error.status === 401 ? word("locked") : error instanceof Refusal ? error.message : word(unreachable));
+function showCard(seq) {
+  const card = byId(`seq-${seq}`) ?? document.querySelector(".card.question");
+  card?.scrollIntoView({ block: "nearest" });
+  card?.focus({ preventScroll: true });
+}
+
+function startNew() {
+  if (open.id) location.hash = "";
+  else if (list.drawer) showDrawer(false);
+  byId("message")?.focus();
+}
+
+function header() {
+  const { status, pending } = open.status;
+  const tabButton = (name) => button(`#${name}-tab`, word(name), () => showTab(name), { role: "tab", "aria-selected": `${name === tab}` });
+  const isShown = open.seq > 0 && !open.missing;
+  return h(
+    "header",
+    iconButton("#menu", "menu", word("sessions"), () => showDrawer(true), { "data-asking": list.asking > 0 }),
+    h(
+      "div.heading",
+      h("h1", isShown && [...open.runs.values()][0]?.started.input.slice(0, 200)),
+      h("span#status", { role: "status", onclick: () => showCard() }, isShown && statusLabel(status, pending.length)),
+    ),
+    isShown && h("div.choices", { role: "tablist", onkeydown: arrowKeys("button", "ArrowLeft", "ArrowRight") }, tabButton("chat"), tabButton("timeline")),
+  );
+}
+
+function conversation() {
+  const { status, text, writable } = open.status;
+  views[tab].content = (tab === "chat" ? chat : timeline)(open);
+  const resume = () => (byId("message").focus(), open.act("resume"));
+  return [
+    Object.keys(views).map((name) => h(`section#${name}`, { role: "tabpanel", "aria-label": word(name), hidden: name !== tab }, views[name].content)),
+    h(
+      "section.tail",
+      progress(open),
+      status === "failed" && !open.lastRun?.ended && h("p.error", text),
+      writable && ["failed", "cancelled"].includes(status) && button("#resume", word("resume"), resume),
+    ),
+    cards(open),
+    h("section.later", backgroundWork(open), queue(open)),
+  ];
+}
+
+function unlockForm() {
+  function onsubmit(event) {
+    event.preventDefault();
+    keepToken(byId("token").value);
+    navigate();
   }
+  const token = h("input#token", { type: "password", autocomplete: "off", autofocus: true, placeholder: word("token"), "aria-label": word("token") });
+  return h("form#unlock", { onsubmit }, h("h2", "minimal-agents"), h("p", word("locked")), h("div", token, h("button.primary", word("unlock"))));
 }
 
-async function act(action, body) {
-  showNotice("");
-  const current = await attempt(() => post(`${pathOf(open.id)}/${action}`, body));
-  refresh();
-  return current;
+function layout() {
+  if (connection.locked) return [unlockForm()];
+  const notice = connection.notice || connection.offline || (!open.status.writable && word("foreign"));
+  const gone = h("div.empty", { role: "alert" }, h("h2", word(open.seq ? "deleted" : "unknown")), h("p", open.id), button(".primary", word("startNew"), startNew));
+  const main = h(
+    "main",
+    { inert: list.drawer && narrow.matches },
+    header(),
+    h(
+      "div.panes",
+      h(
+        "div.pane",
+        h("div#scroller", open.missing ? gone : conversation()),
+        !open.missing && pinnedTodoList(open),
+        notice && h("p#notice", { role: "alert" }, notice),
+        !open.missing && open.status.writable && composer(open),
+      ),
+      tab === "timeline" && !open.missing && panel(open),
+    ),
+  );
+  return [sidebar(open, startNew), list.drawer && h("div.shade", { onclick: () => showDrawer(false) }), main].filter(Boolean);
 }
 
-const actions = {
-  redraw: () => draw(),
-  request: (number) => attempt(() => get(`${pathOf(open.id)}/requests/${number}`)),
-  async fork(at) {
-    const branch = await act("fork", { at });
-    if (branch) location.hash = linkTo(branch.id);
-  },
-};
-
-function keepScrolledToEnd(change) {
-  const box = byId("scroller");
-  const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 60;
-  change();
-  if (atEnd && tab === "chat") box.scrollTop = box.scrollHeight;
-}
-
-function draw(whole = true) {
-  for (const name of ["chat", "timeline"]) {
-    byId(name).hidden = name !== tab;
-    byId(`${name}-tab`).ariaSelected = name === tab;
-  }
-  keepScrolledToEnd(() => {
-    byId("live").replaceChildren(...live(open.replies));
-    if (whole && tab === "chat") byId("turns").replaceChildren(...turns([...open.runs.values()]));
-    else if (whole) byId("timeline").replaceChildren(...timeline([...open.runs.values()], actions));
+// The chat follows its end, unless the reader has scrolled away from it.
+function draw() {
+  const [box, message] = [byId("scroller"), byId("message")];
+  const atEnd = open.wantsEnd || (box && box.scrollHeight - box.scrollTop - box.clientHeight < 40);
+  const [height, heightBefore] = [() => `${byId("scroller")?.scrollHeight} ${byId("scroller")?.clientHeight}`, `${box?.scrollHeight} ${box?.clientHeight}`];
+  holdingMovedCards(() => {
+    render(document.body, layout());
+    if (byId("message") !== message) showDraft(open);
+    if (atEnd && tab === "chat" && (open.wantsEnd || height() !== heightBefore)) byId("scroller")?.scrollTo(0, byId("scroller").scrollHeight);
+    open.wantsEnd = false;
+    if (arrival && open.seq) (showCard(arrival.seq), (arrival = null));
   });
-}
-
-function drawStatus({ status = "", pending = [], writable = true, text = "" }) {
-  byId("status").textContent = word(status);
-  byId("status").className = status;
-  byId("stop").hidden = !["running", "waiting"].includes(status);
-  byId("send").hidden = !byId("stop").hidden;
-  byId("resume").hidden = !["failed", "cancelled"].includes(status);
-  byId("composer").hidden = !writable;
-  if (!writable) showNotice(word("foreign"));
-  else if (status === "failed" && ![...open.runs.values()].at(-1)?.ended) showNotice(text);
-  const asked = pending.map((one) => one.seq).join();
-  if (asked === open.asked) return; // a half-typed reason stays
-  open.asked = asked;
-  keepScrolledToEnd(() => byId("pending").replaceChildren(...pending.map((one) => question(one, act))));
-}
-
-function entry(info) {
-  const date = new Date(info.updated * 1000);
-  const today = date.toDateString() === new Date().toDateString();
-  const when = date.toLocaleString(undefined, today ? { timeStyle: "short" } : { dateStyle: "short" });
-  const link = make("a", make("span", info.title), make("small", make(`span.${info.status}`, word(info.status)), ` · ${when}`));
-  return Object.assign(link, { href: linkTo(info.id), ariaCurrent: info.id === open.id });
-}
-
-let refreshes = 0;
-function refresh() {
-  const mine = ++refreshes;
-  return attempt(async () => {
-    const [sessions, current] = await Promise.all([get("sessions"), open.id ? get(pathOf(open.id)) : {}]);
-    if (mine !== refreshes) return;
-    if (byId("notice").textContent === word("offline")) showNotice("");
-    byId("sessions").replaceChildren(...sessions.map(entry));
-    drawStatus(current);
-  }, "offline");
-}
-
-function trackReplies(session, item) {
-  if (item.type.startsWith("run_")) session.replies.clear();
-  if (["model_answered", "model_failed", "retrying"].includes(item.type)) session.replies.delete(item.step);
-  if (!item.type.endsWith("_delta")) return;
-  if (!session.replies.has(item.step)) session.replies.set(item.step, { text: "", reasoning: "" });
-  session.replies.get(item.step)[item.type.replace("_delta", "")] += item.text;
-}
-
-async function fetchChanges(session) {
-  const changes = await get(`${pathOf(session.id)}/runs?since=${session.seq}`);
-  merge(session.runs, changes);
-  session.seq = changes.seq;
-}
-
-// The stream carries the text of replies in progress, and tells when there are changes to fetch.
-async function follow(session) {
-  const { signal } = session.leaving;
-  while (!signal.aborted) {
-    await attempt(async () => {
-      const known = session.seq;
-      await fetchChanges(session);
-      if (signal.aborted) return;
-      session.replies.clear(); // the server sends a reply in progress from its start
-      if (session.seq !== known) (draw(), refresh());
-      for await (const batch of events(session.id, session.seq, signal)) {
-        if (batch.some((item) => item.seq > session.seq)) await fetchChanges(session);
-        if (signal.aborted) return;
-        batch.forEach((item) => trackReplies(session, item));
-        if (batch.length) draw(batch.some((item) => item.seq));
-        if (batch.some((item) => item.type.startsWith("run_"))) refresh();
-      }
-    }, "offline");
-    await new Promise((wake) => setTimeout(wake, 1000));
-  }
+  document.title = `${list.asking ? `(${list.asking}) ` : ""}${list.agent || "minimal-agents"}`;
 }
 
 function navigate() {
   const given = new URLSearchParams(location.hash.slice(1));
-  const id = given.get("session");
+  const id = given.get("session") ?? "";
   if (given.has("token")) {
     keepToken(given.get("token"));
     history.replaceState(null, "", id ? linkTo(id) : "#");
   }
-  open?.leaving.abort();
-  open = { id, seq: 0, runs: new Map(), replies: new Map(), leaving: new AbortController() };
-  [tab, byId("unlock").hidden] = ["chat", true];
-  showNotice("");
-  draw();
-  drawStatus({});
+  open?.poller.stop();
+  open = new Session(id);
+  [tab, views, arrival] = ["chat", { chat: {}, timeline: {} }, { seq: given.get("seq") }];
+  Object.assign(connection, { locked: false, notice: "" });
+  list.drawer = false;
+  redraw();
+  showDraft(open);
+  if (!hasTouchKeyboard) byId("message").focus();
   refresh();
-  if (id) follow(open);
 }
 
-async function send() {
-  const text = byId("message").value.trim();
-  if (!text || byId("send").hidden) return;
-  if (draft.text !== text || draft.id !== open.id) {
-    draft = { text, id: open.id, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+function refresh() {
+  if (open.id) open.poller.now();
+  listPoller.now();
+}
+
+function onKey(event) {
+  if (event.key === "Escape" && list.drawer) showDrawer(false);
+  else if (event.key === "Escape" && open.chosen && tab === "timeline") closePanel(open);
+  else if (event.key === "k" && (event.ctrlKey || event.metaKey) && !connection.locked) {
+    event.preventDefault();
+    if (narrow.matches) showDrawer(true);
+    byId("search").select();
   }
-  showNotice("");
-  const path = open.id ? `${pathOf(open.id)}/input` : "sessions";
-  const current = await attempt(() => post(path, { text }, { "Idempotency-Key": draft.key }));
-  if (!current) return;
-  [draft, byId("message").value] = [{}, ""];
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
-  location.hash = linkTo(current.id);
 }
 
-document.documentElement.lang = chinese ? "zh" : "en";
-for (const part of document.querySelectorAll("[data-word]")) part.textContent = word(part.dataset.word);
-for (const part of document.querySelectorAll("[data-hint]")) part.placeholder = part.ariaLabel = word(part.dataset.hint);
-for (const name of ["chat", "timeline"]) byId(`${name}-tab`).onclick = () => ((tab = name), draw());
-byId("new").onclick = () => ((location.hash = ""), byId("message").focus());
-byId("stop").onclick = () => act("cancel");
-byId("resume").onclick = () => act("resume");
-byId("composer").onsubmit = (event) => (event.preventDefault(), send());
-byId("unlock").onsubmit = (event) => (event.preventDefault(), keepToken(byId("token").value), navigate());
-byId("message").onkeydown = (event) => {
-  const composing = event.isComposing || event.keyCode === 229; // Enter also ends Chinese input
-  if (event.key === "Enter" && !event.shiftKey && !composing) (event.preventDefault(), send());
-};
+function onDrag(event) {
+  if (!event.dataTransfer.types.includes("Files")) return;
+  event.preventDefault();
+  if (event.type === "drop") attach(open, event.dataTransfer.files);
+}
+
+document.documentElement.lang = chinese ? "zh-Hans" : "en";
+addEventListener("redraw", draw);
 addEventListener("hashchange", navigate);
-setInterval(() => document.hidden || refresh(), 3000);
+addEventListener("keydown", onKey);
+addEventListener("dragover", onDrag);
+addEventListener("drop", onDrag);
+addEventListener("visibilitychange", () => document.hidden || refresh());
+narrow.onchange = redraw;
 navigate();

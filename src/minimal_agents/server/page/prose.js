@@ -1,27 +1,20 @@
-// The common part of Markdown. Links and pictures stay text, so they fetch nothing.
+// Builds Markdown's elements from the tree that the server parsed it into.
 
-import { make } from "./dom.js";
+import { h } from "./dom.js";
+import { code } from "./parts.js";
 
-const TABLE = /^(\|.*\n\|[-:| ]+(?:\n\|.*)*)$/m;
+const PLAIN = new Set("p h1 h2 h3 h4 h5 h6 ul li blockquote em strong s code br hr thead tbody tr".split(" "));
 
-export function prose(text) {
-  return text.split(/^ *```.*\n?/m).map((part, index) => {
-    if (index % 2) return make("pre", part.replace(/\n$/, ""));
-    return part.split(TABLE).map((block, at) => (at % 2 ? table(block) : paragraph(block.trim())));
-  });
-}
+export const prose = (tree = []) => tree.map(element);
 
-const paragraph = (text) => text && make("p", inline(text.replace(/^( *)[-*] /gm, "$1• ")));
-
-function table(block) {
-  const [head, , ...rows] = block.split("\n").map((line) => line.replace(/^\||\| *$/g, "").split(/(?<!\\)\|/));
-  const row = (cells, tag) => make("tr", cells.map((cell) => make(tag, inline(cell.trim()))));
-  return make("table", row(head, "th"), rows.map((cells) => row(cells, "td")));
-}
-
-function inline(text) {
-  return text.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,6} .+)/m).map((piece, at) => {
-    if (at % 2 === 0) return piece;
-    return piece[0] === "`" ? make("code", piece.slice(1, -1)) : make("b", piece.replace(/^#+ |\*\*/g, ""));
-  });
+function element(node) {
+  if (typeof node === "string") return node;
+  const [tag, { href, title, start, align, language }, ...children] = node;
+  if (tag === "pre") return code(children[0], language);
+  const inside = prose(children);
+  if (tag === "a") return h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, inside);
+  if (tag === "ol") return h("ol", { start }, inside);
+  if (tag === "table") return h("div.table", h("table", inside));
+  if (tag === "th" || tag === "td") return h(`${tag}.${align ?? ""}`, inside);
+  return PLAIN.has(tag) ? h(tag, inside) : h("span", { title }, inside);
 }

@@ -1,87 +1,118 @@
-// Each run's steps as bars, its tokens as a chart, and one step in full.
+// Each run's steps as bars, its tokens as a chart, and one step in full in a panel beside them.
 
-import { button, callLine, json, make, seconds } from "./dom.js";
-import { depthOf, replyOf, resultOf, tokensOf } from "./runs.js";
-import { word } from "./words.js";
+import { attempt, get, linkTo, pathOf } from "./api.js";
+import { answerWord, result } from "./chat.js";
+import { byId, h, memo, redraw } from "./dom.js";
+import { argumentLine, arrowKeys, button, icon, iconButton, json, preciseDuration } from "./parts.js";
+import { argumentsOf, depthOf, replyOf, resultOf, tokensOf } from "./session.js";
+import { translated, word } from "./words.js";
 
-let chosen = null; // { time, key } of the step that is shown in full, and its request once fetched
+const [runs, rows, panels] = [memo(), memo(), memo()];
 
-const inOrder = (a, b) => a.key.localeCompare(b.key, "en", { numeric: true });
-const isChosen = (step) => chosen?.time === step.opened.time && chosen.key === step.key;
+// `session.chosen` has the key and the opening time of the step in the panel, and its request.
+const isChosen = ({ chosen }, step) => chosen?.key === step.key && chosen.time === step.opened.time;
 
 function labelOf(step) {
   const { opened, decision, verdict: judged, answer } = step;
   const kind = { model_asked: "model", tool_proposed: "tool" }[opened.type] ?? "scope";
   const failed = resultOf(step)?.status === "error" || step.outcome?.type === "model_failed";
-  const name = kind === "tool" ? callLine(opened) : (opened.model ?? opened.name ?? opened.question ?? opened.reason);
+  const waited = opened.type === "wait_started" && (opened.signal ? word("awaitsSignal", opened.signal) : word("timer"));
+  const name = kind === "tool" ? `${opened.tool}(${argumentLine(argumentsOf(step))})` : waited || (opened.model ?? opened.name ?? opened.question ?? opened.reason);
   const verdict = judged && (judged.action === "deny" ? "denied" : judged.action);
-  const tags = [decision, verdict, answer && (answer.result ? "resolved" : answer.approved ? "approved" : "denied")];
-  return [failed ? "failed" : kind, name, tags.filter(Boolean).map((tag) => make("span.tag", word(tag)))];
+  const tags = [decision, verdict, step.outcome?.verdict, answer && answerWord(answer)];
+  return [failed ? "failed" : kind, name, tags.filter(Boolean).map((tag) => h("span.tag", word(tag)))];
 }
 
-function inFull(step, actions) {
-  const part = (title, body) => body && [make("h4", word(title)), body];
-  const judged = step.verdict;
-  return make(
-    "div.detail",
-    button("fork", word("fork"), () => actions.fork(step.last_seq)),
-    part("request", chosen.request && json(chosen.request)),
-    part("reply", replyOf(step) && json(replyOf(step))),
-    part("arguments", step.opened.type === "tool_proposed" && json(step.opened.arguments ?? {})),
-    part("verdict", judged && make("p", `${judged.action}: ${judged.rule}`)),
-    part("result", resultOf(step) && make("pre", resultOf(step).text)),
-    make("details", make("summary", word("events")), json(step.events)),
+async function choose(session, step) {
+  const mine = (session.chosen = { time: step.opened.time, key: step.key });
+  redraw();
+  byId(`step-${step.key}`).scrollIntoView({ block: "nearest" });
+  if (step.request) mine.request = await attempt(() => get(`${pathOf(session.id)}/requests/${step.request}`));
+  redraw();
+}
+
+export function closePanel(session) {
+  const { key } = session.chosen;
+  session.chosen = null;
+  redraw();
+  byId(`step-${key}`)?.focus();
+}
+
+function inFull(session, step) {
+  const part = (title, ...body) => body.at(-1) && h("section", { key: title }, h("h4", word(title)), body);
+  const { request } = session.chosen;
+  async function fork() {
+    const branch = await session.act("fork", { at: step.last_seq });
+    if (branch) location.hash = linkTo(branch.id);
+  }
+  return h(
+    "aside.detail",
+    { key: step.key, "aria-label": word("step", step.key) },
+    h(
+      "header",
+      h("b", word("step", step.key)),
+      button(".fork", [icon("fork"), word("fork")], fork),
+      iconButton("", "close", word("close"), () => closePanel(session)),
+    ),
+    h(
+      "div.parts",
+      part("request", h("p.note", word("requestNote")), request && json(request)),
+      part("reply", replyOf(step) && json(replyOf(step))),
+      part("failure", step.outcome?.type === "model_failed" && h("p.error", step.outcome.message)),
+      part("arguments", step.opened.type === "tool_proposed" && json(argumentsOf(step))),
+      part("verdict", step.verdict && h("p", `${word(step.verdict.action)}: ${translated(step.verdict.rule)}`)),
+      part("verdict", step.outcome?.type === "checked" && h("p", [word(step.outcome.verdict), step.outcome.message].filter(Boolean).join(": "))),
+      part("result", resultOf(step) && result(session, step)),
+      h("details.events", h("summary", icon("next"), word("events")), json(step.events)),
+    ),
   );
 }
 
-async function choose(step, actions) {
-  const mine = (chosen = isChosen(step) ? null : { time: step.opened.time, key: step.key });
-  if (mine && step.request) mine.request = await actions.request(step.request);
-  actions.redraw();
+export function panel(session) {
+  const step = session.chosen && session.runs.get(session.chosen.key.split(".")[0])?.steps.get(session.chosen.key);
+  return step && isChosen(session, step) && panels(step, [session.chosen.request, step.whole], () => inFull(session, step));
 }
 
-function row(step, run, actions) {
+// A bar's place is given in seconds, so that a row stays as it is while its run grows longer.
+function row(session, step, run, takesTab) {
   const [kind, name, tags] = labelOf(step);
-  const whole = Math.max(run.last_time - run.started.time, 0.001);
-  // Waiting for approval is not the tool's time. A sub-agent starts again after each wait within it.
-  const began = (step.started ?? step.opened).time;
-  const bar = make(`span.bar.${kind}`);
-  bar.style.left = `${(99 * (began - run.started.time)) / whole}%`;
-  bar.style.width = `${(99 * (step.last_time - began)) / whole}%`;
-  const label = make("span.label", make("span.key", step.key), make("span.name", name), tags);
-  label.style.paddingLeft = `${depthOf(step.key)}rem`;
-  const parts = [label, make("span.track", bar), make("span.took", seconds(step.last_time - began))];
-  const line = button(`step.${kind}`, parts, () => choose(step, actions));
-  line.ariaExpanded = isChosen(step);
-  return [line, isChosen(step) && inFull(step, actions)];
+  const began = (step.started ?? step.opened).time; // waiting for approval is not the tool's time
+  const style = { "--from": began - run.started.time, "--length": step.last_time - began, "--depth": depthOf(step.key) };
+  const parts = [
+    h("span.label", h("span.key", step.key), h("span.name", name), tags),
+    h("span.track", h(`span.bar.${kind}`)),
+    h("span.took", step.outcome || kind === "scope" ? preciseDuration(step.last_time - began) : "…"),
+  ];
+  const props = { id: `step-${step.key}`, key: step.key, style, tabindex: takesTab ? 0 : -1, "aria-expanded": `${isChosen(session, step)}` };
+  return button(`.step.${kind}`, parts, () => (isChosen(session, step) ? closePanel(session) : choose(session, step)), props);
 }
 
-function chart(steps, actions) {
+function chart(session, steps) {
   const total = (step) => tokensOf(replyOf(step)?.usage);
   const calls = steps.filter(total);
   const most = Math.max(...calls.map(total));
   const columns = calls.map((step) => {
     const { input_tokens: input = 0, output_tokens: output = 0, cached_tokens: cached = 0 } = replyOf(step).usage;
-    const pieces = Object.entries({ output, input: input - cached, cached }).map(([name, count]) => {
-      const piece = make(`span.${name}`);
-      piece.style.height = `${(80 * count) / most}%`;
-      return piece;
-    });
-    const figure = calls.length <= 16 && make("small", total(step).toLocaleString());
-    const column = button("column", [figure, pieces], () => choose(step, actions));
-    column.title = `${step.key}: ${input} ${word("input")}, ${output} ${word("output")}`;
-    return column;
+    const pieces = Object.entries({ output, input: input - cached, cached }).map(([name, count]) => h(`span.${name}`, { style: { height: `${(75 * count) / most}%` } }));
+    const figure = calls.length <= 12 && h("small", total(step).toLocaleString());
+    const title = `${step.key}: ${input} ${word("input")}, ${output} ${word("output")}`;
+    return button(".column", [figure, pieces], () => choose(session, step), { key: step.key, title, tabindex: -1 });
   });
-  const legend = ["cached", "input", "output"].map((name) => [make(`i.${name}`), word(name)]);
-  return calls.length > 0 && make("figure", make("div.chart", columns), make("figcaption", word("chart"), legend));
+  const legend = ["cached", "input", "output"].map((name) => h("span", h(`i.${name}`), word(name)));
+  return calls.length > 0 && h("figure", h("div.chart", columns), h("figcaption", h("span", word("chart")), legend));
 }
 
-export function timeline(runs, actions) {
-  return runs.map((run) => {
-    const steps = [...run.steps.values()].sort(inOrder);
-    const tokens = `${tokensOf(run.usage).toLocaleString()} ${word("tokens")}`;
-    const facts = [word(run.ended?.status ?? "running"), seconds(run.last_time - run.started.time), tokens];
-    const heading = make("header", make("h3", run.started.input), make("small", facts.join(" · ")));
-    return make("article", heading, steps.map((step) => row(step, run, actions)), chart(steps, actions));
-  });
+function runOf(session, run) {
+  const seconds = run.last_time - run.started.time;
+  const facts = [word(run.ended?.status ?? "running"), preciseDuration(seconds), word("tokens", tokensOf(run.usage).toLocaleString())];
+  const tabStop = run.ordered.find((step) => isChosen(session, step)) ?? run.ordered[0];
+  return h(
+    "article",
+    { key: run.started.time, style: { "--whole": Math.max(seconds, 0.001) }, onkeydown: arrowKeys(".step") },
+    h("header", h("h3", run.started.input || word("picture")), h("small", facts.join(" · "))),
+    run.ordered.map((step) => rows(step, [isChosen(session, step), step === tabStop], () => row(session, step, run, step === tabStop))),
+    chart(session, run.ordered),
+  );
 }
+
+export const timeline = (session) => [...session.runs.values()].map((run) => runs(run, [session.chosen], () => runOf(session, run)));
