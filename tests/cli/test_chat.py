@@ -78,14 +78,22 @@ def test_an_approval_takes_no_yes_or_always_and_can_be_rewound(chat, tmp_path):
         assert not (tmp_path / "out.txt").exists()
 
         terminal.type("run echo a && echo b*\r")
-        terminal.shows("session: run_command(command=echo a),")
+        terminal.shows("session: run_command(echo a), run_command(echo b\\*)")
         terminal.answer("a")
         terminal.type("/reload\r")
         terminal.type("run echo a\r")
-        terminal.type("run echo bad\r")
-        terminal.shows("session: run_command(command=echo bad)")
-        terminal.process.sendintr()
+        terminal.type("run echo other\r")
+        terminal.shows("session: run_command(echo *)")
+        terminal.answer("no need for that")
+        terminal.shows("Their reason: no need for that")
+        terminal.type("run echo other\r")
+        terminal.answer("p")
+        terminal.type("run true\r")
+        terminal.type("\x1b", "answer>")
         terminal.shows("nothing was approved")
+    tasks = "run echo new", "run true"
+    flags = *served_by(chat.server), "--no-sandbox"
+    assert [command("run", task, *flags, cwd=tmp_path).returncode for task in tasks] == [0, 3]
 
 
 def test_slash_commands(chat, tmp_path):
@@ -206,6 +214,7 @@ def test_failures_diffs_tasks_and_questions_are_shown(tmp_path):
     script = [
         call("todo", items=tasks),
         call("run_command", command="seq 30; exit 2"),
+        call("run_command", command="seq 20000; exit 1"),
         call("write_file", path="a", content="oak\n"),
         call("delegate", task="Look"),
         call("read_file", path="a"),
@@ -215,7 +224,9 @@ def test_failures_diffs_tasks_and_questions_are_shown(tmp_path):
     ]
     with (
         ModelServer(script) as server,
-        Terminal(*served_by(server), "--no-sandbox", "--menu=full", cwd=tmp_path) as terminal,
+        Terminal(
+            *served_by(server), "--no-sandbox", "--menu=full", cwd=tmp_path, rows=60
+        ) as terminal,
     ):
         terminal.type("/mode auto\r")
         terminal.type("go\r")
@@ -226,6 +237,34 @@ def test_failures_diffs_tasks_and_questions_are_shown(tmp_path):
         "\n☑ 看代码\n▸ Fix\n✗ $ seq 30; exit 2  Exit code 2\n  ... 20 earlier lines\n  21\n"
         in shown
     )
+    assert "\n✗ $ seq 20000; exit 1  Exit code 1\n  ... many earlier lines\n" in shown
     assert "Created a.\n  @@ -0,0 +1 @@\n  +oak\n# delegate\n  ✓ read_file(path='a')" in shown
     assert "Which tree?\n1. oak\n2. elm\n" in shown
     assert "The user answered: no, both" in server.requests[-1]["messages"][-1]["content"]
+
+
+def test_output_is_live_and_jobs_are_shown_until_they_end(tmp_path):
+    def waits_for(name):
+        return f"until [ -e {name} ]; do sleep 0.05; done"
+
+    script = [
+        call("run_command", command=f"echo $((6 * 7)); {waits_for('a')}"),
+        call("run_command", command="exit 5", background=True),
+        call("run_command", command=f"echo up; {waits_for('b')}; exit 4", background=True),
+        call("run_command", command="echo up; sleep 600", background=True),
+        "Started.",
+    ]
+    flags = "--no-sandbox", "--menu=full", "--mode=auto"
+    with (
+        ModelServer(script) as server,
+        Terminal(*served_by(server), *flags, cwd=tmp_path, columns=120) as terminal,
+    ):
+        terminal.type("go\r")
+        terminal.shows("\n  42\n")
+        (tmp_path / "a").touch()
+        terminal.shows("exit 4) is running.\nJob 3 (echo up; sleep 600) is running.\n>")
+        assert "\n✗ $ exit 5 &" in terminal.text
+        (tmp_path / "b").touch()
+        terminal.shows("exit 4) ended with exit code 4.\nJob 3")
+        terminal.type("\x04")
+        terminal.shows("Job 3 (echo up; sleep 600) was stopped")

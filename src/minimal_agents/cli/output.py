@@ -6,8 +6,9 @@ import os
 import re
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
 
@@ -17,11 +18,16 @@ from ..contracts.messages import Usage
 from ..contracts.model import Delta, Retrying
 from ..contracts.result import Result
 from ..contracts.text import as_text, redact
-from ..contracts.tools import ToolResponse
+
+if TYPE_CHECKING:
+    from ..core import Session
 
 # Control characters and direction overrides, with which a file or a model could redraw the screen.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_BAD_EXIT = re.compile(r"Exit code -?[1-9]")
+_DIFF_LINES, _OUTPUT_LINES = 40, 200
+_BAD_EXIT = re.compile(
+    r"Exit code -?[1-9]|Job \d+ \(.*\) (ended with exit code -?[1-9]|could not start)"
+)
 
 _reserved: list[TextIO] = []
 
@@ -92,9 +98,20 @@ def call_line(tool: str, arguments: dict[str, object]) -> str:
     return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
 
 
-def has_failed(result: ToolResponse) -> bool:
+def text_of(finished: ev.ToolFinished) -> str:
+    """Return a result's text. A long one begins with a line for the model, which is left out."""
+    text = finished.response.text
+    return text.partition("\n")[2] if finished.artifact else text
+
+
+def has_failed(finished: ev.ToolFinished) -> bool:
     """Whether a call failed. To the model, a command that exits with an error is a result."""
-    return not result.ok or bool(_BAD_EXIT.match(result.text))
+    return not finished.response.ok or bool(_BAD_EXIT.match(text_of(finished)))
+
+
+def _code_of(finished: ev.ToolFinished) -> str:
+    code = "failed" if has_failed(finished) else "ok"
+    return str((finished.response.error_info or {}).get("code", code))
 
 
 def first_lines(text: str, most: int) -> list[str]:
@@ -102,6 +119,11 @@ def first_lines(text: str, most: int) -> list[str]:
     if len(lines) <= most + 1:
         return lines
     return [*lines[:most], f"... {len(lines) - most:,} more lines"]
+
+
+def diff_lines(diff: str) -> list[str]:
+    """Return the start of one file's diff, without the lines that name the file."""
+    return [line[:500] for line in first_lines(diff[max(diff.find("@@"), 0) :], _DIFF_LINES)]
 
 
 def question_of(asked: ev.HumanAsked) -> str:
@@ -147,8 +169,7 @@ def describe(event: ev.Event) -> str:
         case ev.ToolStarted():
             return "started"
         case ev.ToolFinished(response=result):
-            code = "failed" if has_failed(result) else "ok"
-            return f"{(result.error_info or {}).get('code', code)}: {result.text}"
+            return f"{_code_of(event)}: {result.text}"
         case ev.HumanAsked():
             return f"asked a person: {event.question}"
         case ev.HumanAnswered() if event.result:
@@ -185,20 +206,75 @@ def heading_of(scope: ev.ScopeOpened) -> str:
 
 
 def notice_of(message: ev.RunStarted | ev.Steered) -> str:
-    """Return the line that tells the person of background work, without that work's output."""
+    """Return a notice about background work, without the words that are for the model."""
     text = message.text if isinstance(message, ev.Steered) else message.input
-    first = text.removeprefix("[Not from the user.] ").partition(" Its last output")[0]
-    return one_line(first, 200)
+    text = text.removeprefix("[Not from the user.] ")
+    return one_line(text.removesuffix(" The job tool gives its output."), 200)
 
 
-def show_progress(event: ev.Event | Delta) -> None:
-    indent = indent_of(event.step)
-    match event:
-        case ev.ScopeOpened() if heading := heading_of(event):
-            say(heading)
-        case ev.ToolProposed():
-            say(f"{indent}> {one_line(describe(event), 200)}")
-        case ev.ToolFinished() | ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
-            say(f"{indent}  {one_line(describe(event))}")
-        case Retrying():
-            say(f"{indent}Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")
+class Progress:
+    """Prints a session's progress as plain lines: calls, what commands print, and diffs."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, str] = {}  # of the running calls, by idempotency key
+        self._printed: Counter[str] = Counter()  # lines of output, by step
+        self._asked: set[str] = set()  # the steps whose diff a question has shown
+        self._diff = ""
+
+    def show(self, event: ev.Event | Delta) -> None:
+        indent = indent_of(event.step)
+        match event:
+            case ev.ScopeOpened() if heading := heading_of(event):
+                say(heading)
+            case ev.ToolProposed():
+                say(f"{indent}> {one_line(describe(event), 200)}")
+            case ev.HumanAnswered():
+                self._asked.add(event.step)
+            case ev.ToolStarted():
+                self._steps[event.idempotency_key] = event.step
+            case ev.Noted(key="diff"):
+                self._diff = str(event.value)
+            case ev.ToolFinished():
+                self._finish(event, indent)
+            case ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
+                say(f"{indent}  {one_line(describe(event))}")
+            case Retrying():
+                say(f"{indent}Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")
+
+    def show_output(self, key: str, text: str) -> None:
+        step = self._steps.get(key, "")
+        before, lines = self._printed[step], text.removesuffix("\n").split("\n")
+        self._printed[step] += len(lines)
+        for line in lines[: max(_OUTPUT_LINES - before, 0)]:
+            say(f"{indent_of(step)}  | {redact(line)[:500]}")
+
+    def _finish(self, event: ev.ToolFinished, indent: str) -> None:
+        printed, text = self._printed.pop(event.step, 0), text_of(event)
+        if printed > _OUTPUT_LINES:
+            say(f"{indent}  | ... {printed - _OUTPUT_LINES:,} more lines")
+        text = text.partition("\n")[0] if printed else text
+        say(f"{indent}  {one_line(f'{_code_of(event)}: {text}')}")
+        if self._diff and event.step not in self._asked:
+            say("\n".join(f"{indent}  {line}" for line in diff_lines(self._diff)))
+        self._diff = ""
+
+
+@contextlib.contextmanager
+def showing_progress(session: "Session") -> Iterator[None]:
+    """Print progress within the block. At its end, stop the session's jobs and say so."""
+    from ..tools.builtin.shell.command import watch_output
+    from ..tools.builtin.shell.jobs import stop_jobs
+
+    progress = Progress()
+
+    def show(event: ev.Event | Delta) -> None:
+        if isinstance(event, ev.RunStarted | ev.Steered) and event.notice:
+            say(notice_of(event))
+        progress.show(event)
+
+    try:
+        with session.watch(show), watch_output(session.id, progress.show_output):
+            yield
+    finally:
+        for sentence in stop_jobs(session.id):
+            say(sentence)

@@ -16,7 +16,7 @@ from ...contracts.errors import ConfigError
 from ...contracts.messages import Image
 from ...contracts.tools import ToolError
 from ...permission.policy import Policy
-from ...tools.builtin import file_tools
+from ...tools.builtin.files.menu import file_and_data_tools
 from ...tools.builtin.files.workspace import Paths, Workspace
 from ...tools.direct import run_directly
 from ..output import escape_controls
@@ -75,7 +75,8 @@ class Attachments:
             return "", read_images(place)  # such as a screenshot
         real = self._workspace.resolve(path)
         name = "list_files" if real.is_dir() else "read_file"
-        tool = next(t for t in file_tools(root, hidden=self._hidden) if t.name == name)
+        tools = file_and_data_tools(root, full=False, hidden=self._hidden)
+        tool = next(tool for tool in tools if tool.name == name)
         verdict = policy.judge(tool, {"path": self._workspace.relative(real)})
         if verdict.action == "deny":
             raise ConfigError(f"{verdict.rule} covers {path}.")

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from prompt_toolkit import Application
+from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.completion import Completer, ThreadedCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, has_completions, has_focus
@@ -341,8 +342,8 @@ class Editor(Keyboard):
             self._enter(None)
 
         @keys.add("c-z", filter=hasattr(signal, "SIGTSTP"))
-        def suspend(event: KeyPressEvent) -> None:
-            event.app.suspend_to_background()
+        def suspend(_: KeyPressEvent) -> None:
+            run_in_terminal(_suspend)
 
         @keys.add("<bracketed-paste>", filter=typing)
         def paste(event: KeyPressEvent) -> None:
@@ -352,6 +353,12 @@ class Editor(Keyboard):
             buffer.insert_text(text)
 
         return keys
+
+
+def _suspend() -> None:
+    if sys.platform != "win32":
+        os.kill(0, signal.SIGTSTP)
+        time.sleep(0.3)  # the signal goes to another thread, and must stop this one here
 
 
 class _Printed(io.StringIO):
@@ -364,8 +371,9 @@ class _Printed(io.StringIO):
         self._pieces, self.rest, self._redraw = deque[str](), "", redraw
 
     def write(self, text: str) -> int:
-        self._pieces.append(text)
-        self._redraw()
+        if text:
+            self._pieces.append(text)
+            self._redraw()
         return len(text)
 
     def isatty(self) -> bool:

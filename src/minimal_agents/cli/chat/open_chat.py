@@ -18,6 +18,8 @@ from ...permission.policy import Policy
 from ...runtime import inbox
 from ...runtime.runner import Start
 from ...threads import block_on, in_thread
+from ...tools.builtin.shell.command import watch_output
+from ...tools.builtin.shell.jobs import running_jobs, stop_jobs
 from ..commands.run import SessionCall, open_session
 from ..output import answers, describe_usage, notice_of, say
 from ..settings import settings_for
@@ -56,6 +58,7 @@ class Chat:
         with contextlib.ExitStack() as fresh:
             agent, session = fresh.enter_context(open_session(arguments, True, arguments.mcp))
             fresh.enter_context(session.watch(self._on_event))
+            fresh.enter_context(watch_output(session.id, self.view.show_output))
             settings, _ = settings_for(arguments, session.events())
             self._files = Attachments(
                 settings.workspace, hidden(settings, runner_of(session).store)
@@ -67,12 +70,13 @@ class Chat:
 
     def close(self) -> None:
         self.keyboard.close()
+        for sentence in stop_jobs(self.session.id):
+            self.view.inform(sentence)
         self._loaded.close()
 
-    def policy(self, *allowed: str) -> Policy:
-        """Return the agent's policy, as it would be with these allow rules too."""
+    def policy(self) -> Policy:
         config = self.agent.config
-        return Policy.read(config.mode or "ask", [*config.allow, *allowed], config.ask, config.deny)
+        return Policy.read(config.mode or "ask", config.allow, config.ask, config.deny)
 
     def echo(self, text: str, prompt: str = "> ") -> None:
         if isinstance(self.keyboard, Editor):  # else the terminal has shown it
@@ -120,6 +124,7 @@ class Chat:
         if runner.is_writing or state.is_open:
             return runner.is_writing
         entries = runner.store.inbox(self.session.id)
+        self.view.jobs = running_jobs(self.session.id)
         for entry in entries:  # the model reads a notice only with the next message
             if entry.started and entry.key not in state.keys:
                 self._show_notice(entry.started)
@@ -183,6 +188,8 @@ class Chat:
             self._show_notice(event)
             if event.key in self.view.unread:
                 self.echo(self.view.unread.pop(event.key))
+        if isinstance(event, ev.ToolFinished | ev.Steered):
+            self.view.jobs = running_jobs(self.session.id)
         self.view.show(event, state.run)
         if isinstance(event, ev.RunEnded) and (result := state.result(self.session.id)):
             self._show_end(result, state.run.clock(state.time))

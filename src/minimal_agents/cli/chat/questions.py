@@ -6,9 +6,7 @@ from ...contracts import events as ev
 from ...contracts.text import NO, YES
 from ...contracts.tools import ToolError
 from ...core.session import runner_of
-from ...permission import shell
-from ...permission.policy import command_of
-from ...permission.rules import literal
+from ...permission.always import propose_rules, rules_file, save_project_rules
 from ..commands.run import SessionCall, answer_from, wants_words
 from .keyboard import ANSWER_PROMPT
 from .open_chat import Chat
@@ -37,9 +35,15 @@ def ask(chat: Chat, asked: ev.HumanAsked) -> str:
     if not is_answer and text.lower() in _SHORT_ANSWERS:
         chat.view.inform(f'"{text}" came before you could read the question. Answer again.')
         return ""
-    if not (is_answer and (answer := _answer_from(chat, text, asked, rules))):
-        return text
+    always = is_answer and rules and text.lower() in (*_ALWAYS, *_IN_PROJECT)
+    if not (is_answer and (answer := _answer_from(chat, "yes" if always else text, asked))):
+        if text.lower() not in _SHORT_ANSWERS:
+            return text
+        chat.view.inform("No rule can spare this question. Answer y or n.")
+        return ""
     chat.echo(text, ANSWER_PROMPT)
+    if always:
+        _allow(chat, rules, in_project=text.lower() in _IN_PROJECT)
     chat.turn(answer)
     return ""
 
@@ -53,44 +57,41 @@ def _choices(asked: ev.HumanAsked, rules: list[str]) -> str:
         lines.append("r  it did happen, and its result")
     if rules:
         lines.append(f"a  always in this session: {', '.join(rules)}")
+        lines.append("p  always in this project")
     return "\n".join(lines)
 
 
-def _answer_from(
-    chat: Chat, text: str, asked: ev.HumanAsked, rules: list[str]
-) -> SessionCall | None:
+def _answer_from(chat: Chat, text: str, asked: ev.HumanAsked) -> SessionCall | None:
     if wants_words(asked):
         return answer_from(text, "", asked) if chat.is_message(text) else None
     reply = _REPLY.match(text)
     assert reply  # it matches any text
     word, rest = reply[1].lower(), reply[2]
-    if rules and not rest and word in _ALWAYS:
-        _allow(chat, rules)
-        word = "yes"
-    return answer_from(word, rest, asked)
+    is_sentence = rest and word in NO and word != "n"  # "no need to test" must keep its "no"
+    return answer_from(word, text if is_sentence else rest, asked)
 
 
 def _rules_for(chat: Chat, asked: ev.HumanAsked) -> list[str]:
-    """Return the narrowest rules that allow this call, or none if it would still be asked."""
-    tool = chat.agent.tool_registry.get_tool(asked.tool)
-    if asked.kind != "approval" or tool is None:
+    """Return the rules that "always" would add, or none if they would not spare this question."""
+    state, tool = runner_of(chat.session).state(), chat.agent.tool_registry.get_tool(asked.tool)
+    is_of_a_gate = isinstance(state.run.steps[asked.step].opened, ev.ToolProposed)
+    if asked.kind != "approval" or tool is None or not is_of_a_gate:
         return []
     try:
         meaning = tool.meaning_of(asked.arguments)
     except ToolError:
         return []
-    if (command := command_of(tool, meaning)) is not None:
-        rules = [f"{tool.name}(command={literal(part)})" for part in shell.parse(command).parts]
-    elif tool.zone == "files":
-        rules = [f"{tool.name}(path={literal(meaning['path'])})"]
+    # A pattern that names no argument is for the first one in the schema.
+    first = {name: None for name in tool.get_schema().get("properties", ()) if name in meaning}
+    return propose_rules(chat.policy(), tool, first | meaning, state.variables.untrusted)
+
+
+def _allow(chat: Chat, rules: list[str], in_project: bool) -> None:
+    if in_project:
+        save_project_rules(chat.workspace, rules)
     else:
-        rules = [tool.name]
-    untrusted = runner_of(chat.session).state().variables.untrusted
-    verdict = chat.policy(*rules).judge(tool, meaning, untrusted)
-    return list(dict.fromkeys(rules)) if verdict.action == "allow" else []
-
-
-def _allow(chat: Chat, rules: list[str]) -> None:
+        runner = runner_of(chat.session)
+        runner.settings = runner.settings | {"allow": [*runner.settings.get("allow", ()), *rules]}
     chat.agent.config.allow = [*chat.agent.config.allow, *rules]
-    runner = runner_of(chat.session)
-    runner.settings = runner.settings | {"allow": [*runner.settings.get("allow", ()), *rules]}
+    where = f"in this project ({rules_file(chat.workspace)})" if in_project else "in this session"
+    chat.view.inform(f"Allowed {where}: {', '.join(rules)}")

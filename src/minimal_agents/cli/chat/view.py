@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -14,11 +16,14 @@ from rich.text import Text
 from ...contracts import events as ev
 from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
+from ...contracts.text import redact
 from ...log.state import RunState, Step
 from ..output import (
+    Progress,
     answers,
     call_line,
     describe,
+    diff_lines,
     escape_controls,
     first_lines,
     has_failed,
@@ -28,14 +33,14 @@ from ..output import (
     print_text,
     question_of,
     say,
-    show_progress,
+    text_of,
 )
 from .keyboard import Status
 from .markdown import complete_blocks, rendered, tail
 
 _DIFF = {"+": "green", "-": "red", "@": "cyan"}
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-_ECHOED_LINES, _DIFF_LINES = 12, 40
+_ECHOED_LINES = 12
 _LIVE_LINES, _LINES_OF_SUCCESS, _LINES_OF_FAILURE = 6, 3, 10  # of a command's output
 _SHORTEST_SUMMARY = 12  # columns
 _TASK_MARKS = {"done": ("☑", "dim"), "in_progress": ("▸", "bold cyan"), "pending": ("☐", "")}
@@ -47,11 +52,16 @@ class View:
     def __init__(self) -> None:
         self._console = Console(color_system=None, highlight=False, markup=False, emoji=False)
         self._lock = threading.RLock()
-        self._busy_since = 0.0
+        self._progress, self._busy_since = Progress(), 0.0
+        self.jobs: list[str] = []  # a sentence for each one that is running
         self.unread: dict[str, str] = {}  # steering messages that no model has yet, by key
 
     def show(self, event: ev.Event | Delta, run: RunState) -> None:
-        show_progress(event)
+        self._progress.show(event)
+
+    def show_output(self, key: str, text: str) -> None:
+        """Show lines that the command with this idempotency key has just printed."""
+        self._progress.show_output(key, text)
 
     def answer(self, text: str) -> None:
         print_text(text)
@@ -88,6 +98,7 @@ class View:
         mark = _SPINNER[int(now * 12) % len(_SPINNER)]
         with self._lock:
             parts = self._unfinished(mark)
+        parts += [_row(job, "dim") for job in self.jobs]
         waiting = [*self.unread.values(), *status.held]
         parts += [_row(f"↳ {one_line(text, 200)}", "dim") for text in waiting]
         if status.busy:
@@ -105,18 +116,36 @@ class View:
         return []
 
 
+class _Running(NamedTuple):
+    call: ev.ToolProposed
+    started: ev.ToolStarted
+    output: deque[str]  # its last lines
+
+    def rows(self, mark: str) -> list[Text]:
+        indent = indent_of(self.call.step)
+        output = (_row(f"{indent}  {line}", "dim") for line in self.output)
+        return [_call_line(self.call, mark), *output]
+
+
 class LiveView(View):
     """Prints finished output once, and redraws only the last block and the running calls."""
 
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(highlight=False, markup=False, emoji=False)
-        self._running: dict[str, tuple[ev.ToolProposed, float]] = {}  # and since when, by step
+        self._running: dict[str, _Running] = {}  # by step
         self._thought = self._text = self._aside = self._said = self._diff = ""
 
     def show(self, event: ev.Event | Delta, run: RunState) -> None:
         with self._lock:
             self._show(event, run, main=event.step.count(".") <= 1)
+
+    def show_output(self, key: str, text: str) -> None:
+        lines = text.removesuffix("\n").rsplit("\n", _LIVE_LINES)[-_LIVE_LINES:]
+        with self._lock:
+            for running in self._running.values():
+                if running.started.idempotency_key == key:
+                    running.output.extend(redact(line)[:500] for line in lines)
 
     def _show(self, event: ev.Event | Delta, run: RunState, main: bool) -> None:
         match event:
@@ -143,27 +172,34 @@ class LiveView(View):
             case ev.ToolStarted():
                 call = run.steps[event.step].opened
                 assert isinstance(call, ev.ToolProposed)
-                self._running[event.step] = call, event.time
+                self._running[event.step] = _Running(call, event, deque(maxlen=_LIVE_LINES))
             case ev.ToolFinished():
                 self._finish(event, run.steps[event.step])
+            case ev.RunEnded(status="cancelled"):
+                self._flush()
+                for row in (row for running in self._running.values() for row in running.rows("✗")):
+                    self._console.print(row, no_wrap=True, overflow="ellipsis")
             case ev.LimitReached() | ev.ModelChanged() | ev.Compacted():
                 self.inform(describe(event))
 
     def _finish(self, event: ev.ToolFinished, step: Step) -> None:
         call, result, indent = step.opened, event.response, indent_of(event.step)
         assert isinstance(call, ev.ToolProposed)
-        took = event.time - self._running.pop(event.step, (call, event.time))[1]
-        diff, self._diff, failed = self._diff, "", has_failed(result)
+        running = self._running.pop(event.step, None)
+        took = event.time - running.started.time if running else 0
+        diff, self._diff, failed = self._diff, "", has_failed(event)
         if result.ok and call.tool in ("Thought", "Finish"):  # how `react` thinks and answers
             return self.inform(str(call.arguments.get("reasoning", "")))
         if result.ok and call.tool == "ask_user":  # its question and answer are on the screen
             return None
         if result.ok and call.tool == "todo" and (tasks := _tasks(call.arguments.get("items"))):
             return self._print_indented(tasks, indent)
-        summary, output = result.text, ""
-        if call.tool == "run_command" and step.started:
-            summary, _, output = result.text.partition("\n")
-            summary = "" if summary == "Exit code 0" else summary
+        summary, output = text_of(event), ""
+        if call.tool in ("run_command", "job") and step.started:
+            summary, _, output = summary.partition("\n")
+            if summary == "Exit code 0" or (call.arguments.get("background") and not failed):
+                summary = ""  # a running job has a row of its own
+            output = output.replace("[No new output]", "")
         line = _call_line(call, "✗" if failed else "✓")
         line.stylize("red" if failed else "green", 0, len(indent) + 1)
         if took >= 1:
@@ -175,10 +211,9 @@ class LiveView(View):
         self._console.print(line, no_wrap=True, overflow="ellipsis")
         self._print_indented([Text(summary, "dim")] * is_below, f"{indent}  ")
         most = _LINES_OF_FAILURE if failed else _LINES_OF_SUCCESS
-        self._print_indented(_last_rows(output, most), f"{indent}  ")
+        self._print_indented(_last_rows(output, most, is_cut=bool(event.artifact)), f"{indent}  ")
         if diff and not step.question:  # else the person has just read it
-            lines = first_lines(diff[max(diff.find("@@"), 0) :], _DIFF_LINES)
-            self._print_indented(map(_diff_line, lines), f"{indent}  ")
+            self._print_indented(map(_diff_line, diff_lines(diff)), f"{indent}  ")
         return None
 
     def _print_indented(self, lines: Iterable[Text], indent: str) -> None:
@@ -208,8 +243,8 @@ class LiveView(View):
             parts.append(Text(escape_controls(self._thought), "dim"))
         if self._text.strip():
             parts.append(rendered(tail(self._text, 2 * self._console.height)))
-        for call, _ in self._running.values():
-            parts.append(_call_line(call, mark))
+        for running in self._running.values():
+            parts += running.rows(mark)
         if self._aside:
             parts.append(
                 Padding.indent(Text(escape_controls(one_line(self._aside, 200)), "dim"), 2)
@@ -251,16 +286,17 @@ def _row(text: str, style: str = "") -> Text:
 def _call_line(call: ev.ToolProposed, mark: str) -> Text:
     arguments, what = call.arguments, describe(call)
     if call.tool == "run_command" and "command" in arguments:
-        what = f"$ {arguments['command']}"
+        what = f"$ {arguments['command']}{' &' * (arguments.get('background') is True)}"
     elif call.tool in ("write_file", "edit_file") and "path" in arguments:  # a diff says the rest
         what = call_line(call.tool, {"path": arguments["path"]})
     return _row(f"{indent_of(call.step)}{mark} {one_line(what, 200)}")
 
 
-def _last_rows(output: str, most: int) -> list[Text]:
+def _last_rows(output: str, most: int, is_cut: bool) -> list[Text]:
     lines = output.rstrip().split("\n") if output.strip() else []
     if len(lines) > most + 1:
-        lines = [f"... {len(lines) - most:,} earlier lines", *lines[-most:]]
+        count = "many" if is_cut else f"{len(lines) - most:,}"
+        lines = [f"... {count} earlier lines", *lines[-most:]]
     return [_row(line[:500], "dim") for line in lines]
 
 

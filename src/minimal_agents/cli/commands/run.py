@@ -28,7 +28,7 @@ from ..output import (
     print_text,
     question_of,
     say,
-    show_progress,
+    showing_progress,
 )
 from ..settings import last_settings, log_of, settings_for, store_for, with_menu
 
@@ -136,7 +136,7 @@ def open_service(arguments: Namespace) -> Iterator[tuple[AgentBase, dict[str, An
 
 def _advance(arguments: Namespace, begin: SessionCall, new: bool = False) -> int:
     """Run `begin` on the session. On a terminal, also ask the user its pending questions."""
-    with open_session(arguments, new) as (_, session), session.watch(show_progress):
+    with open_session(arguments, new) as (_, session), showing_progress(session):
         try:
             result = block_on(begin(session))
             while result.pending and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
