@@ -93,11 +93,11 @@ def editor(store, tmp_path):
     @contextlib.asynccontextmanager
     async def connected(model, *flags):
         def own(cwd, id, servers):
-            return contextlib.nullcontext(Opened(cwd, "ask", lambda _: model.session(id)))
+            return contextlib.nullcontext(Opened(model.session(id), cwd, "ask", print))
 
         opener = own
         if not isinstance(model, AgentBase):
-            arguments = parser().parse_args(["serve", *served_by(model), "--no-sandbox", *flags])
+            arguments = parser().parse_args(["acp", *served_by(model), "--no-sandbox", *flags])
             opener = partial(open_for_editor, arguments, store)
         ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
         serving = asyncio.create_task(serve(opener, store, *theirs))
@@ -148,6 +148,8 @@ async def test_each_edit_is_shown_as_a_diff_and_runs_only_if_allowed(editor, tmp
 async def test_cancelling_stops_a_reply_and_withdraws_a_question(editor, model, store, tmp_path):
     async with editor(model) as zed:
         await zed.new()
+        at_once = await asyncio.gather(zed.say("slow"), zed.agent.cancel(zed.id))
+        assert at_once[0] == "cancelled"
         for text, under_way in (("slow", zed.text), ("write oak", lambda: zed.asked)):
             turn = asyncio.create_task(zed.say(text))
             await until(under_way)
@@ -185,6 +187,15 @@ async def test_a_load_shows_the_history_and_asks_an_open_approval_again(editor, 
         again.folder = str(tmp_path.parent)
         with pytest.raises(acp.RequestError, match="Continue it there"):
             await again.load(zed.id)
+
+
+async def test_a_session_with_no_message_yet_loads_with_its_mode(editor, model):
+    async with editor(model) as zed:
+        await zed.new()
+        await zed.agent.set_session_mode(zed.id, "auto")
+        assert (await zed.load(zed.id)).modes.current_mode_id == "auto"
+    async with editor(model, "--mode", "read-only") as again:
+        assert (await again.load(zed.id)).modes.current_mode_id == "read-only"
 
 
 async def test_a_new_mode_holds_from_the_next_step_of_a_run(editor, tmp_path):
@@ -241,6 +252,40 @@ async def test_the_editors_mcp_servers_are_used_and_a_broken_one_is_reported(edi
             await zed.say("cities", choose=["allow_once"])
     assert zed.asked and "北京" in zed.of("tool_call_update")[-1].content[0].content.text
     assert "no-such-program" in zed.text()
+
+
+async def test_the_model_can_show_a_plan_and_ask_the_user(editor):
+    items = [{"text": "Ask", "status": "done"}, {"text": "Paint", "status": "in_progress"}]
+    ask = call("ask_user", question="Which colour?", options=["red", "blue"])
+    with ModelServer([call("todo", items=items), ask, "Done"]) as model:
+        async with editor(model, "--menu", "full") as zed:
+            await zed.new()
+            assert await zed.say("paint") == "end_turn"
+            assert zed.plans() == [[("Ask", "completed"), ("Paint", "in_progress")]]
+            assert "Which colour?" in zed.text() and "2. blue" in zed.text()
+        async with editor(model) as again:
+            await again.load(zed.id)
+            await until(lambda: "Which colour?" in again.text())
+            await again.say("no red, please")
+            assert again.text().strip() == "Done" and not again.asked
+    assert "The user answered: no red, please" in model.requests[-1]["messages"][-1]["content"]
+
+
+async def test_only_a_typed_answer_repeats_a_call_whose_outcome_is_unknown(editor, tmp_path):
+    command, ledger = call("run_command", command="echo x >> ledger; sleep 60"), tmp_path / "ledger"
+    with ModelServer([command, command, "Done"]) as model:
+        async with editor(model, "--mode", "auto") as zed:
+            await zed.new()
+            turn = asyncio.create_task(zed.say("work"))
+            await until(lambda: ledger.exists() and ledger.read_text())
+            await zed.agent.cancel(zed.id)
+            await turn
+            for reply in ("go on", "yes, but later"):
+                await zed.say(reply, choose=["allow_once"])
+                assert "outcome unknown" in zed.text()
+            await zed.say("resolve It printed x")
+    assert "It printed x" in model.requests[-1]["messages"][-1]["content"]
+    assert ledger.read_text() == "x\n" and not zed.asked
 
 
 class Shipper(AgentBase):

@@ -1,5 +1,7 @@
 """The OpenAI route and the MCP server, through the official clients."""
 
+import asyncio
+import contextlib
 import os
 import threading
 
@@ -10,7 +12,12 @@ import pytest
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from minimal_agents import MinimalAgent, RoutedAgent, ScriptedLLMBackend, tool
+from minimal_agents.contracts.errors import ConfigError
+from minimal_agents.server import create_app
+from minimal_agents.stores.opening import open_store
 from tests.support.command import COMMAND, served_by
+from tests.support.services import until
 
 
 @pytest.fixture
@@ -31,7 +38,7 @@ def streamed(client, text):
 
 
 def test_an_openai_client_talks_to_the_agent(client, model):
-    assert [entry.id for entry in client.models.list()] == ["assistant"]
+    assert [entry.id for entry in client.models.list()] == ["assistant", "assistant-no-tools"]
     reply = complete(client, "add 2+3", temperature=2)
     assert (reply.choices[0].message.content, reply.usage.total_tokens) == ("Got: 2+3 = 5.0", 30)
     assert "temperature" not in model.requests[0]
@@ -42,14 +49,66 @@ def test_an_openai_client_talks_to_the_agent(client, model):
     reply = complete(client, [{"type": "text", "text": "hi"}, picture], *earlier)
     assert reply.choices[0].message.content == "Hello, after 2 messages."
     assert picture in model.requests[-1]["messages"][-1]["content"]
+    complete(client, "hi", {"role": "user", "content": [picture]}, earlier[1])
+    assert picture in model.requests[-1]["messages"][1]["content"]
     with pytest.raises(openai.BadRequestError):
         complete(client, [{"type": "image_url", "image_url": {"url": "secret.png"}}])
+
+
+async def test_the_second_model_has_no_tools_or_routes_and_makes_no_session():
+    backend, ran = ScriptedLLMBackend(["Title", "Tags"]), []
+    refund = tool(lambda: ran.append(1), name="refund")
+    agent = RoutedAgent("shop", backend, tools=[refund], tool_routes={"refund": ["refund"]})
+    http = httpx2.AsyncClient(transport=httpx2.ASGITransport(create_app(agent, token="secret")))
+    asked = {"model": "shop-no-tools", "messages": [{"role": "user", "content": "Title: refund"}]}
+    async with openai.AsyncOpenAI(
+        base_url="http://localhost/v1", api_key="secret", http_client=http
+    ) as client:
+        assert (await client.chat.completions.create(**asked)).choices[0].message.content == "Title"
+        chunks = await client.chat.completions.create(**asked, stream=True)
+        assert [chunk.choices[0].delta.content async for chunk in chunks] == ["Tags", None]
+    assert [call["messages"] for call in backend.calls] == [asked["messages"]] * 2
+    assert not (ran or agent.sessions() or any(call["tools"] for call in backend.calls))
+
+
+def test_hanging_up_a_stream_stops_its_run_unless_it_has_a_key(client, served, model):
+    def hang_up(**headers):
+        with complete(client, "slow", stream=True, extra_headers=headers) as chunks:
+            said = next(chunk for chunk in chunks if chunk.choices[0].delta.content)
+        return lambda: served.ask(f"/api/sessions/{said.session}")[1]["status"]
+
+    kept, stopped = hang_up(**{"Idempotency-Key": "k"}), hang_up()
+    until(lambda: stopped() == "cancelled")
+    model.go.set()
+    assert until(lambda: kept() != "running" and kept()) == "done"
+
+
+async def test_only_named_origins_may_call_from_a_browser():
+    agent, chat = MinimalAgent("a", ScriptedLLMBackend([])), "https://chat.example.com"
+    app = create_app(agent, token="secret", origins=["https://Chat.example.com:443/"])
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-a"}
+    token, transport = {"Authorization": "Bearer secret"}, httpx2.ASGITransport(app)
+    async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as http:
+        for origin, method, headers, status in (
+            (chat, "OPTIONS", asking, 200),
+            (chat, "GET", token, 200),
+            (chat, "GET", {}, 401),
+            (chat, "GET", token | {"Host": "other.example.com"}, 403),
+            (f"{chat}.net", "OPTIONS", asking, 403),
+            (f"{chat}.net", "GET", token, 403),
+        ):
+            reply = await http.request(method, "/v1/models", headers=headers | {"Origin": origin})
+            allowed = reply.headers.get("access-control-allow-origin")
+            assert (reply.status_code, allowed) == (status, chat if origin == chat else None)
+    for wrong in ("*", "null", "chat.example.com", f"{chat}/chat"):
+        with pytest.raises(ConfigError, match="not an origin"):
+            create_app(agent, token="secret", origins=[wrong])
 
 
 def test_a_run_that_must_wait_says_so_with_its_session(client, served):
     reply = complete(client, "write oak")
     assert "waiting for a person" in (text := reply.choices[0].message.content)
-    assert reply.session in text
+    assert f"<{served.url}/#session={reply.session}>" in text
     assert served.ask(f"/api/sessions/{reply.session}")[1]["status"] == "waiting"
     assert "waiting for a person" in "".join(streamed(client, "write oak"))
 
@@ -65,7 +124,7 @@ def test_the_clients_own_retries_never_start_a_second_run(client, served, model)
         streamed(client, "break")
 
 
-async def converse(transport):
+async def converse(transport, status_of):
     async with mcp.Client(transport) as client:
         assert [tool.name for tool in (await client.list_tools()).tools] == ["ask"]
         first = (await client.call_tool("ask", {"task": "hi"})).structured_content
@@ -74,18 +133,73 @@ async def converse(transport):
         waiting = await client.call_tool("ask", {"task": "write oak"})
         assert waiting.structured_content["status"] == "waiting"
         assert (await client.call_tool("ask", {"task": "break"})).is_error
+        status = await give_up(client, status_of)
+        await asyncio.to_thread(until, lambda: status() == "cancelled")
 
 
-async def test_mcp_over_http(served):
-    headers = {"Authorization": f"Bearer {served.token}"}
+async def give_up(client, status_of):
+    """Cancel a call once its progress has named the session. Return that session's next status."""
+    told = asyncio.Queue()
+
+    async def progress(progress, total, message):
+        told.put_nowait(message)
+
+    call = asyncio.create_task(
+        client.call_tool("ask", {"task": "slow"}, progress_callback=progress)
+    )
+    session = (await told.get()).removeprefix("Session ").partition(":")[0]
+    call.cancel()
+    return lambda: status_of(session)
+
+
+@contextlib.asynccontextmanager
+async def over_http(served, **headers):
+    headers["Authorization"] = f"Bearer {served.token}"
     async with httpx2.AsyncClient(headers=headers, trust_env=False) as http:
-        await converse(streamable_http_client(f"{served.url}/mcp", http_client=http))
+        yield streamable_http_client(f"{served.url}/mcp", http_client=http)
+
+
+async def test_mcp_over_http(served, model):
+    def status_of(session):
+        return served.ask(f"/api/sessions/{session}")[1]["status"]
+
+    async with over_http(served, **{"Idempotency-Key": "k"}) as keyed, mcp.Client(keyed) as client:
+        kept = await give_up(client, status_of)
+    async with over_http(served) as transport:
+        await converse(transport, status_of)
+    async with over_http(served) as transport, mcp.Client(transport, mode="legacy") as client:
+        stopped = await give_up(client, status_of)
+        await asyncio.to_thread(until, lambda: stopped() == "cancelled")
+
+    # The TypeScript SDK keeps the connection, and cancels in another request.
+    def post(method, params, client="", **id):
+        body = {"jsonrpc": "2.0", "method": method, "params": params, **id}
+        accept = "application/json, text/event-stream"
+        named = {"Mcp_Session_Id": client} if client else {}
+        return served.open("/mcp", body, Accept=accept, Content_Type="application/json", **named)
+
+    info = {"name": "older", "version": "1"}
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info}
+    one, other = (post("initialize", hello, id=0).headers["Mcp-Session-Id"] for _ in range(2))
+    asked = len(model.requests)
+    with post("tools/call", {"name": "ask", "arguments": {"task": "slow"}}, one, id=1):
+        until(lambda: len(model.requests) > asked)
+        session = served.ask("/api/sessions")[1][0]["id"]
+        for client, status in ((other, "running"), (one, "cancelled")):
+            post("notifications/cancelled", {"requestId": 1}, client).close()
+            assert status_of(session) == status
+    model.go.set()
+    assert until(lambda: kept() != "running" and kept()) == "done"
 
 
 async def test_mcp_over_stdio(model, tmp_path):
-    words = [*COMMAND[1:], "serve", "--stdio", *served_by(model)]
+    words = [*COMMAND[1:], "serve", "--stdio", *served_by(model), "--store", "s.db"]
     server = StdioServerParameters(
         command=COMMAND[0], args=words, env=dict(os.environ), cwd=tmp_path
     )
+
+    def status_of(session):
+        return next(s.status for s in open_store(tmp_path / "s.db").sessions() if s.id == session)
+
     with (tmp_path / "log").open("w") as log:
-        await converse(stdio_client(server, errlog=log))
+        await converse(stdio_client(server, errlog=log), status_of)

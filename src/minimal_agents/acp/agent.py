@@ -26,6 +26,9 @@ from .prompts import read_prompt
 # Takes the editor's folder, a stored session's id or None, and the editor's MCP servers.
 Opener = Callable[[Path, str | None, Sequence[Server]], contextlib.AbstractContextManager[Opened]]
 
+# A client may set the mode, or open a session, and end the process before anything is logged.
+MODE_ARTIFACT = "editor mode"
+
 _MODES = {
     "read-only": "Only tools that read may run.",
     "ask": "Ask before writing, running a command or using the network.",
@@ -82,8 +85,8 @@ class _Agent:
     ) -> schema.LoadSessionResponse:
         with _as_protocol_errors():
             check_session_id(session_id)
-            stored = (await Runner(self._store, session_id).refresh()).seq
-            if not stored and session_id not in self.conversations:
+            opened = await off_loop(self._store.get_artifact, session_id, MODE_ARTIFACT)
+            if not opened and not (await Runner(self._store, session_id).refresh()).seq:
                 raise acp.RequestError(_NOT_FOUND, f"There is no session {session_id!r}.")
             conversation = await self._open(cwd, session_id, mcp_servers)
             await conversation.load()
@@ -113,7 +116,8 @@ class _Agent:
         if mode_id not in _MODES:
             message = f"There is no mode {mode_id!r:.80}; use one of {', '.join(_MODES)}."
             raise acp.RequestError(_INVALID_PARAMS, message)
-        self._conversation(session_id).set_mode(cast(Mode, mode_id))
+        with _as_protocol_errors():
+            await self._conversation(session_id).set_mode(cast(Mode, mode_id))
 
     async def close_session(self, session_id: str, **_: Any) -> None:
         await self.leave(self._conversation(session_id).id)
@@ -134,7 +138,7 @@ class _Agent:
             raise ConfigError(f"The working folder {cwd!r} is not the absolute path of a folder.")
 
         def load() -> tuple[Conversation, contextlib.ExitStack]:
-            opening = self._opener(resolved(cwd), id, [_server(s, cwd) for s in servers or ()])
+            opening = self._opener(resolved(cwd), id, [_server(s) for s in servers or ()])
             with contextlib.ExitStack() as stack:
                 return Conversation(self._client, stack.enter_context(opening)), stack.pop_all()
 
@@ -179,11 +183,11 @@ def _modes(conversation: Conversation) -> schema.SessionModeState:
     return schema.SessionModeState(current_mode_id=conversation.mode, available_modes=modes)
 
 
-def _server(given: Any, cwd: str) -> Server:
+def _server(given: Any) -> Server:
     """The user did not set these servers up for this agent, so a tool without hints asks."""
     if isinstance(given, schema.McpServerStdio):
         env = {variable.name: variable.value for variable in given.env}
-        how = {"command": given.command, "args": tuple(given.args), "env": env, "cwd": cwd}
+        how = {"command": given.command, "args": tuple(given.args), "env": env}
     elif isinstance(given, schema.HttpMcpServer | schema.SseMcpServer):
         headers = {header.name: header.value for header in given.headers}
         how = {"url": given.url, "headers": headers, "transport": given.type}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import acp
 from acp import schema
@@ -20,16 +21,16 @@ from ..core import Session
 from ..core.session import runner_of
 from ..permission.policy import Mode
 from ..runtime.answers import Answer
-from ..runtime.runner import Resume, Runner, Start
+from ..runtime.runner import Resume, Start
 from ..runtime.waits import describe_waits
 from ..runtime.worker import POLL_SECONDS
 from ..stores.nonblocking import off_loop
-from ..threads import in_thread
 from ..tools.results import to_response
 from .updates import Translator, Update
 
 _GRACE_SECONDS = 5  # for the step in flight, when the editor closes
 _AFTER_LOAD_SECONDS = 0.1  # an editor may ignore a session until it has the reply to its load
+_STOP_REASONS: dict[str, Any] = {"limit": "max_turn_requests", "refused": "refusal"}
 _FIRST_WORD = re.compile(r"(?s)(\w*)[\s,.!:;，。！：]*(.*)")
 
 
@@ -37,9 +38,10 @@ _FIRST_WORD = re.compile(r"(?s)(\w*)[\s,.!:;，。！：]*(.*)")
 class Opened:
     """A session whose agent is loaded."""
 
+    session: Session
     workspace: Path
     mode: Mode
-    session_in: Callable[[Mode], Session]  # the same session, of an agent that has this mode
+    set_mode: Callable[[Mode], None]  # it holds from the next time that the session is advanced
     warnings: Sequence[str] = ()
 
 
@@ -47,20 +49,17 @@ class Conversation:
     """Drives one session for an editor. At most one task, the turn, advances it."""
 
     def __init__(self, client: acp.Client, opened: Opened) -> None:
-        self._client, self._opened = client, opened
-        self._session = opened.session_in(opened.mode)
-        self.id, self.workspace = self._session.id, opened.workspace
-        self.mode = self._mode_in_use = opened.mode
+        self._client, self._session, self._set_mode = client, opened.session, opened.set_mode
+        self._runner = runner_of(opened.session)
+        self.id, self.workspace, self.mode = opened.session.id, opened.workspace, opened.mode
         self._warnings = list(opened.warnings)
         self._translator, self._seen = Translator(opened.workspace), 0
         # Events for the turn to show. None makes it look at the flags and at its tasks again.
         self._queue: asyncio.Queue[ev.Event | Delta | None] = asyncio.Queue()
         self._turn: asyncio.Task[None] | None = None
-        self._prompting = self._cancelled = self._closing = False
-
-    @property
-    def _runner(self) -> Runner:
-        return runner_of(self._session)
+        self._prompting = self._closing = False
+        self._cancelled = False  # the turn that is under way must stop
+        self._prompt_cancelled = False  # and so must the latest prompt, which may wait for it
 
     # What the editor asks for
 
@@ -77,7 +76,7 @@ class Conversation:
         """Take a message, and return once its run has ended or needs a typed reply."""
         if self._prompting:
             raise SessionBusy("This session is still working on a message. Wait, or cancel it.")
-        self._prompting = True
+        self._prompting, self._prompt_cancelled = True, False
         try:
             self._turn = asyncio.create_task(self._take(text, images, self._turn))
             await asyncio.shield(self._turn)
@@ -89,18 +88,18 @@ class Conversation:
             return schema.PromptResponse(stop_reason="cancelled")
         if ended.status == "failed":
             raise AgentError(ended.text)
-        at_limit = ended.status == "limit"
-        return schema.PromptResponse(stop_reason="max_turn_requests" if at_limit else "end_turn")
+        return schema.PromptResponse(stop_reason=_STOP_REASONS.get(ended.status, "end_turn"))
 
     async def cancel(self) -> None:
         """Stop the run, or withdraw its question."""
-        self._cancelled = True
+        self._cancelled = self._prompt_cancelled = True
         self._queue.put_nowait(None)
         if not self._turn or self._turn.done():
             self._turn = asyncio.create_task(self._go_on_unprompted())
 
-    def set_mode(self, mode: Mode) -> None:
+    async def set_mode(self, mode: Mode) -> None:
         """A run that is under way has the new mode from its next step on."""
+        await off_loop(self._set_mode, mode)
         self.mode = mode
         self._queue.put_nowait(None)
 
@@ -126,11 +125,11 @@ class Conversation:
     async def _take(
         self, text: str, images: Sequence[Image], earlier: asyncio.Task[None] | None
     ) -> None:
-        was_cancelled = self._cancelled
         if earlier:
             await asyncio.wait([earlier])
-        self._cancelled &= not was_cancelled  # that cancel was for the earlier turn
-        await self._use_mode()
+        self._cancelled = self._prompt_cancelled
+        if self._cancelled:
+            return await self._go_on()
         await self._catch_up()
         state = await self._runner.refresh()
         if (asked := next(iter(state.run.pending), None)) and asked.kind != "approval":
@@ -159,7 +158,6 @@ class Conversation:
             if self._cancelled:
                 await self._runner.submit_cancel()
                 return await self._catch_up()
-            await self._use_mode()
             has_work, state = await self._runner.has_work(), await self._runner.refresh()
             await self._catch_up()
             asked = next(iter(state.run.pending), None)
@@ -181,7 +179,7 @@ class Conversation:
 
     async def _advance(self) -> None:
         """Run the agent, and show its events. To change the mode or close, stop between steps."""
-        loop, runner = asyncio.get_running_loop(), self._runner
+        loop, runner, mode = asyncio.get_running_loop(), self._runner, self.mode
 
         def watch(item: ev.Event | Delta) -> None:
             loop.call_soon_threadsafe(self._queue.put_nowait, item)
@@ -194,17 +192,13 @@ class Conversation:
                     await self._show(item)
                 elif self._cancelled:
                     await runner.submit_cancel()
-                elif (self._closing or self.mode != self._mode_in_use) and not work.cancelling():
+                elif (self._closing or self.mode != mode) and not work.cancelling():
                     work.cancel()
         try:
             if not work.cancelled():
                 work.result()
         except SessionBusy:  # another process is advancing it
             await asyncio.sleep(POLL_SECONDS)
-
-    async def _use_mode(self) -> None:
-        while (mode := self.mode) != self._mode_in_use:
-            self._session, self._mode_in_use = await in_thread(self._opened.session_in, mode), mode
 
     async def _changed(self) -> None:
         """Return once a timer is due, or another process has written to the session."""
@@ -266,7 +260,6 @@ class Conversation:
             await self._ask(asked, "Yes, with my reply", "No, with my reply", text)
 
     async def _answer(self, answer: Answer) -> None:
-        await self._use_mode()
         try:
             await self._runner.submit(Resume(answer))
         except (ConfigError, SessionBusy) as error:  # it was answered elsewhere, or timed out

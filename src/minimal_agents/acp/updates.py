@@ -53,9 +53,8 @@ class Translator:
         self._begin("", 0)
 
     def _begin(self, run: str, started: int) -> None:
-        self._started = started
-        self._run, self._answer_scope, self._plan_scope = run, run, ""
-        self._said = self._diff = ""
+        self._run, self._started = run, started
+        self._plan_scope = self._said = self._diff = ""
         self._streamed: set[tuple[str, type]] = set()
         self._calls: dict[str, ev.ToolProposed] = {}  # those that have not finished, by step
         self._questions: dict[str, ev.HumanAsked] = {}
@@ -63,19 +62,20 @@ class Translator:
 
     def updates(self, item: ev.Event | Delta) -> Iterator[Update]:
         """Yield what the editor must be told of the next event or delta."""
-        is_main = ev.parent_of(item.step) in (self._run, self._answer_scope)
         match item:
-            case TextDelta() | ReasoningDelta() if is_main:
-                self._streamed.add((item.step, type(item)))
-                show = self._reply if isinstance(item, TextDelta) else self._thought
-                yield show(item.text, item.step)
+            case TextDelta(answer=True):
+                self._streamed.add((item.step, TextDelta))
+                yield self._reply(item.text, item.step)
+            case ReasoningDelta() if ev.parent_of(item.step) == self._run:  # others may interleave
+                self._streamed.add((item.step, ReasoningDelta))
+                yield self._thought(item.text, item.step)
             case Retrying():
                 yield self._thought(f"Trying again in {item.delay:.1f} s: {item.reason}")
             case ev.ModelAsked():
                 self._streamed -= {(item.step, TextDelta), (item.step, ReasoningDelta)}
                 self._last = self._last and "earlier"
-            case ev.ModelAnswered():
-                yield from self._model_answered(item, is_main)
+            case ev.ModelAnswered(held=False):
+                yield from self._model_answered(item)
             case ev.RunStarted():
                 yield from self._unfinished_calls()
                 self._begin(item.step, item.seq)
@@ -149,16 +149,19 @@ class Translator:
 
     def _input(self, event: ev.Event, text: str) -> Iterator[Update]:
         self._last = ""
-        if event.seq not in self.already_shown:
+        if getattr(event, "notice", None):  # from background work, and not from the user
+            yield self._thought(text)
+        elif event.seq not in self.already_shown:
             yield schema.UserMessageChunk(content=_text(text))
             for image in getattr(event, "images", ()):
                 yield schema.UserMessageChunk(content=_picture(image))
 
-    def _model_answered(self, event: ev.ModelAnswered, is_main: bool) -> Iterator[Update]:
+    def _model_answered(self, event: ev.ModelAnswered) -> Iterator[Update]:
         reply, step = event.response, event.step
         if reply.reasoning and (step, ReasoningDelta) not in self._streamed:
             yield self._thought(reply.reasoning, step)
-        if is_main and reply.content and (step, TextDelta) not in self._streamed:
+        remark = reply.content and reply.tool_calls and ev.parent_of(step) == self._run
+        if remark and (step, TextDelta) not in self._streamed:  # the answer comes with `run_ended`
             yield self._reply(reply.content, step)
         if ev.parent_of(step) == self._plan_scope:
             steps = read_list(reply.content, "steps") or read_list(reply.content, "items")
@@ -187,7 +190,7 @@ class Translator:
             if rest and rest[0].content == scope.name:
                 self._plan = [*done, _entry(scope.name, "in_progress"), *rest[1:]]
             elif scope.name == "summary":  # steps beyond the agent's limit were never begun
-                self._plan, self._answer_scope = done, scope.step
+                self._plan = done
             if self._plan:
                 yield schema.AgentPlanUpdate(entries=self._plan)
 

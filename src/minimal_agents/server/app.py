@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from mcp.server.transport_security import TransportSecuritySettings
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..contracts.errors import AgentError, ConfigError
 from ..contracts.events import AnyEvent
@@ -23,7 +24,7 @@ from ..contracts.store import SessionInfo
 from ..contracts.text import keep_secret
 from ..core import AgentBase
 from ..log.views import RunChanges
-from .adapters import Completion, OpenAIRoute, mcp_server
+from .adapters import Completion, McpRoute, OpenAIRoute
 from .api import Answer, Api, Fork, Input, Resolution, Resume, SessionStatus, Signal
 from .http import Guard, failure, reply
 from .page_api import PageApi
@@ -109,26 +110,29 @@ def document(operations: Sequence[Operation]) -> dict[str, Any]:
     }
 
 
-def create_app(agent: AgentBase, *, token: str, hosts: Collection[str] = ()) -> Starlette:
+def create_app(
+    agent: AgentBase, *, token: str, hosts: Collection[str] = (), origins: Collection[str] = ()
+) -> Starlette:
     """Return an ASGI app that serves the agent: a page, a JSON API, Chat Completions and MCP.
 
-    Requests need the bearer `token`, and a `Host` that is a loopback name or one of `hosts`.
+    Requests need the bearer `token`, and a `Host` that is a loopback name or one of `hosts`. A web
+    page of another site may send them only if its origin is one of `origins`.
     """
-    return app_for(Service(agent), token, hosts)
+    return app_for(Service(agent), token, hosts, origins)
 
 
-def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
+def app_for(
+    service: Service, token: str, hosts: Collection[str], origins: Collection[str] = ()
+) -> Starlette:
     if not (isinstance(token, str) and token and all("!" <= c <= "~" for c in token)):
         raise ConfigError("The token must be ASCII text without spaces, and not empty.")
     keep_secret(token)
-    json_api = Api(service)
+    json_api, mcp = Api(service), McpRoute(service)
     api = _operations(json_api, OpenAIRoute(service))
-    off = TransportSecuritySettings(enable_dns_rebinding_protection=False)  # Guard does this
-    mcp = mcp_server(service).streamable_http_app(stateless_http=True, transport_security=off)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        async with mcp.router.lifespan_context(mcp):
+        async with mcp.app.router.lifespan_context(mcp.app):
             await service.open()
             yield
             await service.close()
@@ -141,12 +145,44 @@ def app_for(service: Service, token: str, hosts: Collection[str]) -> Starlette:
         Route("/", _page),
         Route("/page/{name}", _page),
     ]
+    named = [*map(_origin, [origins] if isinstance(origins, str) else origins)]
+    guard = Middleware(Guard, token, [hosts] if isinstance(hosts, str) else hosts)
     return Starlette(
         routes=routes,
-        middleware=[Middleware(Guard, token, [hosts] if isinstance(hosts, str) else hosts)],
+        middleware=[Middleware(_allowing, named), guard],
         exception_handlers={HTTPException: failure, AgentError: failure},
         lifespan=lifespan,
     )
+
+
+def _origin(given: str) -> str:
+    """Spell an origin as a browser sends it. Any site can send "null", so that is refused too."""
+    found = re.fullmatch(r"(file://|[a-z][\w+.-]*://[^\s/?#@*]+)/?", given.lower())
+    if not found:
+        raise ConfigError(f"{given!r} is not an origin. Write it as https://chat.example.com.")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", found[1])
+
+
+def _allowing(app: ASGIApp, origins: Collection[str]) -> ASGIApp:
+    """Give requests from these origins CORS headers, and let them pass the guard's origin check."""
+
+    async def without_origin(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [header for header in scope["headers"] if header[0] != b"origin"]
+        await app({**scope, "headers": headers}, receive, send)
+
+    cors = CORSMiddleware(
+        without_origin,
+        origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["x-should-retry", "mcp-session-id"],
+    )
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        allowed = scope["type"] == "http" and Request(scope).headers.get("origin") in origins
+        await (cors if allowed else app)(scope, receive, send)
+
+    return choose
 
 
 def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:

@@ -14,19 +14,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from ...contracts import events as ev
 from ...contracts.errors import ConfigError
 from ...contracts.store import Store
-from ...core import Session
 from ...core.session import runner_of
 from ...folder.assembly import with_model
 from ...folder.settings import Server
 from ...paths import resolved
 from ...permission.policy import Mode
 from ...runtime.runner import Runner
-from ..loading import load
+from ..loading import _tracer_provider, load
 from ..output import answers, stdout_reserved
-from ..settings import settings_for, store_for, with_menu
+from ..settings import last_settings, settings_for, store_for, with_menu
 
 if TYPE_CHECKING:
     from ...acp.conversation import Opened
@@ -55,13 +53,13 @@ def open_for_editor(
     given: Namespace, store: Store, cwd: Path, id: str | None, servers: Sequence[Server]
 ) -> Iterator["Opened"]:
     """Load the agent for one session, in the editor's folder and with its MCP servers."""
+    from ...acp.agent import MODE_ARTIFACT
     from ...acp.conversation import Opened
 
     arguments = Namespace(**vars(given) | {"workspace": given.workspace or str(cwd)})
     run = Runner(store, id).state().run if id else None
     events = store.read(id) if id else []
-    past = (e.settings for e in reversed(events) if isinstance(e, ev.RunStarted | ev.RunResumed))
-    before = next(filter(None, past), {})
+    before = last_settings(events)
     if events and before.get("workspace") != str(resolved(arguments.workspace)):
         where = f"in {before['workspace']}" if "workspace" in before else "by a program"
         raise ConfigError(f"Session {id!r} was started {where}. Continue it there.")
@@ -71,28 +69,38 @@ def open_for_editor(
         settings = with_model(settings, warnings.append)
         flags["model"] = settings.model
     settings, chosen = with_menu(settings, before)
-    flags |= chosen
     if run and not run.finished:  # it must go on with its own strategy
         settings = replace(settings, strategy=before.get("began_as", settings.strategy))
-    flags["began_as"] = settings.way_of_working
+    flags |= chosen | {"began_as": settings.way_of_working}
     own = {server.name for server in settings.mcp_servers}
     added = (replace(server, cwd=str(cwd)) for server in servers if server.name not in own)
     settings = replace(settings, mcp_servers=(*settings.mcp_servers, *added))
-    # A flag never loosens the mode that a session had.
-    modes = settings.mode or "ask", before.get("mode") or settings.mode or "ask"
+    # Of the session's mode and the one that is configured today, the stricter holds.
+    today = settings_for(Namespace(**vars(arguments) | {"folder": flags.get("folder")}))[0]
+    modes = [today.mode, id and store.get_artifact(id, MODE_ARTIFACT)]
+    modes += [] if before.get("editor") else [before.get("mode")]  # it went on elsewhere since
 
-    with load(settings, store) as parts:
+    # Sub-agents get no mode of their own, so that the agent's binds them whenever it changes.
+    with load(replace(settings, mode=None), store) as parts:
         parts.print_warnings()
+        for tool in parts.own:  # a background call would ask in a session that no editor shows
+            tool.background = False
+        agent = parts.agent()
+        if provider := _tracer_provider():
+            from ...telemetry import instrument
 
-        def session_in(mode: Mode) -> Session:
-            nonlocal id
-            session = replace(parts, settings=replace(settings, mode=mode)).agent().session(id)
-            runner_of(session).settings, id = flags | {"mode": mode}, session.id
-            return session
+            instrument(agent, provider)
+        session = agent.session(id)
 
+        def set_mode(mode: Mode) -> None:
+            store.put_artifact(session.id, MODE_ARTIFACT, mode)
+            agent.config.mode = mode
+            runner_of(session).settings = flags | {"mode": mode, "editor": True}
+
+        mode: Mode = next((mode for mode in get_args(Mode) if mode in modes), "ask")
+        set_mode(mode)
         warnings += [fault.error for fault in parts.tools.errors]
-        mode = min(modes, key=get_args(Mode).index)
-        yield Opened(settings.workspace, mode, session_in, warnings)
+        yield Opened(session, settings.workspace, mode, set_mode, warnings)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ def serve(arguments: Namespace) -> None:
 async def _over_http(service: Service, listener: socket.socket, arguments: Namespace) -> None:
     host, port, token = arguments.host, listener.getsockname()[1], _token()
     shown = "127.0.0.1" if host in _ANY_ADDRESS else f"[{host}]" if ":" in host else host
-    app = app_for(service, token, [shown, *arguments.allow_host])
+    app = app_for(service, token, [shown, *arguments.allow_host], arguments.allow_origin)
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=5)
     server = _Server(config)
     server.service = service
