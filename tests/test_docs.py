@@ -15,6 +15,7 @@ from tests.support.model_server import ModelServer
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+TOP_LEVEL_AWAIT = '# mypy: disable-error-code="top-level-await,await-not-async"\n'
 AS_A_NOTEBOOK = """
 import ast, asyncio, sys
 code = compile(sys.stdin.buffer.read(), "page", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
@@ -37,6 +38,20 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
         line = [sys.executable, "-c", AS_A_NOTEBOOK]
         done = subprocess.run(line, input=program, cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.timeout(600)  # with no cache, mypy reads the whole package first
+def test_the_manuals_python_passes_a_strict_type_check(tmp_path):
+    for page in filter(lambda page: blocks(page, "python"), PAGES):
+        name = re.sub(r"\W", "_", f"page_{page.stem}")
+        (tmp_path / f"{name}.py").write_text(
+            "".join([TOP_LEVEL_AWAIT, *blocks(page, "python")]), "utf-8"
+        )
+    AgentFolder(tmp_path / "folder").create()
+    (tmp_path / "agent.py").write_bytes((tmp_path / "folder/agent.py").read_bytes())
+    line = [sys.executable, "-m", "mypy", "src", *tmp_path.glob("*.py"), "tests/typing_examples.py"]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 def test_commands_parse_and_the_case_file_loads(tmp_path):

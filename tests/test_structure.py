@@ -6,10 +6,12 @@ import importlib
 import inspect
 from collections import defaultdict
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import grimp
 
 import minimal_agents
+from minimal_agents import events
 from tests.compatibility import surface
 
 ROOT = Path(minimal_agents.__file__).parent
@@ -52,4 +54,11 @@ def test_every_public_class_and_function_has_a_docstring():
         own = isinstance(value, type) and ast.parse(inspect.getsource(value)).body[0]
         return ast.get_docstring(own) if own else inspect.getdoc(value)
 
-    assert [name for name, value in found.items() if not docstring(value)] == []
+    assert [name for name, value in found.items() if callable(value) and not docstring(value)] == []
+
+
+def test_each_events_type_is_the_one_that_a_type_checker_narrows_by():
+    for kind in (*get_args(events.AnyEvent), *get_args(events.Delta)):
+        (literal,) = get_args(get_type_hints(kind)["type"])
+        assert get_args(literal) == (kind.__struct_config__.tag,)
+        assert getattr(events, kind.__name__) is kind

@@ -41,7 +41,7 @@ def _in_span(context: ToolContext) -> contextlib.AbstractContextManager[object]:
 AROUND_CALLS.append(_in_span)
 
 
-def instrument(agent: AgentBase, tracer_provider: trace.TracerProvider | None = None) -> None:
+def instrument(agent: AgentBase[Any], tracer_provider: trace.TracerProvider | None = None) -> None:
     """Emit a span for each run, model call and tool call, to the given or the global provider."""
     tracer = trace.get_tracer("minimal_agents", tracer_provider=tracer_provider)
     add_observer(agent, _Spans(tracer, agent).observe)
@@ -50,7 +50,7 @@ def instrument(agent: AgentBase, tracer_provider: trace.TracerProvider | None = 
 class _Spans:
     """Turns events into spans. A run that waits ends its span, and opens another when resumed."""
 
-    def __init__(self, tracer: trace.Tracer, agent: AgentBase) -> None:
+    def __init__(self, tracer: trace.Tracer, agent: AgentBase[Any]) -> None:
         self._tracer, self._agent = tracer, agent
         self._open: dict[str, dict[str, trace.Span]] = {}  # by session and step
 

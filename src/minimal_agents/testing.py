@@ -40,7 +40,7 @@ def save_recording(session: Session, path: str | os.PathLike[str]) -> None:
     Path(path).write_text("".join(f"{encode(e)}\n" for e in session.events()), "utf-8")
 
 
-def assert_replays(agent: AgentBase, recording: str | os.PathLike[str]) -> None:
+def assert_replays(agent: AgentBase[Any], recording: str | os.PathLike[str]) -> None:
     """Fail at the first step where the agent differs. No model is called and no tool runs."""
     __tracebackhide__ = True
     name, store = str(recording), SQLiteStore()
@@ -78,7 +78,7 @@ class CrashReport:
 
 
 def crash_everywhere(
-    make_agent: Callable[[], AgentBase],
+    make_agent: Callable[[], AgentBase[Any]],
     task: str,
     *,
     effects: Sequence[Any] = (),
@@ -176,7 +176,7 @@ class _Trial:
                     found.append((f"{kind} at step {event.step}{label}", text))
         return found
 
-    async def play(self, make_agent: Callable[[], AgentBase], start: Start) -> None:
+    async def play(self, make_agent: Callable[[], AgentBase[Any]], start: Start) -> None:
         agent, runners, goes_on = make_agent(), list[Runner](), True
         while goes_on:
             runners += [self.open(agent, id) for id in list(self.store.labels)[len(runners) :]]
@@ -193,7 +193,7 @@ class _Trial:
             except _Crash:
                 agent, runners = make_agent(), []
 
-    def open(self, agent: AgentBase, id: str) -> Runner:
+    def open(self, agent: AgentBase[Any], id: str) -> Runner:
         runner = runner_of(Session(agent, id, self.store))
         runner.new_execution = functools.partial(_CountedExecution, self)
         runner.wake = leave_to_a_worker

@@ -19,6 +19,7 @@ from minimal_agents.server import app
 
 LISTING = Path(__file__).with_name("surface.txt")
 MODULES = ["", ".core", ".tools", ".tools.response", ".tools.errors", ".tools.builtin", ".skills"]
+MODULES += [".events"]
 MODULES += [".mcp", ".memory", ".folder", ".testing", ".server", ".telemetry", ".temporal"]
 OTHERS = [
     (".core.agent_base", "AgentBase"),
@@ -79,7 +80,8 @@ def facts():
     for path, name in exported():
         value = getattr(importlib.import_module(f"minimal_agents{path}"), name)
         yield f"from minimal_agents{path} import {name}"
-        yield from of_class(value) if isinstance(value, type) else of_callable(name, value)
+        if path != ".events":  # programs read these, and their fields are listed below
+            yield from of_class(value) if isinstance(value, type) else of_callable(name, value)
     yield from of_command("minimal-agents", parser())
     yield from of_command("agent.py", script_parser())
     for kind in (Settings, Server, Route, SubAgent, Case, FileChecks):

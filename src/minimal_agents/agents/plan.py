@@ -2,12 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Awaitable
-from typing import Any
+from collections.abc import Awaitable, Mapping
+from typing import Any, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from ..contracts.errors import ModelError
 from ..contracts.text import as_text
-from ..core.agent_base import AgentBase
+from ..core.agent_base import AgentBase, AgentSettings, Output
 from ..runtime.run import Run
 from ..tools.schema import OutputType
 
@@ -32,13 +34,38 @@ _NUMBERED = re.compile(
 _BULLETED = re.compile(r"^[-*•][ \t]+(?:\[[ x]\] )?(\S.*)$", re.MULTILINE)
 
 
-class PlanAndExecuteAgent(AgentBase):
+class PlanAndExecuteAgent(AgentBase[Output]):
     """Has the model write a plan, runs each step in a fresh tool loop, then summarises.
 
     A skill applies only to the first step, unless `skill_for_all_steps`.
     """
 
-    def __init__(self, *args: Any, skill_for_all_steps: bool = False, **kwargs: Any) -> None:
+    @overload
+    def __init__(
+        self,
+        name: str,
+        llm: Any,
+        *,
+        output_type: TypeForm[Output] = ...,
+        skill_for_all_steps: bool = ...,
+        **settings: Unpack[AgentSettings],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        name: str,
+        llm: Any,
+        *,
+        output_type: Mapping[str, Any] | None,
+        skill_for_all_steps: bool = ...,
+        **settings: Unpack[AgentSettings],
+    ) -> None: ...
+    def __init__(
+        self,
+        *args: Any,
+        skill_for_all_steps: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.skill_for_all_steps = skill_for_all_steps
 
@@ -58,7 +85,7 @@ class PlanAndExecuteAgent(AgentBase):
         )
 
 
-class ChecklistAgent(AgentBase):
+class ChecklistAgent(AgentBase[Output]):
     """Works through a checklist. The model reviews each item, and a failed one is retried once."""
 
     async def solve(self, run: Run, task: str) -> Any:

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from ..contracts.text import as_text
-from ..core.agent_base import AgentBase
+from ..core.agent_base import AgentBase, Output
 from ..runtime.run import Run
 from ..tools.base import Tool, ToolParameter
 
@@ -42,7 +42,7 @@ class _Finish(Tool):
 _TOOLS = (_Thought("Thought", "Reason before acting."), _Finish("Finish", "Give the final answer."))
 
 
-class ReActAgent(AgentBase):
+class ReActAgent(AgentBase[Output]):
     """Reasons through a `Thought` tool between actions, and answers through a `Finish` tool."""
 
     _loop_tools = _TOOLS

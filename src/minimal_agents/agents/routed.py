@@ -7,12 +7,14 @@ import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from ..contracts.errors import ConfigError
 from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
-from ..core.agent_base import AgentBase
+from ..core.agent_base import AgentBase, AgentSettings, Output
 from ..runtime.run import Run
 from ..search import best_match
 from ..skills.loader import with_keywords
@@ -39,7 +41,7 @@ class _Route:
     patterns: Sequence[re.Pattern[str]] = ()
 
 
-class RoutedAgent(AgentBase):
+class RoutedAgent(AgentBase[Output]):
     """Thinks, picks a tool or a skill by keyword and runs it, then goes on like `MinimalAgent`.
 
     It suits small models, which often fail to choose a tool. A route in `tool_routes` is a list of
@@ -48,6 +50,30 @@ class RoutedAgent(AgentBase):
 
     _routes_keywords = True
 
+    @overload
+    def __init__(
+        self,
+        name: str,
+        llm: Any,
+        *,
+        output_type: TypeForm[Output] = ...,
+        skill_keywords: Mapping[str, Sequence[str]] = ...,
+        tool_routes: Mapping[str, Sequence[str] | Mapping[str, Any]] = ...,
+        thinking: bool = ...,
+        **settings: Unpack[AgentSettings],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        name: str,
+        llm: Any,
+        *,
+        output_type: Mapping[str, Any] | None,
+        skill_keywords: Mapping[str, Sequence[str]] = ...,
+        tool_routes: Mapping[str, Sequence[str] | Mapping[str, Any]] = ...,
+        thinking: bool = ...,
+        **settings: Unpack[AgentSettings],
+    ) -> None: ...
     def __init__(
         self,
         name: str,

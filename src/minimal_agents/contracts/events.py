@@ -5,7 +5,7 @@ first step inside it. A check's step has a name in place of a number, as in "2.i
 """
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -20,6 +20,8 @@ QuestionKind = Literal["approval", "unknown_outcome", "question"]
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One entry of a session's log. `type` names its class, and `step` its step."""
+
     seq: int = 0  # from 1, with no gaps
     time: float = 0.0
     step: str = ""
@@ -49,6 +51,9 @@ class Notice(Struct, frozen=True, omit_defaults=True):
 
 
 class RunStarted(Event, frozen=True, tag="run_started"):
+    """A run begins with this input."""
+
+    type: ClassVar[Literal["run_started"]]
     agent: str
     input: str
     options: dict[str, Any] = {}  # the keyword arguments of `run` or `send`
@@ -69,12 +74,18 @@ class RunStarted(Event, frozen=True, tag="run_started"):
 
 
 class RunResumed(Event, frozen=True, tag="run_resumed"):
+    """A run goes on after a wait, a failure, a cancel or a crash."""
+
+    type: ClassVar[Literal["run_resumed"]]
     settings: dict[str, Any] = {}
     key: str = ""  # the sender's idempotency key
     request: str = ""  # a digest of what was sent with that key
 
 
 class RunEnded(Event, frozen=True, tag="run_ended"):
+    """A run has its answer in `text`, or has stopped for the reason in `status`."""
+
+    type: ClassVar[Literal["run_ended"]]
     status: Status
     text: str = ""
     turn: list[Message] | None = None  # what joins the history, if not the input and the text
@@ -86,6 +97,9 @@ class RunEnded(Event, frozen=True, tag="run_ended"):
 
 
 class ScopeOpened(Event, frozen=True, tag="scope_opened"):
+    """A sub-agent, a child scope or a check begins. Its steps are inside this one."""
+
+    type: ClassVar[Literal["scope_opened"]]
     name: str
     inherits: bool = False  # its transcript opens with the agent's history
     history: list[Message] | None = None  # set where another agent takes over
@@ -94,12 +108,14 @@ class ScopeOpened(Event, frozen=True, tag="scope_opened"):
 class MenuDefined(Event, frozen=True, tag="menu_defined"):
     """A list of tools, logged once. Requests name it by its number, counted from 1."""
 
+    type: ClassVar[Literal["menu_defined"]]
     tools: tuple[ToolSpec, ...]
 
 
 class ModelAsked(Event, frozen=True, tag="model_asked"):
     """A request, as its difference from the transcript."""
 
+    type: ClassVar[Literal["model_asked"]]
     model: str
     added: list[Message] = []
     system: str | None = None  # None: unchanged
@@ -110,16 +126,25 @@ class ModelAsked(Event, frozen=True, tag="model_asked"):
 
 
 class ModelAnswered(Event, frozen=True, tag="model_answered"):
+    """The model's whole reply."""
+
+    type: ClassVar[Literal["model_answered"]]
     response: LLMResponse
     held: bool = False  # its text is not for the user until it has passed `check_output`
 
 
 class ModelFailed(Event, frozen=True, tag="model_failed"):
+    """A model call failed, after any retries."""
+
+    type: ClassVar[Literal["model_failed"]]
     message: str
     fault: ModelFault
 
 
 class ModelChanged(Event, frozen=True, tag="model_changed"):
+    """Another version of the model has answered than last time."""
+
+    type: ClassVar[Literal["model_changed"]]
     was: str
     now: str
 
@@ -127,6 +152,7 @@ class ModelChanged(Event, frozen=True, tag="model_changed"):
 class Compacted(Event, frozen=True, tag="compacted"):
     """From now on the model sees less of a transcript. The numbers are positions in it."""
 
+    type: ClassVar[Literal["compacted"]]
     summarised: int  # messages before this one give way to the summary
     shortened: int  # long results before this one give way to a reference
     summary: str = ""
@@ -136,10 +162,16 @@ class Compacted(Event, frozen=True, tag="compacted"):
 
 
 class Decided(Event, frozen=True, tag="decided"):
+    """What the loop made of a reply: finish, call tools, repair or fail."""
+
+    type: ClassVar[Literal["decided"]]
     decision: str
 
 
 class ToolProposed(Event, frozen=True, tag="tool_proposed"):
+    """The model, or code, wants to call a tool. Nothing has run yet."""
+
+    type: ClassVar[Literal["tool_proposed"]]
     tool: str
     arguments: dict[str, Any] = {}
     slot: int | None = None  # its place among the calls of the model's last reply
@@ -147,11 +179,17 @@ class ToolProposed(Event, frozen=True, tag="tool_proposed"):
 
 
 class ToolJudged(Event, frozen=True, tag="tool_judged"):
+    """The permission policy's verdict on a call, and the rule that gave it."""
+
+    type: ClassVar[Literal["tool_judged"]]
     action: Action
     rule: str
 
 
 class ToolStarted(Event, frozen=True, tag="tool_started"):
+    """A call has passed the gates. This is stored before the tool runs."""
+
+    type: ClassVar[Literal["tool_started"]]
     idempotency_key: str
     effect: str = ""  # for a call that is unsafe to repeat, a digest of what it does
     reads_only: bool = False
@@ -165,6 +203,9 @@ class ToolStarted(Event, frozen=True, tag="tool_started"):
 
 
 class ToolFinished(Event, frozen=True, tag="tool_finished"):
+    """A call's result, which may be a failure or a refusal."""
+
+    type: ClassVar[Literal["tool_finished"]]
     response: ToolResponse
     artifact: str = ""  # where the whole result is, if this one was cut
     unknown: bool = False  # it may or may not have taken effect
@@ -182,6 +223,9 @@ class ListedCall(Struct, frozen=True, omit_defaults=True):
 
 
 class HumanAsked(Event, frozen=True, tag="human_asked"):
+    """A question for a person. An answer names it by its `seq`."""
+
+    type: ClassVar[Literal["human_asked"]]
     kind: QuestionKind
     question: str
     tool: str = ""
@@ -192,6 +236,9 @@ class HumanAsked(Event, frozen=True, tag="human_asked"):
 
 
 class HumanAnswered(Event, frozen=True, tag="human_answered"):
+    """A person's answer. It is true if they approved."""
+
+    type: ClassVar[Literal["human_answered"]]
     approved: bool
     text: str = ""
     result: ToolResponse | None = None  # a person says that the call happened, with this result
@@ -205,6 +252,7 @@ class HumanAnswered(Event, frozen=True, tag="human_answered"):
 class Steered(Event, frozen=True, tag="steered"):
     """A message that came during the run, and joins the request of the model call at `step`."""
 
+    type: ClassVar[Literal["steered"]]
     text: str
     key: str
     images: tuple[Image, ...] = ()
@@ -214,6 +262,7 @@ class Steered(Event, frozen=True, tag="steered"):
 class Checked(Event, frozen=True, tag="checked"):
     """The verdict of a `check_input` or `check_output` function."""
 
+    type: ClassVar[Literal["checked"]]
     name: str
     verdict: CheckVerdict
     message: str = ""
@@ -222,6 +271,7 @@ class Checked(Event, frozen=True, tag="checked"):
 class WaitStarted(Event, frozen=True, tag="wait_started"):
     """The run waits for a signal, for a time, or for whichever comes first."""
 
+    type: ClassVar[Literal["wait_started"]]
     signal: str = ""
     until: float | None = None
 
@@ -229,6 +279,7 @@ class WaitStarted(Event, frozen=True, tag="wait_started"):
 class WaitEnded(Event, frozen=True, tag="wait_ended"):
     """The signal came with this value. Without a `key`, the time came first."""
 
+    type: ClassVar[Literal["wait_ended"]]
     key: str = ""
     value: Any = None
 
@@ -236,21 +287,29 @@ class WaitEnded(Event, frozen=True, tag="wait_ended"):
 class Patched(Event, frozen=True, tag="patched"):
     """This run takes the new branch of the code that is guarded by `run.patched(name)`."""
 
+    type: ClassVar[Literal["patched"]]
     name: str
 
 
 class Spent(Event, frozen=True, tag="spent"):
     """A tool ran another session, whose model call counts towards this run too."""
 
+    type: ClassVar[Literal["spent"]]
     usage: Usage
 
 
 class Recorded(Event, frozen=True, tag="recorded"):
+    """A value that could differ next time, such as one from `run.record`."""
+
+    type: ClassVar[Literal["recorded"]]
     name: str
     value: Any = None
 
 
 class Noted(Event, frozen=True, tag="noted"):
+    """A tool's note, or one of the runtime's own variables."""
+
+    type: ClassVar[Literal["noted"]]
     key: str
     value: Any = None
 
@@ -258,6 +317,7 @@ class Noted(Event, frozen=True, tag="noted"):
 class LimitReached(Event, frozen=True, tag="limit_reached"):
     """Takes the place of the step that a budget refused."""
 
+    type: ClassVar[Literal["limit_reached"]]
     reason: str
     owner: str  # the scope of the agent whose limit it is
 
@@ -265,6 +325,7 @@ class LimitReached(Event, frozen=True, tag="limit_reached"):
 class Forked(Event, frozen=True, tag="forked"):
     """Everything before this event was copied from another session."""
 
+    type: ClassVar[Literal["forked"]]
     parent: str
     partial: str = ""  # what the model had streamed in that session when it was forked
 
@@ -272,6 +333,7 @@ class Forked(Event, frozen=True, tag="forked"):
 class Rewound(Event, frozen=True, tag="rewound"):
     """The events after number `to`, up to this one, stay in the log and leave the state."""
 
+    type: ClassVar[Literal["rewound"]]
     to: int
     lasting: list[str] = []  # the `effect` of each rewound call that could not be undone
     undone: list[str] = []  # and of each one that was undone completely

@@ -1,7 +1,7 @@
 """The interface of a model, which takes a request, streams deltas and returns a whole reply."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
@@ -30,12 +30,18 @@ class _Delta(Struct, frozen=True):
 
 
 class TextDelta(_Delta, frozen=True, tag="text_delta"):
+    """The next piece of a reply's text."""
+
+    type: ClassVar[Literal["text_delta"]]
     text: str
     step: str = ""
     answer: bool = False  # it is said to the user, and is not a plan, a check or a sub-agent's
 
 
 class ReasoningDelta(_Delta, frozen=True, tag="reasoning_delta"):
+    """The next piece of the model's reasoning."""
+
+    type: ClassVar[Literal["reasoning_delta"]]
     text: str
     step: str = ""
 
@@ -43,6 +49,7 @@ class ReasoningDelta(_Delta, frozen=True, tag="reasoning_delta"):
 class Retrying(_Delta, frozen=True, tag="retrying"):
     """The attempt failed, so discard its deltas. A retry starts after `delay` seconds."""
 
+    type: ClassVar[Literal["retrying"]]
     reason: str
     delay: float = 0.0
     step: str = ""

@@ -1,15 +1,18 @@
 """The result of a run, and the errors that carry it when the run has no answer."""
 
-from typing import Any
+from typing import Any, Generic
 
 import msgspec
+from typing_extensions import TypeVar
 
 from .errors import AgentError
 from .events import HumanAsked, Status, WaitStarted
 from .messages import Usage
 
+Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
-class Result(msgspec.Struct, frozen=True):
+
+class Result(msgspec.Struct, Generic[Output_co], frozen=True):
     """The outcome of a run: its `status`, its `text`, and the id of its `session`.
 
     `status` is "done", "limit" (a partial answer), "waiting", "failed", "cancelled" or "refused"
@@ -22,7 +25,7 @@ class Result(msgspec.Struct, frozen=True):
     session: str
     usage: Usage = Usage()
     pending: list[HumanAsked] = []
-    output: Any = None  # the validated value, when an output type was given
+    output: Output_co | None = None  # the validated answer, if there is an output type
     thinking: str = ""
     skill: str | None = None
     waits: list[WaitStarted] = []  # the signals and times that a waiting run waits for

@@ -10,7 +10,9 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Protocol, Self, get_args
+from typing import Any, Generic, Protocol, Self, TypedDict, Unpack, get_args, overload
+
+from typing_extensions import TypeForm, TypeVar
 
 from ..blocking import adapter, steps
 from ..contracts.errors import ConfigError, SessionBusy
@@ -43,6 +45,8 @@ from .sub_agent import HandoffTo, SubAgent
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant. Answer in the user's language."
 
 Metadata = Mapping[str, Any]
+T = TypeVar("T")
+Output = TypeVar("Output", default=str)  # what an agent answers with
 
 _MAX_METADATA = 16_000
 _STATUSES = (*get_args(Status), "running", "interrupted", "rewound")
@@ -58,7 +62,23 @@ class SkillRenderer(Protocol):
     def render(self, name: str, args: str = "", /) -> str | None: ...
 
 
-class AgentBase:
+class AgentSettings(TypedDict, total=False):
+    """The keyword arguments that every agent takes, besides `output_type`."""
+
+    system_prompt: str | Callable[[Metadata], str] | None
+    tool_registry: ToolRegistry | None
+    config: AgentConfig | None
+    skill_resolver: SkillRenderer | None
+    tools: Iterable["ToolLike | AgentBase[Any]"]
+    skills: Skills
+    store: StoreSpec
+    memory: Memory | bool | Callable[[Metadata], Memory | None] | None
+    deps: Callable[[Metadata], Any] | None
+    check_input: Iterable[Callable[..., Any]]
+    check_output: Iterable[Callable[..., Any]]
+
+
+class AgentBase(Generic[Output]):
     """The base of every agent. Subclass it with an async `solve`, or with a blocking `run`.
 
     `llm` is a model spec such as "deepseek:deepseek-flash", a `HelloAgentsLLM` or a backend.
@@ -82,6 +102,24 @@ class AgentBase:
         agent._history = []  # a subclass may set `history` before it calls `super().__init__`
         return agent
 
+    @overload
+    def __init__(
+        self,
+        name: str,
+        llm: Any,
+        *,
+        output_type: TypeForm[Output] = ...,
+        **settings: Unpack[AgentSettings],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        name: str,
+        llm: Any,
+        *,
+        output_type: Mapping[str, Any] | None,
+        **settings: Unpack[AgentSettings],
+    ) -> None: ...
     def __init__(
         self,
         name: str,
@@ -91,7 +129,7 @@ class AgentBase:
         tool_registry: ToolRegistry | None = None,
         config: AgentConfig | None = None,
         skill_resolver: SkillRenderer | None = None,
-        tools: Iterable["ToolLike | AgentBase"] = (),
+        tools: Iterable["ToolLike | AgentBase[Any]"] = (),
         skills: Skills = None,
         store: StoreSpec = None,
         output_type: Any = None,
@@ -111,7 +149,7 @@ class AgentBase:
         self.system_prompt = system_prompt
         self.config = config or AgentConfig()
         self.skill_resolver = skill_resolver
-        self.output_type = output_type
+        self.output_type: Any = output_type
         self.tool_registry = ToolRegistry() if tool_registry is None else tool_registry
         for tool in ToolRegistry(t.as_tool() if isinstance(t, AgentBase) else t for t in tools):
             self.tool_registry.register_tool(tool)
@@ -149,6 +187,12 @@ class AgentBase:
         """Take steps through `run`, and return the answer. It runs again on every resume."""
         raise ConfigError(f"{type(self).__name__} must define `async def solve` or `def run`.")
 
+    @overload
+    def run(self, input_text: str, *, output_type: TypeForm[T], **options: Any) -> T: ...
+    @overload
+    def run(self, input_text: str, *, output_type: Mapping[str, Any], **options: Any) -> Any: ...
+    @overload
+    def run(self, input_text: str, **options: Any) -> Output: ...
     def run(
         self,
         input_text: str,
@@ -164,7 +208,9 @@ class AgentBase:
         chosen = {"skill": skill, "skill_args": skill_args} if skill else {}
         return self._submit(input_text, chosen | model_options)
 
-    def session(self, id: str | None = None, *, metadata: Metadata | None = None) -> Session:
+    def session(
+        self, id: str | None = None, *, metadata: Metadata | None = None
+    ) -> Session[Output]:
         """Open the conversation with this id in the agent's store, or a new one.
 
         `metadata` is JSON that says who it is for. It is logged once, and is never sent to the
@@ -452,15 +498,15 @@ def checked_metadata(metadata: Metadata) -> dict[str, Any]:
 # For the command, the server and workers.
 
 
-def store_of(agent: AgentBase) -> Store:
+def store_of(agent: AgentBase[Any]) -> Store:
     return agent._session_store
 
 
-def add_observer(agent: AgentBase, observer: Observer) -> None:
+def add_observer(agent: AgentBase[Any], observer: Observer) -> None:
     """Call `observer` with the events of each session that is opened from now on."""
     agent._observers.append(observer)
 
 
-def recall_from(agent: AgentBase, memory: Memory | None) -> None:
+def recall_from(agent: AgentBase[Any], memory: Memory | None) -> None:
     """Give an agent's runs context from this memory, without adding the memory's tools."""
     agent._memory = memory

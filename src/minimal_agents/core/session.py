@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, cast, get_args, overload
 
 from msgspec.structs import replace
+from typing_extensions import TypeForm
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import NOTICE, Message, Usage
 from ..contracts.model import Delta
-from ..contracts.result import Result
+from ..contracts.result import Output_co, Result
 from ..contracts.store import Store
 from ..contracts.text import clean
 from ..log import views
@@ -31,6 +32,7 @@ from ..tools.results import to_response
 if TYPE_CHECKING:  # it is imported on first use, because it loads the file tools
     from .rewind import RewindReport
 
+T = TypeVar("T")
 Observer = Callable[[str, ev.Event | Delta], None]  # a watcher that also gets the session's id
 WhenBusy = Literal["refuse", "steer", "queue"]
 
@@ -49,7 +51,7 @@ class Agent(Protocol):
     def _update_history(self, session: "Session", advanced: Advanced | None = None) -> None: ...
 
 
-class Session:
+class Session(Generic[Output_co]):
     """A conversation whose every step is stored. Get one from `agent.session(id)`.
 
     Any process can open the same id and go on with it. One process at a time may write to it.
@@ -62,6 +64,16 @@ class Session:
         self._runner.wake = partial(_wake, agent)
         self._runner.watchers += [partial(observer, id) for observer in agent._observers]
 
+    @overload
+    async def send(self, text: str, *, output_type: TypeForm[T], **options: Any) -> Result[T]: ...
+    @overload
+    async def send(
+        self, text: str, *, output_type: Mapping[str, Any], **options: Any
+    ) -> Result: ...
+    @overload
+    async def send(
+        self, text: str, *, when_busy: WhenBusy = ..., idempotency_key: str = ..., **options: Any
+    ) -> Result[Output_co]: ...
     async def send(
         self,
         text: str,
@@ -100,7 +112,7 @@ class Session:
         await submit(self._runner, Start(text, options, idempotency_key), when_busy)
         self._agent._worker.wake(self._runner)
 
-    async def follow(self, after: int = 0) -> AsyncIterator[ev.Event | Delta]:
+    async def follow(self, after: int = 0) -> AsyncIterator[ev.AnyEvent | Delta]:
         """Yield the events after number `after`, from any process, until the run ends or waits.
 
         The model's deltas come too if this process is the one that advances the run.
@@ -116,7 +128,7 @@ class Session:
 
     async def signal(
         self, name: str, value: Any = None, *, idempotency_key: str = ""
-    ) -> Result | None:
+    ) -> Result[Output_co] | None:
         """Send a signal, and go on with a run that waits for it. One that comes early is kept.
 
         Return the session's `result` afterwards, which is None while a run is under way.
@@ -130,7 +142,7 @@ class Session:
             self._agent._worker.wake(runner)
         return runner.result(await runner.refresh())
 
-    async def stream(self, text: str, **options: Any) -> AsyncIterator[ev.Event | Delta]:
+    async def stream(self, text: str, **options: Any) -> AsyncIterator[ev.AnyEvent | Delta]:
         """Like `send`, yielding events and the model's deltas. The last event is `run_ended`."""
         queue: asyncio.Queue[ev.Event | Delta | None] = asyncio.Queue()
         with self.watch(queue.put_nowait):
@@ -145,7 +157,7 @@ class Session:
                 await asyncio.wait([sending])
             sending.result()
 
-    async def resume(self) -> Result:
+    async def resume(self) -> Result[Output_co]:
         """Go on with a run that crashed, failed or was cancelled. This is never consent."""
         return await self._advance(Resume())
 
@@ -157,7 +169,7 @@ class Session:
         seq: int | None = None,
         arguments: Mapping[str, Any] | None = None,
         by: str = "",
-    ) -> Result:
+    ) -> Result[Output_co]:
         """Say yes to a pending question, and go on.
 
         Name the question by its `seq`, so that an answer that comes late or twice is refused. With
@@ -168,11 +180,13 @@ class Session:
 
     async def deny(
         self, reason: str = "", *, step: str | None = None, seq: int | None = None, by: str = ""
-    ) -> Result:
+    ) -> Result[Output_co]:
         """Say no to a pending question, named as for `approve`. The model is given the reason."""
         return await self._advance(Resume(Answer(False, reason, seq, step, by=by)))
 
-    async def resolve(self, result: Any, *, seq: int | None = None, by: str = "") -> Result:
+    async def resolve(
+        self, result: Any, *, seq: int | None = None, by: str = ""
+    ) -> Result[Output_co]:
         """Answer a question about an unknown outcome: the call happened, and returned `result`."""
         return await self._advance(
             Resume(Answer(False, seq=seq, result=to_response(result), by=by))
@@ -182,7 +196,7 @@ class Session:
         """Stop the run, or withdraw its questions, from any process. The session can continue."""
         self._own_runner().cancel()
 
-    def fork(self, at: int | None = None, *, id: str | None = None) -> "Session":
+    def fork(self, at: int | None = None, *, id: str | None = None) -> "Session[Output_co]":
         """Copy the events up to number `at` into a new session. No unused approval is copied."""
         branch = self._agent.session(id)
         fork(self._own_runner(), at, branch.id)
@@ -202,11 +216,11 @@ class Session:
         await self._runner.checked_state()
         await replay(self._runner)
 
-    def events(self, after: int = 0) -> list[ev.Event]:
+    def events(self, after: int = 0) -> list[ev.AnyEvent]:
         """Return the stored events whose number is greater than `after`."""
         events = self._runner.store.read(self.id, after)
         self._own_runner()  # after the read, since the session may have begun meanwhile
-        return events
+        return cast(list[ev.AnyEvent], events)
 
     def messages(self) -> list[Message]:
         """Return the chat history: what the user said and the answers, without the tool calls."""
@@ -225,16 +239,16 @@ class Session:
         return self._state().spent
 
     @contextlib.contextmanager
-    def watch(self, watcher: Watcher) -> Iterator[None]:
+    def watch(self, watcher: Callable[[ev.AnyEvent | Delta], object]) -> Iterator[None]:
         """Within the block, call `watcher` with each event once it is stored, and each delta."""
-        self._runner.watchers.append(watcher)
+        self._runner.watchers.append(cast(Watcher, watcher))
         try:
             yield
         finally:
-            self._runner.watchers.remove(watcher)
+            self._runner.watchers.remove(cast(Watcher, watcher))
 
     @property
-    def result(self) -> Result | None:
+    def result(self) -> Result[Output_co] | None:
         """How the latest run ended. It is None before the first, during one, and after a crash."""
         return self._runner.result(self._state())
 
@@ -258,7 +272,7 @@ class Session:
     def _state(self) -> State:
         return self._runner.check_metadata(self._runner.state())
 
-    async def _advance(self, command: Command) -> Result:
+    async def _advance(self, command: Command) -> Result[Output_co]:
         advanced = await self._runner.advance(command)
         self._agent._update_history(self, advanced)
         if self._runner.has_queue:
@@ -275,11 +289,11 @@ async def _wake(agent: Agent, id: str, wait: bool) -> None:
         await asyncio.wait([agent._worker.tasks[id]])
 
 
-def _without_held_text(item: ev.Event | Delta) -> ev.Event | Delta:
+def _without_held_text(item: ev.Event | Delta) -> ev.AnyEvent | Delta:
     """A stream may go to the user, so it leaves out text that has not passed `check_output`."""
     if isinstance(item, ev.ModelAnswered) and item.held:
         return replace(item, response=replace(item.response, content="", reasoning="", opaque=None))
-    return item
+    return cast("ev.AnyEvent | Delta", item)
 
 
 def is_posted(when_busy: str) -> bool:

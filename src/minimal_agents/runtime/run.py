@@ -7,9 +7,10 @@ import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
+from typing_extensions import TypeForm
 
 from ..context.builder import Prompt
 from ..contracts import events as ev
@@ -98,7 +99,7 @@ async def run_agent(scope: Scope) -> Outcome:
 async def _solve(scope: Scope, task: str) -> Outcome:
     spec, run, objections = scope.spec, Run(scope), scope.state.run.objections
     if scope.input.notice:  # it is no task, so the model only reads it and tells the user
-        value = await run.loop(task, output_type=spec.output)
+        value = await run.loop(task, output_type=run.output_type)
     else:
         if (spec.check_input or objections) and (
             found := await checks.objection(scope, "input", spec.check_input, task, _is_past(scope))
@@ -122,7 +123,7 @@ async def _solve(scope: Scope, task: str) -> Outcome:
         if scope.last_answer is not value:  # this transcript has neither the task nor the answer
             feedback = f"The task: {task}\nYour answer: {outcome.text}\n\n{feedback}"
         scope.history = None
-        value = await run.loop(feedback, output_type=spec.output)
+        value = await run.loop(feedback, output_type=run.output_type)
     return outcome
 
 
@@ -221,6 +222,12 @@ class Run:
         """The name of the skill whose instructions this run was given at its start, if any."""
         return self._scope.input.options.get("skill") if self._scope.guidance else None
 
+    @overload
+    async def ask(self, prompt: str, *, output_type: None = None, **options: Any) -> str: ...
+    @overload
+    async def ask(self, prompt: str, *, output_type: TypeForm[T], **options: Any) -> T: ...
+    @overload
+    async def ask(self, prompt: str, *, output_type: Mapping[str, Any], **options: Any) -> Any: ...
     async def ask(
         self,
         prompt: str,
@@ -243,6 +250,12 @@ class Run:
         )
         return await _loop_alone(self._scope, prompt, settings)
 
+    @overload
+    async def loop(self, task: str, *, output_type: None = None, **options: Any) -> str: ...
+    @overload
+    async def loop(self, task: str, *, output_type: TypeForm[T], **options: Any) -> T: ...
+    @overload
+    async def loop(self, task: str, *, output_type: Mapping[str, Any], **options: Any) -> Any: ...
     async def loop(
         self,
         task: str,

@@ -111,7 +111,7 @@ def document(operations: Sequence[Operation]) -> dict[str, Any]:
 
 
 def create_app(
-    agent: AgentBase, *, token: str, hosts: Collection[str] = (), origins: Collection[str] = ()
+    agent: AgentBase[Any], *, token: str, hosts: Collection[str] = (), origins: Collection[str] = ()
 ) -> Starlette:
     """Return an ASGI app that serves the agent: a page, a JSON API, Chat Completions and MCP.
 

@@ -48,7 +48,7 @@ class Workers:
 
     def __init__(
         self,
-        agent: AgentBase,
+        agent: AgentBase[Any],
         temporal: str | Client = "",
         *,
         queue: str | None = None,
@@ -227,7 +227,7 @@ async def connect(workers: Workers, settings: Mapping[str, Any]) -> tuple[str, s
 class Activities:
     """What a worker does for a workflow. Temporal may run each twice; the log makes that safe."""
 
-    def __init__(self, agent: AgentBase, settings: Mapping[str, Any]) -> None:
+    def __init__(self, agent: AgentBase[Any], settings: Mapping[str, Any]) -> None:
         self._agent, self._settings = agent, settings
 
     @activity.defn
