@@ -1,7 +1,8 @@
 """Turns a user's bytes into text. No other module guesses an encoding."""
 
 import re
-from itertools import islice
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import NamedTuple
 
 # With more candidates, more short files get a wrong guess. Each of the East Asian encodings is the
@@ -26,18 +27,21 @@ def decode(raw: bytes, encoding: str | None = None) -> Decoded | None:
 
     Raises `LookupError` or `ValueError` if `encoding` is not the name of a text encoding.
     """
-    if not encoding:
-        import chardet
-
-        found = chardet.detect(_sample(raw), include_encodings=_CANDIDATES, compat_names=False)
-        if (encoding := found["encoding"]) is None:
-            return None
+    if not (encoding := encoding or guess_encoding([raw])):
+        return None
     text = raw.decode(encoding, "replace")
     return Decoded(text.removeprefix("\ufeff").replace("\0", ""), encoding)
 
 
-def _sample(raw: bytes) -> bytes:
-    """Keep the words that are not ASCII, since chardet overlooks a few of them in a long text."""
-    if b"\0" in raw or raw.startswith((b"\xff\xfe", b"\xfe\xff")):  # these bytes have no words
-        return raw
-    return b" ".join(word[0] for word in islice(_NON_ASCII_WORD.finditer(raw), 5_000))
+def guess_encoding(parts: Iterable[bytes]) -> str | None:
+    """Ask chardet about bytes that come in parts, each of whole lines. None means binary data."""
+    import chardet
+
+    rest = iter(parts)
+    sample = next(rest, b"")
+    if b"\0" not in sample and not sample.startswith((b"\xff\xfe", b"\xfe\xff")):
+        # Only the words that are not ASCII, since chardet overlooks a few of them in a long text.
+        mixed = (part for part in chain([sample], rest) if not part.isascii())
+        words = (word[0] for part in mixed for word in _NON_ASCII_WORD.finditer(part))
+        sample = b" ".join(islice(words, 5_000))
+    return chardet.detect(sample, include_encodings=_CANDIDATES, compat_names=False)["encoding"]

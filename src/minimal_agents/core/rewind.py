@@ -13,7 +13,7 @@ from ..tools.builtin.files.snapshots import Restoration
 from ..tools.builtin.shell import jobs
 from ..tools.schema import brief
 
-_ONLY_CHANGE_FILES = ("write_file", "edit_file")
+_ONLY_CHANGE_FILES = ("write_file", "edit_file", "save_query")
 
 
 class RewindReport(Struct, frozen=True):

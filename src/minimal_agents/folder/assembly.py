@@ -221,7 +221,9 @@ def builtin_tools(settings: Settings, store: object, memory: Memory | None) -> l
         commands = command_tools(root, extra=settings.add_dirs, **boxed)
     else:
         commands = [builtin.command_tool(root, **boxed)]
-    files = file_and_data_tools(root, full=full, databases=settings.databases, **limits)
+    files = file_and_data_tools(
+        root, full=full, databases=settings.databases, extra=settings.add_dirs, **limits
+    )
     tools = [
         builtin.CalculatorTool(),
         *(tool for tool in files if tool.name != "query_database"),

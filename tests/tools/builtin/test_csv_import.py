@@ -154,3 +154,64 @@ def test_a_value_is_exact_or_has_a_note(read, cells, values, note):
     data = read("a\tb\n" + "".join(f"x\t{cell}\n" for cell in cells))
     assert [row[1] for row in data["rows"]] == (values or cells)
     assert note in data["file_notes"][0] if note else "file_notes" not in data
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept"),
+    [
+        ("Shell,380,1\nTotal,260,2\nBP,240,3", "Shell Total BP"),
+        ("Shell,380,1\nBP,240,2\nTotal,260,3", "Shell BP Total"),
+        ("Total,620,3\nShell,380,1\nBP,240,2", "Shell BP"),
+        ("a,1,2\nb,3,4\nEast Total,4,6\nc,5,6\nSubtotal,5,6\nGrand total,9,4", "a b c"),
+        ("a,0.33,1\nb,0.33,1\nc,0.33,1\n,1.00,3", "a b c"),
+    ],
+)
+def test_a_row_is_left_out_only_if_its_numbers_are_the_totals(read, rows, kept):
+    data = read(f"name,sales,n\n{rows}\n")
+    assert [row[0] for row in data["rows"]] == kept.split()
+    assert ("may be totals" in data["file_notes"][0]) == ("Total" in kept)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "values", "note"),
+    [
+        ("section", ["3.10", "4.25"], None, "may be a code"),
+        ("b", ["3.1", "3.9", "3.10"], None, "may be two codes"),
+        ("b", ["3.9", "3.10"], [3.9, 3.1], "read as the number 3.1"),
+        ("price", ["3.10", "4.25"], [3.1, 4.25], ""),
+    ],
+)
+def test_a_code_does_not_lose_its_last_zero_in_silence(read, name, cells, values, note):
+    data = read(f"a,{name}\n" + "".join(f"x,{cell}\n" for cell in cells))
+    assert [row[1] for row in data["rows"]] == (values or cells)
+    assert note in data["file_notes"][0] if note else "file_notes" not in data
+
+
+def test_the_last_row_of_a_long_file_counts_as_much_as_the_first(read, monkeypatch):
+    monkeypatch.setattr(csv_import, "_PART", 1_000)
+    rows = "".join(f"a,{n + 1},1/2/2024,{n}.5,2024-01-02 10:00\n" for n in range(6_000))
+    text = f"city,code,day,sum,at\n{rows}华东地区的订单,007,1/31/2024,n/a,2024-01-02 31:00\n"
+    data = read(text, "gbk", "SELECT * FROM My_sales WHERE rowid IN (1, 6001)")
+    assert [row[:4] for row in data["rows"]] == [
+        ["a", "1", "2024-01-02", 0.5],
+        ["华东地区的订单", "007", "2024-01-31", None],
+    ]
+    assert "31:00' (line 6002)" in data["file_notes"][-1]
+
+
+def test_a_file_is_imported_once_and_its_old_copy_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIMAL_AGENTS_HOME", str(tmp_path / "home"))
+    seen = []
+    for text in ("a,b\nx,1\n", None, "a,b\nx,22\n"):
+        if text:
+            (tmp_path / "a.csv").write_text(text)
+        database_tool(tmp_path / "a.csv")
+        (cached,) = (tmp_path / "home/tables").glob("*.db")
+        seen.append((cached.name, cached.stat().st_ino))
+    assert seen[0] == seen[1] != seen[2]
+
+
+def test_a_program_with_no_home_to_write_to_still_reads_its_file(read, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MINIMAL_AGENTS_HOME", str(tmp_path / "file/home"))
+    assert read("a,b\nx,1\n")["rows"] == [["x", 1]]

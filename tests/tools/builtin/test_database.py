@@ -88,7 +88,7 @@ def test_one_long_function_call_is_stopped_too(path, monkeypatch):
 
 def test_short_rows_cannot_be_padded_past_the_limit(tmp_path):
     wide = ",".join(f"c{n}" for n in range(500)) + "\n" + ("1," * 499 + "1\n") * 200
-    (tmp_path / "a.csv").write_text(wide + "1\n" * 40_000)
+    (tmp_path / "a.csv").write_text(wide + "1\n" * 40_100)
     with pytest.raises(ConfigError, match="20,000,000 cells"):
         database_tool(tmp_path / "a.csv")
 

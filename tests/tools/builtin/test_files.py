@@ -5,7 +5,7 @@ import pytest
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.tools import ToolRegistry
 from minimal_agents.tools.builtin import file_tools
-from minimal_agents.tools.builtin.files import tools as files
+from minimal_agents.tools.builtin.files import matching
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_long_listings_say_that_there_is_more(root, call):
 
 
 def test_a_catastrophic_pattern_is_stopped(root, call, monkeypatch):
-    monkeypatch.setattr(files, "_SECONDS_PER_FILE", 0.05)
+    monkeypatch.setattr(matching, "_SECONDS_PER_FILE", 0.05)
     write(root, {"a": "a" * 80 + "!"})
     assert call("search", pattern="(a|aa)+$").error_info["code"] == "timeout"
     assert call("search", pattern="(a{9999}){9999}").error_info["code"] == "invalid_input"

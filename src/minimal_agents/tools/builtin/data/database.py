@@ -1,4 +1,4 @@
-"""Read-only SQL on SQLite and CSV files."""
+"""Read-only SQL on SQLite files, CSV files and workbooks."""
 
 import difflib
 import functools
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,15 @@ from ....contracts.text import as_text
 from ....contracts.tools import ToolError, ToolErrorCode, ToolExample
 from ...base import Tool
 from ...function import tool
+from ..files.documents import kind_of
 from ..store_files import belongs_to_store
 from . import query_process
-from .csv_import import Remarks, import_csv
+from .csv_import import CSV_SUFFIXES
+from .table_cache import Imported, Source, imported
+from .table_import import Table
 
+IMPORT_SECONDS = 1_200.0  # a call's time limit, which covers reading the largest CSV file again
+_MAX_DATABASES = 11  # SQLite's limit on one connection
 _MAX_SQL = 100_000  # characters
 _SECONDS = 10.0
 _EXAMPLE_SECONDS = 0.2
@@ -34,8 +40,10 @@ _OVER_A_LIMIT = {  # by SQLite's message
     "row too big": f"A row has over {query_process.MAX_ROW_CHARACTERS:,} characters.",
     "disk I/O error": "The disk failed, or the query needs a temporary file of over "
     f"{query_process.MAX_TEMPORARY_BYTES >> 30} GiB.",
+    "file too big": f"The file would be over {query_process.MAX_SAVED_BYTES >> 20} MiB.",
+    "sheet too big": f"A sheet holds {query_process.MAX_SHEET_ROWS:,} rows, and "
+    f"{query_process.MAX_SHEET_CELL:,} characters in a cell. A .csv file holds more.",
 }
-_CSV = {".csv", ".tsv", ".tab", ".txt"}
 _EXAMPLE = ToolExample(
     {"sql": "SELECT colour FROM kite GROUP BY colour ORDER BY COUNT(*) DESC LIMIT 1"},
     task="Which colour of kite is the most common?",
@@ -49,32 +57,41 @@ Tables = dict[str, list[str]]
 
 
 def database_tool(path: str | Path, *more_paths: str | Path) -> Tool:
-    """Make `query_database`, which runs read-only SQL on SQLite, CSV and TSV files."""
-    return _Database([Path(p).expanduser().resolve() for p in (path, *more_paths)]).tool
+    """Make `query_database`, which runs read-only SQL on SQLite files, CSV files and workbooks."""
+    return Database([path, *more_paths]).tool
 
 
-class _Database:
-    def __init__(self, paths: list[Path]) -> None:
-        for path in paths:
+class Database:
+    """The files that the user named, as one database. A query may join further ones to them."""
+
+    def __init__(self, paths: Sequence[str | Path]) -> None:
+        self._paths = list(dict.fromkeys(Path(p).expanduser().resolve() for p in paths))
+        for path in self._paths:
             if not path.is_file():
                 raise ConfigError(f"There is no database file at {path}. Check the path.")
-        self._paths = list(dict.fromkeys(paths))
-        self._sheets = [path for path in self._paths if path.suffix.lower() in _CSV]
+        self._sheets = [
+            path
+            for path in self._paths
+            if path.suffix.lower() in CSV_SUFFIXES or kind_of(path) == "workbook"
+        ]
         self._files = [path for path in self._paths if path not in self._sheets]
-        self._described: tuple[object, str] = (None, "")
-        self._imported = _version([])
-        self._memory, self._lock = b"", threading.Lock()
-        self._remarks: Remarks = {}
+        self._described: tuple[object, Tables] = (None, {})
+        self._imported, self._lock = list[Imported](), threading.Lock()
         self.tool = self.query_database
         self._import()
         try:
-            self._describe(wait=_SECONDS)
+            self.tables(wait=_SECONDS)
         except (sqlite3.Error, OSError) as error:
             raise ConfigError(
                 f"{', '.join(map(str, self._files))} cannot be read as a SQLite database: {error}. "
                 "Name a readable SQLite file, or save the data as .csv."
             ) from None
         self.tool.examples = (_EXAMPLE, *self._live_examples())
+
+    @property
+    def room(self) -> int:
+        """How many further databases a query can join."""
+        return _MAX_DATABASES - len(self._files) - bool(self._sheets)
 
     def _refuse_stores(self) -> None:
         """Checked before each use, since a file can become a store after the tool was made."""
@@ -85,29 +102,22 @@ class _Database:
             )
 
     def _import(self) -> None:
-        """Load the CSV files, if they changed, into one serialized database."""
         self._refuse_stores()
-        if (version := _version(self._sheets)) == self._imported:
-            return
-        remarks: Remarks = {}
-        with closing(sqlite3.connect(":memory:")) as connection:
-            for path in self._sheets:
-                try:
-                    remarks.update(import_csv(path, connection))
-                except (ValueError, OSError, sqlite3.Error) as error:
-                    raise ConfigError(f"{path} cannot be read as a table: {error}.") from None
-            self._memory, self._remarks, self._imported = connection.serialize(), remarks, version
+        with self._lock:
+            self._imported = [imported([*map(Source, self._sheets)])] if self._sheets else []
 
-    def _describe(self, wait: float = 0.05) -> str:
+    def tables(self, wait: float = 0.05) -> Tables:
         """Called every turn, on the event loop, so it opens the files only after a change."""
-        version = _version(self._paths), self._imported
+        version = _version(self._files), [found.database for found in self._imported]
         if version != self._described[0]:
             # The count may be wrong now, and a new one at each write would spoil prompt caches.
             self.tool.examples = (_EXAMPLE,)
             with closing(self._connect(wait)) as connection:
-                listing = _listing_of(_tables_in(connection))
-            self._described = version, f"{_PURPOSE} Tables: {listing}"
+                self._described = version, _tables_in(connection)
         return self._described[1]
+
+    def _describe(self) -> str:
+        return f"{_PURPOSE} Tables: {listing_of(self.tables())}"
 
     def _live_examples(self) -> list[ToolExample]:
         """A count of a real table. A small model copies an example's names, not the listing's."""
@@ -124,14 +134,21 @@ class _Database:
         task, answer = f"How many {records} are there?", f"There are {count} {records}."
         return [ToolExample({"sql": sql}, task, as_text(found), answer)]
 
-    @tool(risk="read", zone="data", description=_describe, examples=[_EXAMPLE])
+    @tool(
+        risk="read", zone="data", description=_describe, examples=[_EXAMPLE], timeout=IMPORT_SECONDS
+    )
     def query_database(self, sql: str) -> dict[str, Any]:
+        return self.query(sql, _SECONDS)
+
+    def query(
+        self, sql: str, seconds: float, further: Sequence[Imported] = (), suffix: str = ""
+    ) -> dict[str, Any]:
+        """Run a query. With the suffix .csv or .xlsx, the result holds all its rows as a `file`."""
         if len(sql) > _MAX_SQL:
             message = f"The query has {len(sql):,} characters, over the limit of {_MAX_SQL:,}."
             raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-        with self._lock:
-            self._import()
-        answer = _run_query(sql, [*map(_uri, self._files)], self._memory)
+        self._import()
+        answer = _run_query(sql, self._uris(further), suffix, seconds)
         if error := answer.get("error"):
             if error == "not authorized":
                 message = "The database is read-only. Only SELECT and WITH queries run."
@@ -139,28 +156,43 @@ class _Database:
             if limit := _OVER_A_LIMIT.get(error):
                 advice = "Select less at once: fewer rows or columns, or substr() of long values."
                 raise ToolError(ToolErrorCode.INVALID_PARAM, limit, suggestion=advice)
-            with closing(self._connect(_SECONDS / 2)) as connection:
+            with closing(self._connect(_SECONDS / 2, further)) as connection:
                 raise _explain(error, sql, connection)
-        found, read = answer["found"], answer["read"]
         remarks = [
-            f"{table}.{column} {remark}" if column else f"{table}: {remark}"
-            for (table, column), remark in self._remarks.items()
-            if (table.lower(), column) in read
+            remark
+            for source in (*self._imported, *further)
+            for table in source.tables
+            for column, remark in remarks_of(table).items()
+            if (table.name.lower(), column) in answer["read"]
         ]
+        found: dict[str, Any] = answer["found"]
         return {"file_notes": remarks, **found} if remarks else found
 
-    def _connect(self, wait: float) -> sqlite3.Connection:
+    def _uris(self, further: Sequence[Imported]) -> list[str]:
+        cached = (found.database for found in (*self._imported, *further))
+        return [*map(_uri, self._files), *(f"{path.as_uri()}?mode=ro" for path in cached)]
+
+    def _connect(self, wait: float, further: Sequence[Imported] = ()) -> sqlite3.Connection:
         self._refuse_stores()
-        return query_process.connect([*map(_uri, self._files)], self._memory, wait)
+        return query_process.connect(self._uris(further), wait)
 
 
-def _run_query(sql: str, uris: list[str], sheets: bytes) -> Any:
+def remarks_of(table: Table) -> dict[str, str]:
+    """What was left out or is in doubt, as sentences, by column. "" stands for the whole table."""
+    return {
+        column: f"{table.name}.{column} {remark}" if column else f"{table.name}: {remark}"
+        for column, remark in table.remarks.items()
+        if remark
+    }
+
+
+def _run_query(sql: str, uris: list[str], suffix: str, seconds: float) -> Any:
     line = [sys.executable, "-I", "-S", query_process.__file__]
-    request = marshal.dumps((sql, uris, sheets, _SECONDS))
+    request = marshal.dumps((sql, uris, suffix, seconds))
     try:
-        done = subprocess.run(line, input=request, capture_output=True, timeout=_SECONDS)
+        done = subprocess.run(line, input=request, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
-        message = f"The query ran for over {_SECONDS:g} seconds."
+        message = f"The query ran for over {seconds:g} seconds."
         raise ToolError(ToolErrorCode.TIMEOUT, message) from None
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip()[-300:]
@@ -195,7 +227,7 @@ def _explain(message: str, sql: str, connection: sqlite3.Connection) -> ToolErro
         shown = named | owners or tables
         if len(str(shown)) > _SCHEMA_BUDGET:
             shown = {k: difflib.get_close_matches(column, v, 20, 0) for k, v in shown.items()}
-        advice = f"Use these columns: {_listing_of(shown)}"
+        advice = f"Use these columns: {listing_of(shown)}"
         advice += ". Put text values in single quotes." if '"' in sql else ""
     elif message.startswith("no such table"):
         names = {name.lower(): name for name in _tables_in(connection)}
@@ -229,16 +261,18 @@ def _tables_in(connection: sqlite3.Connection) -> Tables:
         ).fetchall():
             sql = "SELECT name FROM pragma_table_xinfo(?, ?) WHERE hidden != 1"
             try:
-                columns = [_quoted(column) for (column,) in connection.execute(sql, [name, schema])]
+                columns = [
+                    quoted_name(column) for (column,) in connection.execute(sql, [name, schema])
+                ]
             except sqlite3.OperationalError:  # a broken view, or a table that needs an extension
                 continue
-            shadowed = schema != "main" and _quoted(name).lower() in map(str.lower, tables)
-            tables[f"{schema}." * shadowed + _quoted(name)] = columns
+            shadowed = schema != "main" and quoted_name(name).lower() in map(str.lower, tables)
+            tables[f"{schema}." * shadowed + quoted_name(name)] = columns
     return tables
 
 
 @functools.lru_cache(4096)
-def _quoted(name: str) -> str:
+def quoted_name(name: str) -> str:
     """SQLite itself says whether a name is a keyword."""
     quoted = '"' + name.replace('"', '""') + '"'
     if name.isidentifier():
@@ -248,7 +282,7 @@ def _quoted(name: str) -> str:
     return quoted
 
 
-def _listing_of(tables: Tables) -> str:
+def listing_of(tables: Tables) -> str:
     """Every table with its columns. Over budget, names come first and then what columns fit."""
     entries = {name: f"{name}({', '.join(columns)})" for name, columns in tables.items()}
     if len(whole := "; ".join(entries.values())) <= _SCHEMA_BUDGET:

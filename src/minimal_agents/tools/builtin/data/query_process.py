@@ -4,18 +4,25 @@ SQLite can limit memory only for a whole process, and cannot interrupt one long 
 request arrives on standard input and the answer leaves on standard output, both in `marshal` form.
 """
 
+import csv
+import io
 import marshal
+import math
 import os
 import re
 import sqlite3
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 MAX_MEMORY = 128 * 2**20
 MAX_TEMPORARY_BYTES = 2**30
 MAX_VALUE_BYTES = 16 * 2**20
 MAX_ROW_CHARACTERS = 4_000_000
+MAX_SAVED_BYTES = 32 * 2**20
+MAX_SHEET_ROWS = 1_048_575  # Excel's limits, as is the next
+MAX_SHEET_CELL = 32_767
 _MAX_ROWS = 100
 _MAX_CHARACTERS = 1_000_000  # no further row is added once the result has this many
 
@@ -37,16 +44,35 @@ _INSPECTING = {
 _QUOTED = re.compile(
     r"""(?is)'[^']*'|`[^`]*`|\[.*?]|--[^\n]*|/\*.*?\*/|(?:=|<>|\bLIKE)\s*"[^"]*"(?!")|"((?:[^"]|"")*)\""""
 )
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+_SIGNED_NUMBER = re.compile(r"[-+][\d.,]*%?")
+_NOT_IN_XML = re.compile(r"[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_OPEN_XML = "http://schemas.openxmlformats.org"
+_SHEET_XML = f'xmlns="{_OPEN_XML}/spreadsheetml/2006/main"'
+_SHEET_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml"
+_LINK = (
+    f'<Relationships xmlns="{_OPEN_XML}/package/2006/relationships"><Relationship Id="rId1" '
+    f'Type="{_OPEN_XML}/officeDocument/2006/relationships/%s" Target="%s"/></Relationships>'
+)
+_WORKBOOK_PARTS = {
+    "[Content_Types].xml": f'<Types xmlns="{_OPEN_XML}/package/2006/content-types"><Default '
+    'Extension="rels" ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
+    '<Default Extension="xml" ContentType="application/xml"/>'
+    f'<Override PartName="/xl/workbook.xml" ContentType="{_SHEET_TYPE}.sheet.main+xml"/>'
+    f'<Override PartName="/xl/worksheets/sheet1.xml" ContentType="{_SHEET_TYPE}.worksheet+xml"/>'
+    "</Types>",
+    "_rels/.rels": _LINK % ("officeDocument", "xl/workbook.xml"),
+    "xl/_rels/workbook.xml.rels": _LINK % ("worksheet", "worksheets/sheet1.xml"),
+    "xl/workbook.xml": f'<workbook {_SHEET_XML} xmlns:r="{_OPEN_XML}/officeDocument/2006/'
+    'relationships"><sheets><sheet name="Sheet1" sheetId="1" r:id="rId1"/></sheets></workbook>',
+}
 
 
-def connect(uris: list[str], sheets: bytes, wait: float) -> sqlite3.Connection:
-    """Open the files, and after them `sheets`, the serialized database of the CSV files."""
-    first, *others = [*uris, ":memory:"] if sheets else uris
+def connect(uris: list[str], wait: float) -> sqlite3.Connection:
+    first, *others = uris or [":memory:"]
     connection = sqlite3.connect(first, timeout=wait, uri=True, isolation_level=None)
     for number, uri in enumerate(others, 2):
         connection.execute(f"ATTACH ? AS db{number}", [uri])
-    if sheets:
-        connection.deserialize(sheets, name=f"db{len(uris) + 1}" if uris else "main")
     connection.execute("PRAGMA query_only = ON")
     connection.text_factory = lambda raw: raw.decode(errors="replace")
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
@@ -77,6 +103,91 @@ def _blob_text(blob: bytes) -> str:
         return f"<{len(blob)} bytes of binary data>"
 
 
+def _export(cursor: sqlite3.Cursor, suffix: str) -> dict[str, Any]:
+    """The whole result as the `file` that the suffix names, with its first rows."""
+    if cursor.description is None:
+        raise sqlite3.OperationalError("there is no query")
+    columns = [column[0] for column in cursor.description]
+    found: dict[str, Any] = {"columns": columns, "rows": [], "row_count": 0}
+    file = io.BytesIO()
+
+    def rows() -> Iterator[list[Any]]:
+        yield columns
+        for row in cursor:
+            if file.tell() > MAX_SAVED_BYTES:
+                raise sqlite3.DataError("file too big")
+            cells = [_blob_text(cell) if isinstance(cell, bytes) else cell for cell in row]
+            found["row_count"] += 1
+            if found["row_count"] <= 10:
+                found["rows"].append([c[:100] if isinstance(c, str) else c for c in cells])
+            yield cells
+
+    warning = _write_workbook(rows(), file) if suffix == ".xlsx" else _write_csv(rows(), file)
+    if file.tell() > MAX_SAVED_BYTES:
+        raise sqlite3.DataError("file too big")
+    return found | {"file": file.getvalue(), "warning": warning}
+
+
+def _write_csv(rows: Iterator[list[Any]], file: io.BytesIO) -> str:
+    """Excel needs the byte order mark to read UTF-8. Return what Excel would still get wrong."""
+    text, warnings = io.TextIOWrapper(file, "utf-8-sig", newline=""), dict[str, None]()
+    writer = csv.writer(text)
+    for row in rows:
+        for n, cell in enumerate(row):
+            if (
+                isinstance(cell, str)
+                and _FORMULA.match(cell)
+                and not _SIGNED_NUMBER.fullmatch(cell)
+            ):
+                row[n] = f"'{cell}"
+                warnings["Text that would run as a formula has ' before it."] = None
+            elif not isinstance(cell, float) and re.fullmatch(r"0\d+|\d{16,}|\+\d+", str(cell)):
+                warnings["Excel changes codes such as 007 in a CSV file. .xlsx keeps them."] = None
+        writer.writerow(row)
+    text.detach()
+    return " ".join(warnings)
+
+
+def _write_workbook(rows: Iterator[list[Any]], file: io.BytesIO) -> str:
+    """The parts carry no time, so that the same result always gives the same bytes."""
+    import zipfile
+
+    with zipfile.ZipFile(file, "w") as package:
+        for name, xml in _WORKBOOK_PARTS.items():
+            package.writestr(zipfile.ZipInfo(name), xml)
+        part = zipfile.ZipInfo("xl/worksheets/sheet1.xml")
+        part.compress_type = zipfile.ZIP_DEFLATED
+        with package.open(part, "w") as sheet:
+            sheet.write(f'<worksheet {_SHEET_XML}><cols><col min="1" max="500" '.encode())
+            sheet.write(b'width="16" customWidth="1"/></cols><sheetData>')
+            for number, row in enumerate(rows, 1):
+                if number > MAX_SHEET_ROWS + 1:
+                    raise sqlite3.DataError("sheet too big")
+                cells = (_cell(f"{_letters(n)}{number}", value) for n, value in enumerate(row))
+                sheet.write(f'<row r="{number}">{"".join(cells)}</row>'.encode())
+            sheet.write(b"</sheetData></worksheet>")
+    return ""
+
+
+def _letters(column: int) -> str:
+    return (_letters(column // 26 - 1) if column >= 26 else "") + chr(ord("A") + column % 26)
+
+
+def _cell(place: str, value: Any) -> str:
+    """Text is stored as text, so it is never a formula. So is an integer that Excel would round."""
+    if value is None:
+        return ""
+    if (type(value) is int and abs(value) < 1e15) or (
+        type(value) is float and math.isfinite(value)
+    ):
+        return f'<c r="{place}"><v>{value!r}</v></c>'
+    if len(text := str(value)) > MAX_SHEET_CELL:
+        raise sqlite3.DataError("sheet too big")
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    return f'<c r="{place}" t="inlineStr"><is><t xml:space="preserve">{text}</t></is></c>'
+
+
 def _strict(sql: str) -> str:
     """SQLite takes a misspelt name in double quotes for a string, in silence. Not in backticks."""
 
@@ -86,8 +197,8 @@ def _strict(sql: str) -> str:
     return _QUOTED.sub(requote, sql)
 
 
-def _answer(sql: str, uris: list[str], sheets: bytes, seconds: float) -> dict[str, Any]:
-    """Return `found` with the columns that were `read`, or else `error`."""
+def _answer(sql: str, uris: list[str], suffix: str, seconds: float) -> dict[str, Any]:
+    """Return `found` with the columns that were `read`, or else `error`. A suffix exports."""
     refused, read = [], set()
 
     def authorize(action: int, subject: str | None, column: str | None, *_: str | None) -> int:
@@ -110,10 +221,11 @@ def _answer(sql: str, uris: list[str], sheets: bytes, seconds: float) -> dict[st
         if not 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] <= MAX_TEMPORARY_BYTES:
             resource.setrlimit(resource.RLIMIT_FSIZE, (MAX_TEMPORARY_BYTES, MAX_TEMPORARY_BYTES))
     try:
-        connection = connect(uris, sheets, seconds / 2)
-        connection.execute(f"PRAGMA hard_heap_limit = {MAX_MEMORY + len(sheets)}")
+        connection = connect(uris, seconds / 2)
+        connection.execute(f"PRAGMA hard_heap_limit = {MAX_MEMORY}")
         connection.set_authorizer(authorize)
-        return {"found": fetch(connection.execute(_strict(sql))), "read": read}
+        cursor = connection.execute(_strict(sql))
+        return {"found": _export(cursor, suffix) if suffix else fetch(cursor), "read": read}
     except MemoryError:
         return {"error": "out of memory"}
     except (sqlite3.Error, ValueError) as error:

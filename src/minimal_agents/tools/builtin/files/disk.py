@@ -3,11 +3,13 @@
 import codecs
 import contextlib
 import difflib
+import io
 import os
 import re
 import stat
 import time
 from codecs import BOM_UTF16_BE, BOM_UTF32_BE
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +42,21 @@ def read_bytes(real: str | Path, label: str) -> bytes:
 
 
 def contents(real: str | Path) -> bytes:
+    with _opened(real) as file:
+        return file.readall()
+
+
+def first_lines(real: str | Path, size: int) -> bytes:
+    """About `size` bytes from the start of a file that is too large to read."""
+    with _opened(real) as file:
+        start = file.read(size)
+    return start if b"\0" in start else start.rpartition(b"\n")[0]  # UTF-16 has NUL bytes
+
+
+def _opened(real: str | Path) -> io.FileIO:
     if is_open_store(real):
         raise PermissionError(f"{real} belongs to a session store.")
-    with open(os.open(real, os.O_RDONLY | _OPEN_FLAGS), "rb", buffering=0) as file:
-        return file.readall()
+    return io.FileIO(os.open(real, os.O_RDONLY | _OPEN_FLAGS))
 
 
 def as_text(raw: bytes, label: str, encoding: str = "") -> Decoded:
@@ -110,8 +123,13 @@ def _unreadable(message: str) -> ToolError:
     return ToolError(ToolErrorCode.INVALID_PARAM, message, suggestion="Choose a text file.")
 
 
-def edited(raw: bytes, encoding: str, old: str | None, new: str) -> bytes:
-    """Replace the one occurrence of `old`, or all the text if it is None. Keep every other byte."""
+def edited(
+    raw: bytes, encoding: str, old: str | None, new: str, every: bool | None = None
+) -> bytes:
+    """Replace the one occurrence of `old`, or all the text if it is None. Keep every other byte.
+
+    `every` replaces all occurrences. It is None where the tool has no such argument.
+    """
     if encoding in ("utf-16", "utf-32") and raw.startswith((BOM_UTF16_BE, BOM_UTF32_BE)):
         encoding += "-be"  # Python would write the file back in this machine's byte order
     errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
@@ -128,11 +146,23 @@ def edited(raw: bytes, encoding: str, old: str | None, new: str) -> bytes:
     except UnicodeEncodeError as error:
         message = f"The file was read as {encoding}, which has no {new[error.start]!a}."
         raise _refusal(message, "Leave that character out, or give the right encoding.") from None
-    start, end = (int(text.startswith("\ufeff")), len(text)) if old is None else _find(text, old)
-    nearest = _LINE_END.search(text, start) or _LINE_END.search(text)
-    if nearest:
-        new = _with_line_ends(text[start:end], new, nearest[0])
-    return (text[:start] + new + text[end:]).encode(encoding, errors)
+    whole = int(text.startswith("\ufeff")), len(text)
+    changed, done, usual = io.StringIO(newline=""), 0, _LINE_END.search(text)
+    nearest = usual
+    for start, end in [whole] if old is None else _find(text, old, every):
+        if nearest and nearest.start() < start:
+            nearest = _LINE_END.search(text, start)
+        line_end = nearest or usual
+        changed.write(text[done:start])
+        changed.write(_with_line_ends(text[start:end], new, line_end[0]) if line_end else new)
+        done = end
+        if changed.tell() > MAX_FILE_BYTES:
+            break  # the caller refuses a file of this size
+    return (changed.getvalue() + text[done:]).encode(encoding, errors)
+
+
+def occurrences(text: str, old: str) -> int:
+    return sum(1 for _ in _find(text, old, every=True))
 
 
 def diff(path: str, before: bytes | None, after: bytes | None, encoding: str = "") -> str:
@@ -180,20 +210,23 @@ def _common_prefix(a: list[str], b: list[str]) -> int:
     return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
-def _find(text: str, old: str) -> tuple[int, int]:
+def _find(text: str, old: str, every: bool | None) -> Iterable[tuple[int, int]]:
     if not old and text.lstrip("\ufeff"):
         raise _refusal("old is empty.", "Give the text to replace, or use write_file.")
     if not old:
-        return len(text), len(text)
+        return [(len(text), len(text))]
     exact = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)".join(map(re.escape, _LINE_END.split(old)))
     for form in (exact, re.sub(r"\\ |\xa0", "[ \xa0]", exact)):
         pattern = re.compile(form)
         if first := pattern.search(text):
+            if every:
+                return (match.span() for match in pattern.finditer(text))
             if second := pattern.search(text, first.start() + 1):
                 a, b = (len(_LINE_END.findall(text, 0, m.start())) + 1 for m in (first, second))
                 message = f"old occurs more than once, first at lines {a} and {b}."
-                raise _refusal(message, "Add the lines around it to old and to new.")
-            return first.span()
+                other_way = "" if every is None else ", or set replace_all"
+                raise _refusal(message, f"Add the lines around it to old and to new{other_way}.")
+            return [first.span()]
     wanted = old.strip().partition("\n")[0][:200]
     lines = {line[:200] for line in _LINE_END.split(text, 5_000)[:5_000]}
     near = "".join(f" A similar line: {x}" for x in difflib.get_close_matches(wanted, lines, 1))

@@ -1,36 +1,32 @@
 """The tools that read, list, search, write and edit a workspace's files."""
 
-import contextlib
-import json
-import math
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ....decoding import Decoded
-from ....threads import in_thread
 from ...base import Tool
-from ...function import FunctionTool
-from . import globs, snapshots
-from .disk import MAX_FILE_BYTES, as_text, check_lines, diff, edited, read_bytes, replace_file
-from .snapshots import name_of
+from . import documents, globs
+from .disk import MAX_FILE_BYTES, as_text, check_lines, read_bytes
+from .file_tool import Reader, remember
+from .matching import MAX_MATCHES, compile_pattern, matches, with_context
 from .workspace import Paths, Workspace
+from .writing import Writer
 
 _PAGE = 8_000
 _MAX_ENTRIES = 200
-_MAX_MATCHES = 50
-_MAX_LINE = 200
-_MAX_PATTERN = 1_000
-_MAX_REPEATS = 100_000
-_RECURSION = re.compile(r"(?<!\\)\(\?(?:R|[-+]?\d|&|P[>&])")
 _SEARCH_SECONDS = 20.0
-_SECONDS_PER_FILE = 2.0
 _IGNORED = "skipped because of .gitignore, unless given as path"
+_GENERATED = "skipped as environments or caches, unless given as path"
+_NOT_SEARCHED = "documents not searched, unless path is one of them or a glob such as *.pdf"
+_GENERATED_NAMES = {
+    *("node_modules", "site-packages", "__pycache__", ".tox", ".nox", ".eggs", ".hypothesis"),
+    *(".ipynb_checkpoints", ".gradle", ".next", ".nuxt", ".turbo", ".parcel-cache", ".terraform"),
+}
+_GENERATED_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # files inside such a folder
 
 _READ = ToolExample(
     {"path": "ferry.txt"},
@@ -57,7 +53,6 @@ _SEARCH = ToolExample(
     answer="In beach.md: Oda flies the kite.",
 )
 
-_MAX_LOGGED_DIFF = 20_000
 # Neither example starts with a read, or a small model would learn to write after every read.
 _WRITE = ToolExample(
     {"path": "kite.txt", "content": "Buy string.\n"},
@@ -78,318 +73,12 @@ def file_tools(workspace: str | Path, *, hidden: Paths = (), read_only: Paths = 
 
     `hidden` adds paths or globs that no tool sees, and `read_only` those that none changes.
     """
-    place = Workspace(workspace, hidden, read_only)
-    files = _Files(place)
-    return [
-        _Reader(place, files.read_file, risk="read", examples=[_READ, _READ_TABLE]),
-        _Reader(place, files.list_files, risk="read", examples=[_LIST]),
-        _Reader(place, files.search, risk="read", examples=[_SEARCH]),
-        *_writers(place),
-    ]
+    return short_tools(Files(Workspace(workspace, hidden, read_only)))
 
 
-class _Files:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+def short_tools(files: "Files") -> list[Tool]:
+    """The five tools, with the few arguments and the worked examples that a small model needs."""
 
-    def read_file(
-        self,
-        context: ToolContext,
-        path: str,
-        start_line: int = 1,
-        end_line: int = -1,
-        encoding: str = "",
-    ) -> ToolResponse:
-        """Read a text file."""
-        real = self._workspace.find(path)
-        raw = read_bytes(real, path)
-        decoded = as_text(raw, path, encoding)
-        check_lines(decoded.text, path)
-        _remember(context, real, raw)
-        if not decoded.text:
-            return ToolResponse.success("[The file is empty]")
-        lines = decoded.text.removesuffix("\n").split("\n")
-        first = start_line or 1
-        first = first if first > 0 else max(1, len(lines) + first + 1)
-        last = min(end_line, len(lines)) if end_line > 0 else len(lines)
-        if first > last:
-            message = f"{path} has lines 1 to {len(lines)}, and that range holds none of them."
-            raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-        end, size = first, len(lines[first - 1])
-        while end < last and (size := size + len(lines[end]) + 2) <= _PAGE:
-            end += 1
-        page = "\n".join(lines[first - 1 : end])
-        if (first, end) != (1, len(lines)):
-            onward = f". Next: start_line={end + 1}" if end < len(lines) else ""
-            page += f"\n[Lines {first}-{end} of {len(lines)}{onward}]"
-        return ToolResponse.success(page + decoded.notice)
-
-    def list_files(self, path: str = "") -> ToolResponse:
-        """List files. path: "." for the workspace, or a subfolder or glob."""
-        ignored: list[str] = []
-        found = list(islice(self._select(path, ignored), _MAX_ENTRIES + 1))
-        shown = found[:_MAX_ENTRIES]
-        implied = {entry.rstrip("/").rpartition("/")[0] + "/" for entry in shown}
-        lines = sorted(set(shown) - implied)
-        if len(found) > _MAX_ENTRIES:
-            lines.append("[There are more. Give a folder or glob as path]")
-        if all(line.endswith("/") for line in lines):
-            lines = (lines or ["No files."]) + _left_out(ignored, _IGNORED)
-        return ToolResponse.success("\n".join(lines))
-
-    def search(self, pattern: str, path: str = "", encoding: str = "") -> ToolResponse:
-        """Find lines in files by text or regex."""
-        as_text(b"", path, encoding)  # a wrong name must fail here, or every file would be skipped
-        deadline = time.monotonic() + _SEARCH_SECONDS
-        matchers = _compile(pattern.replace("\xa0", " "))
-        lines, footer, skipped = list[str](), [], []
-        ignored, not_text = list[str](), []
-        for entry in self._select(path, ignored, whole_folders=True):
-            if time.monotonic() > deadline:
-                footer.append(f"[Out of time at {entry}. Give a folder or glob as path]")
-                break
-            if entry.endswith("/"):
-                continue
-            real = os.path.join(self._workspace.root, entry)
-            try:
-                real = str(self._workspace.resolve(entry)) if os.path.islink(real) else real
-                if os.path.getsize(real) > MAX_FILE_BYTES:
-                    skipped.append(entry)
-                    continue
-                decoded = as_text(read_bytes(real, entry), entry, encoding)
-            except ToolError as error:
-                if (error.response.error_info or {})["code"] != ToolErrorCode.PERMISSION_DENIED:
-                    not_text.append(entry)
-                continue
-            except OSError:
-                skipped.append(entry)
-                continue
-            lines += (found := _matches(matchers, decoded.text, entry))
-            if found and decoded.notice:
-                footer.append(f"[Encoding of {entry}: {decoded.encoding}]")
-            if len(lines) > _MAX_MATCHES:
-                footer.append("[There are more. Narrow the pattern or path]")
-                break
-        footer += _left_out(skipped, "too large or unreadable, so not searched")
-        if not lines:
-            footer += _left_out(not_text, "not text, so not searched")
-            footer += _left_out(ignored, _IGNORED)
-        return ToolResponse.success("\n".join((lines[:_MAX_MATCHES] or ["No matches."]) + footer))
-
-    def _select(self, path: str, ignored: list[str], whole_folders: bool = False) -> Iterator[str]:
-        """The entries that a file, a folder or a glob stands for. Fills `ignored` as it goes."""
-        workspace = self._workspace
-        if not globs.SPECIAL.search(path) or os.path.exists(real := workspace.resolve(path)):
-            real = workspace.find(path)
-            yield from (
-                workspace.walk(real, ignored) if real.is_dir() else [workspace.relative(real)]
-            )
-            return
-        # Braces are expanded after the path is resolved, so they cannot leave what a rule allowed.
-        folder = next(parent for parent in real.parents if os.path.isdir(parent))
-        start = "" if folder == workspace.root else f"{workspace.relative(folder)}/"
-        if os.path.isabs(path) or path.startswith(("./", ".\\")):
-            start = f"/{start}"
-        wanted = globs.compile_glob(start, real.relative_to(folder).as_posix())
-        matched, passed_over = set[str](), list[str]()
-        for entry in workspace.walk(folder, passed_over):
-            parent = entry.rstrip("/").rpartition("/")[0] + "/"
-            if (whole_folders and parent in matched) or wanted.verdict(entry):
-                matched.add(entry)
-                yield entry
-        for entry in passed_over:
-            parent = entry.rpartition("/")[0] + "/"
-            if entry.endswith("/") or parent in matched or wanted.verdict(entry):
-                ignored.append(entry)
-        if not matched:
-            globs.refuse_other_syntax(path)
-
-
-def _left_out(entries: list[str], why: str) -> list[str]:
-    return [f"[{len(entries)} {why}: {', '.join(entries[:5])}]"] if entries else []
-
-
-def _compile(pattern: str) -> list[Any]:
-    """The pattern as a regular expression and as plain text, since models send either."""
-    import regex
-
-    # Compiling has no time limit, and unrolls counted repeats. Recursion has no memory limit.
-    start = pattern[:_MAX_PATTERN]
-    forms = start, re.sub(r"\s|#.*", "", start), re.sub(r"\s|(?<=[{\d\s])#.*", "", start)  # (?x)
-    repeats = max(math.prod(int(n) or 1 for n in re.findall(r"\{(\d+)", form)) for form in forms)
-    if not 0 < len(pattern) <= _MAX_PATTERN or repeats > _MAX_REPEATS or _RECURSION.search(start):
-        message = (
-            f"pattern must have 1 to {_MAX_PATTERN} characters, no recursion, and {{n}} counts "
-            f"that multiply to at most {_MAX_REPEATS}."
-        )
-        raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-    flags = regex.MULTILINE | regex.IGNORECASE
-    literal = regex.escape(pattern, literal_spaces=True)
-    try:
-        return [regex.compile(form, flags) for form in dict.fromkeys((pattern, literal))]
-    except (regex.error, RecursionError):
-        return [regex.compile(literal, flags)]
-
-
-def _matches(matchers: list[Any], text: str, entry: str) -> list[str]:
-    found: dict[int, str] = {}
-    text = text.replace("\xa0", " ")  # nobody can see the difference, or type it
-    deadline = time.monotonic() + _SECONDS_PER_FILE + len(text) / 4e6
-    for matcher in matchers:
-        position, number, count = 0, 1, 0
-        while position < len(text) and count <= _MAX_MATCHES:
-            try:
-                match = matcher.search(
-                    text, position, timeout=max(deadline - time.monotonic(), 1e-3)
-                )
-            except (TimeoutError, MemoryError):
-                message = f"The pattern takes too long on {entry}."
-                advice = "Use plain text, or a pattern without nested repeats."
-                raise ToolError(ToolErrorCode.TIMEOUT, message, suggestion=advice) from None
-            if match is None or (start := text.rfind("\n", 0, match.start()) + 1) == len(text):
-                break
-            end = text.find("\n", match.start())
-            end = len(text) if end < 0 else end
-            number += text.count("\n", position, start)
-            left = start if end - start <= _MAX_LINE else max(start, match.start() - _MAX_LINE // 4)
-            right = min(end, left + _MAX_LINE)
-            excerpt = "..." * (left > start) + text[left:right].strip() + "..." * (right < end)
-            found[number] = f"{entry}:{number}: {excerpt}"
-            position, number, count = end + 1, number + 1, count + 1
-    return [found[number] for number in sorted(found)]
-
-
-class _FileTool(FunctionTool[..., Any]):
-    """A file tool whose `path` is normalized before permission rules match it."""
-
-    zone = "files"
-
-    def __init__(self, workspace: Workspace, func: Callable[..., Any], **settings: Any) -> None:
-        super().__init__(func, **settings)
-        self._workspace = workspace
-
-    def meaning_of(self, arguments: dict[str, Any]) -> Any:
-        meaning = super().meaning_of(arguments)
-        if meaning.get("encoding") == "":  # stored logs identify a call by a hash that lacks it
-            del meaning["encoding"]
-        with contextlib.suppress(ToolError):  # the call itself will refuse
-            meaning["path"] = self._workspace.relative(self._workspace.resolve(meaning["path"]))
-        return meaning
-
-    def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
-        values = self._prepare(arguments)
-        context.note(self._target_key(values), str(self._workspace.resolve(values.get("path", ""))))
-        return ""
-
-    def _check_target(self, values: dict[str, Any], context: ToolContext) -> None:
-        """Refuse an approved call whose path no longer leads where it did in the preview."""
-        if shown := context.noted(key := self._target_key(values)):
-            context.note(key, None)  # an approval is for one call
-            if shown != str(self._workspace.resolve(path := values.get("path", ""))):
-                raise _leads_elsewhere(path)
-
-    def _target_key(self, values: dict[str, Any]) -> str:
-        call = json.dumps([self.name, {k: v for k, v in values.items() if v}], sort_keys=True)
-        return f"target:{_version(call.encode())}"
-
-
-class _Reader(_FileTool):
-    async def run_in_context(self, values: dict[str, Any], context: ToolContext) -> Any:
-        self._check_target(values, context)
-        return await super().run_in_context(values, context)
-
-
-def _leads_elsewhere(path: str) -> ToolError:
-    message = f"{path} now leads to another place than the one that was shown. Nothing was done."
-    advice = "Look at where it leads now, and call again only if that is what the user wants."
-    return ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
-
-
-def _remember(context: ToolContext, real: Path, raw: bytes | None) -> None:
-    """Note the version of a file that the model, or a person asked to approve, has seen."""
-    context.note(f"file:{real}", _version(raw))
-
-
-class _Writer(_FileTool):
-    risk = "write"
-
-    def __init__(self, workspace: Workspace, func: Callable[..., Any], example: ToolExample):
-        super().__init__(workspace, func, examples=[example], reconcile=self._reconcile)
-
-    def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
-        real, before = self._read(values := self._prepare(arguments), context)
-        after, decoded = _apply(before, values)
-        _remember(context, real, before)
-        super().preview_call(arguments, context)
-        return diff(self._workspace.relative(real), before, after, decoded.encoding)
-
-    async def change(self, context: ToolContext, **values: str) -> ToolResponse:
-        return await in_thread(self._write, values, context)
-
-    def _write(self, values: dict[str, str], context: ToolContext) -> ToolResponse:
-        key = context.idempotency_key if context.session else ""  # only a session can rewind
-        if key:
-            snapshots.begin(key)
-        self._check_target(values, context)
-        real, before = self._read(values, context)
-        after, decoded = _apply(before, values)
-        if before != after and key:
-            snapshots.write(key, real, before, after)
-        elif before != after:
-            replace_file(real, after)
-        return self._report(context, real, before, after, decoded)
-
-    def _read(self, values: dict[str, str], context: ToolContext) -> tuple[Path, bytes | None]:
-        """Return the file's location and bytes (None for a new file), if it may be written."""
-        path = values["path"]
-        real = self._workspace.writable(path)
-        if "old" in values:
-            self._workspace.find(path)
-        if not os.path.lexists(real):
-            if path.endswith("/") or any(os.path.isfile(folder) for folder in real.parents):
-                message = f"{path} names a folder, or lies under a file."
-                raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-            return real, None
-        before = read_bytes(real, path)
-        if not os.access(real, os.W_OK):
-            raise ToolError(ToolErrorCode.PERMISSION_DENIED, f"{path} is marked read-only.")
-        # A path that was seen as a file of its own may have become a link to an unseen file.
-        written = os.path.normpath(self._workspace.root / path)
-        if context.noted(f"file:{written}") and not context.noted(f"file:{real}"):
-            raise _leads_elsewhere(path)
-        if context.noted(f"file:{real}") not in (None, _version(before)):
-            message = f"{path} has changed since it was last read. Nothing was written."
-            advice = "Call read_file on it, then try again."
-            raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
-        return real, before
-
-    def _reconcile(self, context: ToolContext, **values: str) -> ToolResponse | None:
-        real = self._workspace.writable(values["path"])
-        changes = [c for c in snapshots.changes_of(context.idempotency_key) or () if c.path == real]
-        now = read_bytes(real, values["path"]) if real.exists() else None
-        if not changes or changes[-1].before.content == ("" if now is None else name_of(now)):
-            return None
-        before = changes[-1].before.read()
-        after, decoded = _apply(before, values)
-        if now != after:
-            raise ToolError(ToolErrorCode.EXECUTION_ERROR, "Something else has changed the file.")
-        self._check_target(values, context)
-        return self._report(context, real, before, after, decoded)
-
-    def _report(
-        self, context: ToolContext, real: Path, before: bytes | None, after: bytes, decoded: Decoded
-    ) -> ToolResponse:
-        path = self._workspace.relative(real)
-        _remember(context, real, after)
-        if before == after:
-            return ToolResponse.success(f"{path} already has that text.")
-        whole = diff(path, before, after, decoded.encoding)
-        context.note("diff", whole[:_MAX_LOGGED_DIFF] + "[Cut]" * (len(whole) > _MAX_LOGGED_DIFF))
-        verb = "Created" if before is None else "Changed"
-        return ToolResponse.success(f"{verb} {path}.{decoded.notice}")
-
-
-def _writers(workspace: Workspace) -> list[_FileTool]:
     async def write_file(
         path: str, content: str, context: ToolContext, encoding: str = ""
     ) -> ToolResponse:
@@ -402,22 +91,210 @@ def _writers(workspace: Workspace) -> list[_FileTool]:
         """Replace the exact text old with new in a file."""
         return await edit.change(context, path=path, old=old, new=new, encoding=encoding)
 
-    write, edit = _Writer(workspace, write_file, _WRITE), _Writer(workspace, edit_file, _EDIT)
-    return [write, edit]
+    place = files.workspace
+    write = Writer(place, write_file, examples=[_WRITE])
+    edit = Writer(place, edit_file, examples=[_EDIT])
+    return [
+        Reader(place, files.read_file, examples=[_READ, _READ_TABLE]),
+        Reader(place, files.list_files, examples=[_LIST]),
+        Reader(place, files.search, examples=[_SEARCH]),
+        write,
+        edit,
+    ]
 
 
-def _apply(before: bytes | None, values: dict[str, str]) -> tuple[bytes, Decoded]:
-    """Return the file's bytes after this call, and how its old bytes were decoded."""
-    decoded = as_text(before or b"", values["path"], values.get("encoding", ""))
-    new = values["new"] if "old" in values else values["content"]
-    check_lines(decoded.text, values["path"])
-    check_lines(new, "The new text")
-    after = edited(before or b"", decoded.encoding, values.get("old"), new)
-    if len(after) > MAX_FILE_BYTES:
-        message = f"The file would be over the limit of {MAX_FILE_BYTES // 2**20} MiB."
+class Files:
+    """Reads, lists and searches a workspace.
+
+    With `thorough`, as in the command, documents are read too, and environments and caches are
+    skipped. `file_tools` is without it, so that a program's model reaches what it always has.
+    """
+
+    def __init__(self, workspace: Workspace, thorough: bool = False) -> None:
+        self.workspace, self._thorough = workspace, thorough
+
+    def read_file(
+        self,
+        context: ToolContext,
+        path: str,
+        start_line: int = 1,
+        end_line: int = -1,
+        encoding: str = "",
+    ) -> ToolResponse:
+        """Read a text file."""
+        decoded = self.text_of(context, self.workspace.find(path), path, encoding)
+        return ToolResponse.success(page_of(decoded, path, start_line, end_line, _PAGE))
+
+    def text_of(self, context: ToolContext, real: Path, path: str, encoding: str) -> Decoded:
+        if not encoding and self._is_document(real):
+            try:
+                return as_text(documents.text_of(real).encode(), path, "utf-8")
+            except ValueError as error:
+                return self._despite(error, real, path)
+        raw = read_bytes(real, path)
+        decoded = as_text(raw, path, encoding)
+        check_lines(decoded.text, path)
+        remember(context, real, raw)
+        return decoded
+
+    def _is_document(self, real: str | Path) -> bool:
+        kind = documents.kind_of(real)
+        return self._thorough and kind not in ("", "picture") and os.path.isfile(real)
+
+    def _despite(self, error: ValueError, real: Path, path: str) -> Decoded:
+        """Many programs export HTML or text with tabs, and name it .xls or .doc."""
+        named = real.suffix.lower() in (".xls", ".doc") and real.stat().st_size <= MAX_FILE_BYTES
+        if named and (raw := read_bytes(real, path)) and not raw.startswith((b"\xd0\xcf", b"PK")):
+            return as_text(raw, path)
+        raise documents.unreadable(path, error)
+
+    def list_files(self, path: str = "") -> ToolResponse:
+        """List files. path: "." for the workspace, or a subfolder or glob."""
+        ignored, generated = list[str](), list[str]()
+        found = list(islice(self._select(path, ignored, generated), _MAX_ENTRIES + 1))
+        shown = found[:_MAX_ENTRIES]
+        implied = {entry.rstrip("/").rpartition("/")[0] + "/" for entry in shown}
+        lines = sorted(set(shown) - implied)
+        if len(found) > _MAX_ENTRIES:
+            lines.append("[There are more. Give a folder or glob as path]")
+        if all(line.endswith("/") for line in lines):
+            lines = (lines or ["No files."]) + _left_out(ignored, _IGNORED)
+        return ToolResponse.success("\n".join(lines + _left_out(generated, _GENERATED)))
+
+    def search(self, pattern: str, path: str = "", encoding: str = "") -> ToolResponse:
+        """Find lines in files by text or regex."""
+        return self.find(pattern, path, encoding, around=0)
+
+    def find(self, pattern: str, path: str, encoding: str, around: int) -> ToolResponse:
+        as_text(b"", path, encoding)  # a wrong name must fail here, or every file would be skipped
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        matchers = compile_pattern(pattern.replace("\xa0", " "))
+        lines, footer, skipped = list[str](), [], []
+        ignored, generated, not_text, unopened = list[str](), list[str](), [], []
+        room = MAX_MATCHES
+        for entry in self._select(path, ignored, generated, whole_folders=True):
+            if time.monotonic() > deadline:
+                footer.append(f"[Out of time at {entry}. Give a folder or glob as path]")
+                break
+            if entry.endswith("/"):
+                continue
+            real = os.path.join(self.workspace.root, entry)
+            try:
+                real = str(self.workspace.resolve(entry)) if os.path.islink(real) else real
+                if not encoding and self._is_document(real):
+                    # Each takes a process of its own, so they are opened only when asked for.
+                    if os.path.splitext(real)[1][1:].lower() not in path.lower().partition(".")[2]:
+                        unopened.append(entry)
+                        continue
+                    decoded = as_text(documents.text_of(Path(real)).encode(), entry, "utf-8")
+                elif os.path.getsize(real) > MAX_FILE_BYTES:
+                    skipped.append(entry)
+                    continue
+                else:
+                    decoded = as_text(read_bytes(real, entry), entry, encoding)
+            except ToolError as error:
+                if (error.response.error_info or {})["code"] != ToolErrorCode.PERMISSION_DENIED:
+                    not_text.append(entry)
+                continue
+            except (OSError, ValueError):
+                skipped.append(entry)
+                continue
+            found = matches(matchers, decoded.text, entry)
+            lines += with_context(dict(islice(found.items(), room)), decoded.text, entry, around)
+            if found and decoded.notice:
+                footer.append(f"[Encoding of {entry}: {decoded.encoding}]")
+            if (room := room - len(found)) < 0:
+                footer.append("[There are more. Narrow the pattern or path]")
+                break
+        footer += _left_out(skipped, "too large or unreadable, so not searched")
+        footer += _left_out(unopened, _NOT_SEARCHED) + _left_out(generated, _GENERATED)
+        if not lines:
+            footer += _left_out(not_text, "not text, so not searched")
+            footer += _left_out(ignored, _IGNORED)
+        return ToolResponse.success("\n".join((lines or ["No matches."]) + footer))
+
+    def _select(
+        self, path: str, ignored: list[str], generated: list[str], whole_folders: bool = False
+    ) -> Iterator[str]:
+        """The entries that a file, a folder or a glob stands for. Fills both lists as it goes."""
+        workspace = self.workspace
+        if not globs.SPECIAL.search(path) or os.path.exists(real := workspace.resolve(path)):
+            real = workspace.find(path)
+            yield from (
+                self._walk(real, path, ignored, generated)
+                if real.is_dir()
+                else [workspace.relative(real)]
+            )
+            return
+        # Braces are expanded after the path is resolved, so they cannot leave what a rule allowed.
+        folder = next(parent for parent in real.parents if os.path.isdir(parent))
+        start = "" if folder == workspace.root else f"{workspace.relative(folder)}/"
+        if os.path.isabs(path) or path.startswith(("./", ".\\")):
+            start = "/" + start.removeprefix("/")
+        wanted = globs.compile_glob(start, real.relative_to(folder).as_posix())
+        matched, passed_over = set[str](), list[str]()
+        for entry in self._walk(folder, path, passed_over, generated):
+            parent = entry.rstrip("/").rpartition("/")[0] + "/"
+            if (whole_folders and parent in matched) or wanted.verdict(entry):
+                matched.add(entry)
+                yield entry
+        for entry in passed_over:
+            parent = entry.rpartition("/")[0] + "/"
+            if entry.endswith("/") or parent in matched or wanted.verdict(entry):
+                ignored.append(entry)
+        if not matched:
+            globs.refuse_other_syntax(path)
+
+    def _walk(
+        self, folder: Path, path: str, ignored: list[str], generated: list[str]
+    ) -> Iterator[str]:
+        def is_generated(entry: str) -> bool:
+            name, real = entry.rstrip("/").rpartition("/")[2], self.workspace.root / entry
+            marks = (os.path.lexists(real / mark) for mark in _GENERATED_MARKS)
+            return name not in path.split("/") and (name in _GENERATED_NAMES or any(marks))
+
+        skipped: tuple[str, ...] = ()
+        for entry in self.workspace.walk(folder, ignored):
+            if entry.startswith(skipped):
+                continue
+            if self._thorough and entry.endswith("/") and is_generated(entry):
+                generated.append(entry)
+                skipped = tuple(generated)
+            else:
+                yield entry
+
+
+def page_of(
+    decoded: Decoded,
+    path: str,
+    start_line: int,
+    end_line: int,
+    size: int,
+    numbered: bool = False,
+    fits: Callable[[str], bool] = bool,
+) -> str:
+    """As many whole lines of a range as `size` characters and `fits` allow, and at least one."""
+    if not decoded.text:
+        return "[The file is empty]"
+    lines = decoded.text.removesuffix("\n").split("\n")
+    first = start_line or 1
+    first = first if first > 0 else max(1, len(lines) + first + 1)
+    last = min(end_line, len(lines)) if end_line > 0 else len(lines)
+    if first > last:
+        message = f"{path} has lines 1 to {len(lines)}, and that range holds none of them."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message)
-    return after, decoded
+    end, used = first, len(lines[first - 1])
+    while end < last and (used := used + len(lines[end]) + 2) <= size:
+        end += 1
+    while True:
+        page = "\n".join(f"{n}|" * numbered + lines[n - 1] for n in range(first, end + 1))
+        if (first, end) != (1, len(lines)):
+            onward = f". Next: start_line={end + 1}" if end < len(lines) else ""
+            page += f"\n[Lines {first}-{end} of {len(lines)}{onward}]"
+        if end == first or fits(page + decoded.notice or " "):
+            return page + decoded.notice
+        end = first + (end - first) * 4 // 5
 
 
-def _version(raw: bytes | None) -> str:
-    return "absent" if raw is None else name_of(raw)[:16]
+def _left_out(entries: list[str], why: str) -> list[str]:
+    return [f"[{len(entries)} {why}: {', '.join(entries[:5])}]"] if entries else []
