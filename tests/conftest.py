@@ -3,6 +3,7 @@ import os
 import pytest
 
 from minimal_agents.stores.opening import open_store
+from tests.support.clock import Clock
 from tests.support.services import Postgres
 
 
@@ -26,3 +27,12 @@ def any_store(request, tmp_path):
     if request.param == "postgres":
         return open_store(request.getfixturevalue("postgres").new_database())
     return open_store(tmp_path / "s.db" if request.param == "sqlite" else None)
+
+
+@pytest.fixture
+def clock(monkeypatch, tmp_path_factory):
+    """The clock of schedules. It stands at 08:00 UTC on Monday, 7 January 2030."""
+    made = Clock(tmp_path_factory.mktemp("clock") / "now", monkeypatch.setattr)
+    made.set("08:00")
+    monkeypatch.setenv("CLOCK", str(made.path))
+    return made

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from temporalio.client import Client, WorkflowHistory
+from temporalio.exceptions import ApplicationError
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 
 from minimal_agents import (
@@ -12,10 +13,14 @@ from minimal_agents import (
     ConfigError,
     MinimalAgent,
     ScriptedLLMBackend,
+    SessionBusy,
     tool,
 )
+from minimal_agents.core.agent_base import store_of
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime.runner import Resume, Start
+from minimal_agents.runtime.scheduler import Scheduler
+from minimal_agents.runtime.schedules import Schedule, add_schedule, list_schedules
 from minimal_agents.temporal import Workers, workflow
 from minimal_agents.temporal.workers import Activities
 from tests.support.command import command, served_by
@@ -192,5 +197,31 @@ async def test_workers_take_signals_timers_and_what_another_process_queues(tempo
 
     await runner_of(shop().session("s")).post(Start("hello"), steer=False)  # Temporal is not told
     assert (await workers.result("s")).text == "hello"
+    working.cancel()
+    await asyncio.wait([working])
+
+
+async def test_a_worker_runs_schedules_and_leaves_their_runs_to_its_own_kind(
+    temporal, tmp_path, clock
+):
+    agent, _ = scripted(["Done."], store=tmp_path / "s.db")
+    store, workers = store_of(agent), Workers(agent, temporal.address)
+    add_schedule(store, Schedule("job", "0 * * * *", "UTC", "Go", 15, program="test"))
+    clock.set("09:00")
+
+    async def die(runner):  # it has logged the start, and has not told Temporal
+        raise SessionBusy
+
+    await Scheduler(store, "test", {}, lambda id: runner_of(agent.session(id)), die).start_due()
+    with pytest.raises(ApplicationError) as refusal:
+        await Activities(agent, {"mode": "auto"}).advance("job-20300107T0900Z")
+    assert (refusal.value.non_retryable, len(store.read("job-20300107T0900Z"))) == (False, 1)
+
+    working = asyncio.ensure_future(workers.work())
+    await asyncio.to_thread(
+        until, lambda: store.sessions(1, "done") and list_schedules(store)[0].last
+    )
+    (info,) = list_schedules(store)
+    assert (info.last.text, info.has_worker, len(store.sessions())) == ("Done.", True, 1)
     working.cancel()
     await asyncio.wait([working])

@@ -101,6 +101,9 @@ class Store(Protocol):
     ) -> None:
         """By their keys: remove some entries, set `due` to None for some, and to 0 for others."""
 
+    def replace_entry(self, session: str, old: Entry, new: Entry) -> bool:
+        """Change an entry, but not its key, if it is still as it was read. Return whether it is."""
+
     def due(self, agent: str, now: float, limit: int) -> list[str]:
         """Return the agent's sessions that have an entry which is due."""
 

@@ -260,7 +260,8 @@ class AgentBase(Generic[Output]):
     async def work(self) -> None:
         """Until cancelled, advance this agent's sessions that are due, queued or interrupted.
 
-        Any number of processes may do so at once. On a cancel, the steps in flight may finish.
+        It also runs the schedules that name this agent. Any number of processes may do so at once.
+        On a cancel, the steps in flight may finish.
         """
         mine = Worker()
 
@@ -271,8 +272,8 @@ class AgentBase(Generic[Output]):
             return belongs(state.run.started, self.name, {})
 
         try:
-            store = self._session_store
-            await poll(store, self.name, lambda id: self.session(id)._runner, is_ours, wake, mine)
+            store, open_session = self._session_store, lambda id: self.session(id)._runner
+            await poll(store, self.name, open_session, is_ours, wake, mine, start_slot=wake)
         finally:
             await mine.close()
 

@@ -5,7 +5,8 @@ import contextlib
 import contextvars
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.errors import AgentError, SessionBusy, StoreError
@@ -16,6 +17,8 @@ from ..log.state import State
 from ..stores.nonblocking import off_loop
 from ..threads import running_loop
 from .runner import Runner
+from .scheduler import Scheduler
+from .schedules import may_advance
 from .waits import describe_waits
 
 POLL_SECONDS = 0.25  # for what other processes write
@@ -79,8 +82,35 @@ async def poll(
     is_ours: Callable[[State], bool],
     wake: Callable[[Runner], Awaitable[None]],
     worker: Worker,
+    settings: Mapping[str, Any] = {},
+    start_slot: Callable[[Runner], Awaitable[None]] | None = None,
 ) -> None:
-    """Until cancelled, wake the agent's sessions that are due, have mail, or were interrupted."""
+    """Until cancelled, wake the agent's sessions that are due, have mail, or were interrupted.
+
+    With `start_slot`, which is like `wake`, also run the schedules that have these `settings`.
+    """
+
+    def may_wake(state: State) -> bool:
+        return is_ours(state) and may_advance(state.run.started, agent, settings)
+
+    scheduler = start_slot and Scheduler(store, agent, settings, open_session, start_slot)
+    scheduling = asyncio.create_task(scheduler.run()) if scheduler else None
+    try:
+        await _poll(store, agent, open_session, may_wake, wake, worker)
+    finally:
+        if scheduling:
+            scheduling.cancel()
+            await asyncio.wait([scheduling])
+
+
+async def _poll(
+    store: Store,
+    agent: str,
+    open_session: Callable[[str], Runner],
+    is_ours: Callable[[State], bool],
+    wake: Callable[[Runner], Awaitable[None]],
+    worker: Worker,
+) -> None:
     skipped: dict[str, float] = {}  # until when
     polls, warned = 0, False
     while True:

@@ -64,7 +64,9 @@ class Service:
             return runner
 
         polling = worker.poll(
-            self.store, self.agent.name, open_session, is_ours, self._wake, self._local
+            *(self.store, self.agent.name, open_session, is_ours, self._wake, self._local),
+            settings=self._settings,
+            start_slot=None if self._workers else self._wake,  # workers run their own schedules
         )
         self._polling = asyncio.create_task(polling)
 

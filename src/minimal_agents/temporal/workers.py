@@ -29,6 +29,7 @@ from ..log.state import State
 from ..runtime import worker
 from ..runtime.answers import Answer
 from ..runtime.runner import Resume, Runner, Start
+from ..runtime.schedules import may_advance
 from ..stores.nonblocking import off_loop
 from ..tools.results import to_response
 from .workflow import SessionWorkflow
@@ -85,7 +86,9 @@ class Workers:
                 return runner_of(agent.session(id))
 
             await worker.poll(
-                store_of(agent), agent.name, open_session, is_ours, wake, worker.Worker()
+                *(store_of(agent), agent.name, open_session, is_ours, wake, worker.Worker()),
+                settings=self._settings,
+                start_slot=lambda runner: self.wake(runner.session),
             )
 
     async def submit(
@@ -234,6 +237,9 @@ class Activities:
     async def advance(self, session_id: str) -> bool | float:
         """Advance a session, and return whether it now waits, or the seconds until it is due."""
         async with self._opened(session_id) as session:
+            started = (await runner_of(session).refresh()).run.started
+            if not may_advance(started, self._agent.name, self._settings):
+                raise SessionBusy("It is a schedule's run.")  # Temporal tries another worker
             work = asyncio.ensure_future(runner_of(session).advance_as_worker())
             try:
                 while not (await asyncio.wait([work], timeout=_BEAT_SECONDS))[0]:

@@ -90,6 +90,8 @@ _UPDATE_INBOX = """WITH removed AS (
         DELETE FROM minimal_agents.inbox WHERE session = %(id)s AND key = ANY(%(remove)s::bytea[]))
     UPDATE minimal_agents.inbox SET due = CASE WHEN key = ANY(%(wake)s::bytea[]) THEN 0 END
     WHERE session = %(id)s AND key = ANY(%(park)s::bytea[] || %(wake)s::bytea[])"""
+_REPLACE_ENTRY = """UPDATE minimal_agents.inbox SET due = %(due)s, entry = %(new)s
+    WHERE session = %(id)s AND key = %(key)s AND entry = %(old)s RETURNING 1"""
 _DUE = """SELECT DISTINCT session FROM minimal_agents.inbox
     WHERE agent = %(agent)s AND due <= %(now)s LIMIT %(limit)s"""
 
@@ -242,6 +244,10 @@ class PostgresStore:
         lists = {"remove": remove, "park": park, "wake": wake}
         keys = {name: [key.encode() for key in some] for name, some in lists.items()}
         self._pool.run(_UPDATE_INBOX, None, id=session, **keys)
+
+    def replace_entry(self, session: str, old: Entry, new: Entry) -> bool:
+        values = {"key": old.key.encode(), "old": encode(old), "new": encode(new), "due": new.due}
+        return bool(self._pool.run(_REPLACE_ENTRY, None, id=session, **values))
 
     def due(self, agent: str, now: float, limit: int) -> list[str]:
         return [id for (id,) in self._pool.run(_DUE, agent=agent.encode(), now=now, limit=limit)]

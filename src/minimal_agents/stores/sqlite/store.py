@@ -226,6 +226,12 @@ class SQLiteStore:
                 rows = [(session, key) for key in keys]
                 db.executemany(f"{change} WHERE session = ? AND key = ?", rows)
 
+    def replace_entry(self, session: str, old: Entry, new: Entry) -> bool:
+        query = "UPDATE inbox SET due = ?, entry = ? WHERE session = ? AND key = ? AND entry = ?"
+        values = new.due, encode(new), session, old.key, encode(old)
+        with self._transaction() as db:
+            return bool(db.execute(query, values).rowcount)
+
     def due(self, agent: str, now: float, limit: int) -> list[str]:
         with self._transaction(write=False) as db:
             query = "SELECT DISTINCT session FROM inbox WHERE agent = ? AND due <= ? LIMIT ?"
