@@ -265,7 +265,7 @@ async def test_the_model_can_show_a_plan_and_ask_the_user(editor):
             assert "Which colour?" in zed.text() and "2. blue" in zed.text()
         async with editor(model) as again:
             await again.load(zed.id)
-            await until(lambda: "Which colour?" in again.text())
+            assert "Which colour?" in again.text()
             await again.say("no red, please")
             assert again.text().strip() == "Done" and not again.asked
     assert "The user answered: no red, please" in model.requests[-1]["messages"][-1]["content"]

@@ -67,7 +67,10 @@ class Conversation:
         """Show the history. If the run waits, go on with it, which asks its question again."""
         await self._catch_up()
         state = await self._runner.refresh()
-        if state.run.is_waiting:
+        asked = next(iter(state.run.pending), None)
+        if asked and asked.kind != "approval":  # as history: some clients load for each prompt
+            await self._send([self._translator.question(asked)])
+        elif state.run.is_waiting:
             self._turn = asyncio.create_task(self._go_on_after_load())
         elif state.is_open:
             await self._say("This run has not finished. Send a message to go on from here.")
