@@ -51,6 +51,7 @@ async def test_the_customer_chats_on_while_a_manager_lowers_the_refund(any_store
     assert (await chat.send("When do you open?")).text == "We open at 9."
     with pytest.raises(ConfigError, match="own session, such as 'chat~"):
         await chat.approve()
+    await rest(agent)  # or else it might take the outcome
 
     later, backend = scripted([echo], [refund], store=any_store)
     (info,) = later.sessions(status="waiting", metadata={"user": "u17"})
@@ -82,6 +83,7 @@ async def test_a_slow_call_holds_up_nothing_and_joins_a_run_without_withdrawing_
 async def test_an_outcome_that_nobody_has_taken_joins_the_next_message(refund, tmp_path):
     agent, backend = scripted([REFUND, "Soon.", "Done."], [refund], store=tmp_path / "s.db")
     await agent.session("chat").send("Refund me")
+    await rest(agent)
     waiting(agent).cancel()  # which wakes nothing
     await agent.session("chat").send("Any news?")
     assert "was cancelled" in backend.calls[-1]["messages"][-1]["content"]
@@ -99,6 +101,29 @@ async def test_an_equal_call_is_not_started_until_the_model_has_had_the_outcome(
     assert "Too late" in backend.calls[-1]["messages"][-1]["content"]
     await chat.send("Try again")
     assert (len(waiting(agent).result.pending), paid) == (1, [])
+
+
+@pytest.mark.parametrize("then", ["resume", "cancel"])
+async def test_the_model_hears_that_a_call_has_stopped_with_an_error(refund, paid, tmp_path, then):
+    script = [REFUND, "Soon.", REFUND, "It is stuck.", echo]
+    agent, backend = scripted(script, [refund], store=tmp_path / "s.db")
+    await (chat := agent.session()).send("Refund me")
+    await rest(agent)
+    without_the_tool, _ = scripted([echo], store=tmp_path / "s.db")
+    failed = await waiting(without_the_tool).approve()
+    await rest(without_the_tool)
+    assert failed.status == "failed" and "stopped with an error" in chat.result.text
+
+    await chat.send("Try again")  # a second call would pay twice if the first is resumed
+    assert "stopped with an error" in str(results(backend)[-1])
+    if then == "resume":
+        await agent.session(failed.session).resume()
+    else:
+        agent.session(failed.session).cancel()
+        await chat.send("Well?")
+    await rest(agent)
+    assert ("paid 9000" if then == "resume" else "was cancelled") in chat.result.text
+    assert len(paid) == (then == "resume")
 
 
 async def test_an_unknown_outcome_makes_an_equal_call_ask():

@@ -10,7 +10,7 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.store import Entry, Store
 from ..contracts.text import as_text
-from ..contracts.tools import ToolResponse
+from ..contracts.tools import ToolErrorCode, ToolResponse
 from ..log.journal import Journal
 from ..log.state import State
 from ..stores.nonblocking import off_loop
@@ -19,6 +19,7 @@ from . import inbox
 from .scope import Scope
 
 _LATER = "Its outcome will come in a later message. Do not call it again, or say that it is done."
+_STOPPED = "has stopped with an error. It has no outcome until an operator resumes or cancels it."
 
 
 def path_to(scope: Scope, tool: Tool) -> list[str] | None:
@@ -58,7 +59,8 @@ async def start(scope: Scope, session: str, call: ev.BackgroundCall, asks: bool)
 
 async def already_under_way(journal: Journal, session: str) -> ToolResponse | None:
     """Answer a call that equals the one in `session`, if the model has not had that outcome."""
-    if any(key.startswith(f"start {session} ") for key in journal.state.keys):
+    outcomes = {f"start {session} ended", f"start {session} cancelled"}
+    if outcomes & journal.state.keys.keys():
         return None
     store = journal.store
     with journal.storing():  # in the order in which a call moves, so that it is never missed
@@ -66,7 +68,9 @@ async def already_under_way(journal: Journal, session: str) -> ToolResponse | No
         log = await off_loop(store.read, session)
         mail = await journal.inbox()
     ended = any(isinstance(e, ev.RunEnded) and e.status in ("done", "cancelled") for e in log)
-    has_outcome = any(entry.key.startswith(f"start {session} ") for entry in mail)
+    has_outcome = any(entry.key in outcomes for entry in mail)
+    if log and isinstance(log[-1], ev.RunEnded) and log[-1].status == "failed":
+        return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, f"An equal call {_STOPPED}")
     if has_outcome or ((waiting or log) and not ended):
         return ToolResponse.success(f"An equal call is already under way, as {session}. {_LATER}")
     return None
@@ -75,7 +79,7 @@ async def already_under_way(journal: Journal, session: str) -> ToolResponse | No
 def report(store: Store, session: str, state: State, status: ev.Status) -> None:
     """Send the outcome to the conversation. Do it before the end is logged, so none is lost."""
     started = state.run.started
-    if not (call := started.call) or status not in ("done", "cancelled"):
+    if not (call := started.call) or status not in ("done", "cancelled", "failed"):
         return
     if not store.read(call.session, call.seq - 1):  # the conversation was deleted
         return
@@ -83,15 +87,18 @@ def report(store: Store, session: str, state: State, status: ev.Status) -> None:
     end = step.ended if step and isinstance(step.ended, ev.ToolFinished) else None
     unknown = list(state.unknown_effects)
     if end:
-        outcome = f"has ended. Its result: {end.response.to_message()}"
+        kind, outcome = "ended", f"has ended. Its result: {end.response.to_message()}"
+    elif status == "failed":
+        kind, outcome = "failed", _STOPPED
     else:
-        outcome = "was cancelled. " + ("Its outcome is unknown." if unknown else "It did not end.")
+        known = "Its outcome is unknown." if unknown else "It did not end."
+        kind, outcome = "cancelled", f"was cancelled. {known}"
     if artifact := end.artifact if end else "":
         store.put_artifact(call.session, artifact, store.get_artifact(session, artifact) or "")
     message = ev.RunStarted(
         started.agent,
         f"[Not from the user.] The background call {session}, {started.input:.300}, {outcome}",
-        key=f"{session} {'ended' if end else 'cancelled'}",
+        key=f"{session} {kind}",
         metadata=state.metadata,
         notice=ev.Notice(unknown, state.variables.untrusted, bool(artifact)),
     )
