@@ -130,8 +130,8 @@ def desk(tmp_path):
 
 def ask_for_a_refund_and_track_an_order(desk):
     assert desk.say("acme-ann", "Refund order 17") == ["A manager will decide."]
+    assert desk.post("acme-post", "/webhooks/delivered", **DELIVERY) == 202  # it comes early
     assert desk.say("acme-ann", "Track order 18") == ["We will write to you."]
-    assert desk.post("acme-post", "/webhooks/delivered", **DELIVERY) == 202
     store = desk.env.get("SUPPORT_STORE", desk.folder / "support.db")
     order = scripted([], store=store)[0].session("acme:ann:order-18")
     until(lambda: (result := order.result) and [wait.signal for wait in result.waits] == [""])
