@@ -1,5 +1,6 @@
 """What a PostgreSQL store must do beyond any store."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -10,13 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from minimal_agents import SessionBusy, StoreError
+from minimal_agents import ConfigError, SessionBusy, StoreError
 from minimal_agents.contracts import events as ev
+from minimal_agents.core.session import runner_of
+from minimal_agents.runtime.runner import Start
 from minimal_agents.stores.postgres import pool
 from minimal_agents.stores.postgres.store import PostgresStore
 from tests.support.command import as_json, command, served_by
 from tests.support.model_server import ModelServer
-from tests.support.scripts import call
+from tests.support.scripts import call, scripted
 from tests.support.services import PgBouncer, until
 from tests.support.stores import python, started
 
@@ -226,3 +229,36 @@ def test_the_command_needs_only_the_url_and_never_shows_its_password(postgres, t
     commands = asked, absent, malformed, unescaped
     assert [done.returncode for done in commands] == [3, 1, 2, 2]
     assert not any("hunter2" in done.stderr for done in commands)
+
+
+# A's insert has its number, and does not commit until the gate opens.
+SLOW_INSERT = """CREATE SEQUENCE gate;
+CREATE FUNCTION wait_for_gate() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    WHILE NOT (SELECT is_called FROM gate) LOOP PERFORM pg_sleep(0.01); END LOOP; RETURN NULL;
+END $$;
+CREATE TRIGGER slow AFTER INSERT ON minimal_agents.inbox
+    FOR EACH ROW WHEN (new.entry LIKE '%"A"%') EXECUTE FUNCTION wait_for_gate()"""
+
+
+def test_of_two_tenants_whose_first_messages_commit_out_of_order_one_is_refused(postgres):
+    url = postgres.new_database()
+    agents = {tenant: scripted([], store=PostgresStore(url))[0] for tenant in "AB"}
+
+    def send(tenant):
+        runner = runner_of(agents[tenant].session("s", metadata={"tenant": tenant}))
+        asyncio.run(runner.post(Start("hello"), steer=False))
+
+    def waits_for(event):
+        query = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database()"
+        return admin.execute(f"{query} AND wait_event = %s", [event]).fetchone()
+
+    with psycopg.connect(url, autocommit=True) as admin, ThreadPoolExecutor() as threads:
+        admin.execute(SLOW_INSERT)
+        first = threads.submit(send, "A")
+        until(lambda: waits_for("PgSleep"))
+        second = threads.submit(send, "B")
+        until(lambda: second.done() or waits_for("advisory"))
+        admin.execute("SELECT nextval('gate')")
+        first.result()
+        with pytest.raises(ConfigError, match="other metadata"):
+            second.result()

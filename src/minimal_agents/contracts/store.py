@@ -94,7 +94,7 @@ class Store(Protocol):
         """Add an entry to the inbox, unless one with its key is there. This needs no lease."""
 
     def inbox(self, session: str) -> list[Entry]:
-        """Return the entries in the order in which they were added."""
+        """Return the entries in the order in which they were added. No later one comes in front."""
 
     def update_inbox(
         self, session: str, remove: Sequence[str], park: Sequence[str], wake: Sequence[str]

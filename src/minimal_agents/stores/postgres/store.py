@@ -84,8 +84,13 @@ _DELETE = """WITH gone AS (
     artifacts AS (DELETE FROM minimal_agents.artifacts WHERE session IN (SELECT id FROM gone)),
     inbox AS (DELETE FROM minimal_agents.inbox WHERE session IN (SELECT id FROM gone))
     SELECT FROM gone"""
-_POST = """INSERT INTO minimal_agents.inbox (session, key, agent, due, entry)
-    VALUES (%(id)s, %(key)s, %(agent)s, %(due)s, %(entry)s) ON CONFLICT DO NOTHING"""
+# Senders to one session take turns, from before an entry gets its number until it is committed.
+# Otherwise an entry could appear in front of one that a reader has already seen as the first.
+_POST = """WITH turn AS MATERIALIZED (
+        SELECT pg_advisory_xact_lock(hashtext('minimal_agents.inbox'), hashtext(%(id)s)))
+    INSERT INTO minimal_agents.inbox (session, key, agent, due, entry)
+    SELECT %(id)s, %(key)s, %(agent)s, %(due)s::float8, %(entry)s FROM turn
+    ON CONFLICT DO NOTHING"""
 _UPDATE_INBOX = """WITH removed AS (
         DELETE FROM minimal_agents.inbox WHERE session = %(id)s AND key = ANY(%(remove)s::bytea[]))
     UPDATE minimal_agents.inbox SET due = CASE WHEN key = ANY(%(wake)s::bytea[]) THEN 0 END
