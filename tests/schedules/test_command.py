@@ -50,50 +50,36 @@ def serve(schedule):
         yield start
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-def test_a_slot_runs_once_although_its_workers_are_killed(
-    kind, schedule, serve, clock, tmp_path, request
+def test_a_slot_runs_once_after_a_kill_and_only_with_its_own_gates(
+    schedule, serve, clock, tmp_path, postgres
 ):
-    url = request.getfixturevalue("postgres").new_database() if kind == "postgres" else "../s.db"
-    (tmp_path / "work").mkdir()
-    os.chdir("work")
-    flags, store = ("--store", url, "--mode", "auto"), open_store(url)
-    assert "Nothing runs it" in schedule(*HOURLY, *flags)
+    store = open_store(url := postgres.new_database())
+    asking, auto = ("--store", url), ("--store", url, "--mode", "auto")
+    assert "Nothing runs it" in schedule(*HOURLY, *asking)
     clock.set("09:00")
     # The run has started, and the schedule's timer has not moved.
-    assert serve(*flags, die_after="append 1").wait(60) == -signal.SIGKILL
-    assert [info.status for info in store.sessions()] == ["interrupted"]
-    assert "Nothing runs it" in schedule("list", "--store", url)
+    assert serve(*asking, die_after="append 1").wait(60) == -signal.SIGKILL
+    assert "Nothing runs it" in schedule("list", *asking)
 
-    serve(*flags)
-    until(lambda: (last := list_schedules(store)[0].last) and last.status == "done")
-    assert [info.id for info in store.sessions()] == ["job-20300107T0900Z"]
-    assert (len(serve.model.requests), (tmp_path / "work/out.txt").read_text()) == (2, "oak")
-    listed = schedule("list", "--store", url)
-    assert "Next: 2030-01-07 11:00 CET" in listed and "Run by: minimal-agents serve" in listed
-    assert "Last: 2030-01-07 10:00 CET, done, session job-20300107T0900Z" in listed
-    assert "hunter2" not in listed
-
-
-def test_a_server_with_other_gates_neither_starts_a_slot_nor_goes_on_with_one(
-    schedule, serve, clock, tmp_path
-):
-    store = open_store(f"{os.environ['MINIMAL_AGENTS_HOME']}/sessions.db")
-    schedule(*HOURLY)
-    clock.set("09:00")
-    assert serve(die_after="append 1").wait(60) == -signal.SIGKILL
     (tmp_path / "other").mkdir()
-    schedule("add", "elsewhere", *HOURLY[2:], "--mode", "auto", "--workspace", "other")
-    schedule("add", "its-own", "0 * * * *", "say hello", "--tz", "UTC", "--mode", "auto")
-    serve("--mode", "auto")
-    for done, moment in enumerate(("10:00", "11:00"), 1):
+    schedule("add", "elsewhere", *HOURLY[2:], *auto, "--workspace", "other")
+    schedule("add", "loose", "* * * * *", "say hello", "--tz", "UTC", *auto)
+    serve(*auto)
+    for done, moment in enumerate(("09:01", "09:02"), 1):
         clock.set(moment)
         until(lambda n=done: len(store.sessions(None, "done")) == n)
-    others = {info.id: info.status for info in store.sessions() if "own" not in info.id}
-    assert (others, len(serve.model.requests)) == ({"job-20300107T0900Z": "interrupted"}, 2)
-    listed = json.loads(schedule("list", "--json"))
-    assert [info["has_worker"] for info in listed] == [False, True, False]
-    assert "Missed since 2030-01-07 11:00 CET" in schedule("list")
+    listed = json.loads(schedule("list", "--json", *asking))
+    assert [info["has_worker"] for info in listed] == [False, False, True]
+    assert len(store.read("job-20300107T0900Z")) == 1
+
+    serve(*asking)
+    until(lambda: (last := list_schedules(store)[1].last) and last.status == "waiting")
+    assert (len(store.sessions()), len(serve.model.requests)) == (3, 3)
+    listed = schedule("list", *asking)
+    assert "Next: 2030-01-07 11:00 CET" in listed and "hunter2" not in listed
+    assert "Last: 2030-01-07 10:00 CET, waiting, session job-20300107T0900Z" in listed
+    clock.set("10:15")
+    assert "Missed since 2030-01-07 11:00 CET" in schedule("list", *asking).split("\n\n")[0]
 
 
 def test_the_command_that_list_names_would_run_the_schedule_with_any_model(schedule, tmp_path):

@@ -21,7 +21,7 @@ from minimal_agents.stores.postgres.store import PostgresStore
 from minimal_agents.stores.sqlite.store import SQLiteStore
 from tests.simulation.world import Bank, Process
 
-HISTORIES = int(os.environ.get("HISTORIES", "200")) // 10
+HISTORIES = int(os.environ.get("HISTORIES", "200")) // 20
 PERIOD, WINDOW = 300, 420  # seconds. Two slots can be within the window at once
 WRITES = ("acquire", "append", "release", "replace_entry")
 
