@@ -51,6 +51,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, text, encoding):
         ("a,b\nx,1\ny\n", [["x", 1], ["y", None]], "Short rows"),
         ("x,1\ny,2\n", [["x", 1], ["y", 2]], "not a header"),
         ("a\n1,5\n2%\n", [["1,5"], ["2%"]], "another unit"),
+        ("a,b\nx,1\nAverage,1\n", [["x", 1], ["Average", 1]], "may be totals"),
+        (
+            "a,n,p,s\nx,1,1,1\ny,3,5,15\n合计,4,4,16\n",
+            [["x", 1, 1, 1], ["y", 3, 5, 15]],
+            "Left out",
+        ),
         ("a\nEast\neast\n", [["East"], ["east"]], "counts apart"),
         ("date\n45306\n", [[45306]], "may count days"),
     ],
@@ -178,10 +184,11 @@ def test_a_row_is_left_out_only_if_its_numbers_are_the_totals(read, rows, kept):
         ("section", ["3.10", "4.25"], None, "may be a code"),
         ("b", ["3.1", "3.9", "3.10"], None, "may be two codes"),
         ("b", ["3.9", "3.10"], [3.9, 3.1], "read as the number 3.1"),
+        ("b", ["12E3", "12345"], None, "may be a code"),
         ("price", ["3.10", "4.25"], [3.1, 4.25], ""),
     ],
 )
-def test_a_code_does_not_lose_its_last_zero_in_silence(read, name, cells, values, note):
+def test_a_code_does_not_become_a_number_in_silence(read, name, cells, values, note):
     data = read(f"a,{name}\n" + "".join(f"x,{cell}\n" for cell in cells))
     assert [row[1] for row in data["rows"]] == (values or cells)
     assert note in data["file_notes"][0] if note else "file_notes" not in data

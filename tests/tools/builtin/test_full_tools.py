@@ -130,6 +130,13 @@ def test_a_file_that_cannot_be_read_gets_a_sentence(tmp_path, use, name, make, c
     assert not response.ok and cause in response.text
 
 
+def test_a_missing_extra_gets_the_command_that_installs_it(tmp_path, use, monkeypatch):
+    (tmp_path / "pypdfium2.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    pdf(tmp_path / "a.pdf", "x")
+    assert 'pip install "minimal-agents[office]"' in use("read_file", path="a.pdf").text
+
+
 async def test_workbooks_and_a_gbk_file_are_joined_and_saved_with_one_question(tmp_path, tools):
     head = ["customer", "amount"]
     workbook(tmp_path / "q1.xlsx", Orders=[head, ["007", 10.5], ["008", 20]])
@@ -144,7 +151,7 @@ async def test_workbooks_and_a_gbk_file_are_joined_and_saved_with_one_question(t
         call("save_query", path="out/地区.csv", sql=sql),
         "done",
     ]
-    agent, backend = scripted(replies, tools)
+    agent, backend = scripted(replies, tools, ask=["query_database"])  # the same question covers it
     session = agent.session()
     (asked,) = (await session.send("orders by region")).pending
     assert "q1_Orders(customer, amount), 2 rows" in results(backend)[0]["text"]
@@ -198,9 +205,12 @@ def test_an_added_folder_is_listed_searched_and_queried(tmp_path, tmp_path_facto
     assert "\nadded0_a(toy, n), 1 rows" in read.run({"path": str(other)}).text
 
 
-def test_a_csv_file_too_large_to_page_through_can_be_queried(use, monkeypatch):
-    monkeypatch.setattr(menu, "MAX_FILE_BYTES", 10)
-    assert "hr_pay(name, pay), 2 rows" in use("read_file", path="hr/pay.csv").text
+def test_a_csv_file_that_is_not_read_whole_can_be_queried(use, monkeypatch):
+    monkeypatch.setattr(menu, "_LARGE_TABLE", 10)
+    text = use("read_file", path="hr/pay.csv").text
+    assert "hr_pay(name, pay), 2 rows" in text and "start of a large file" in text
+    listed = use("query_database", sql="SELECT name FROM sqlite_master")
+    assert "So far there are: hr_pay" in listed.to_message()
 
 
 @pytest.mark.parametrize(

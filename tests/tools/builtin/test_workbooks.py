@@ -16,6 +16,7 @@ def _adjust(book):
     for row in book["Values"].iter_rows(min_row=2):
         row[0].number_format, row[3].number_format = "00000", "0.0%"
     book["Values"].row_dimensions[3].hidden = True
+    book["Words"].merge_cells("B3:C3")
     book["Secret"].sheet_state = "hidden"
 
 
@@ -45,6 +46,8 @@ def tool(tmp_path_factory):
             [45678, "010", datetime.datetime(2024, 3, 2, 9, 5), 1, False, "#DIV/0!"],
         ],
         Formulas=[["item", "n", "twice"], ["a", 1, "=B2*2"], ["b", 2, 4], ["Total", "=B2+B3"]],
+        Words=[["name", "city", "team"], [*"abc"], ["d", "away"], [*"ghi"], ["West"], [*"jkl"]],
+        Months=[["account", DAY], [6222021234567890123, 1]],
         Secret=[["a", "b"], ["x", 1]],
     )
     return database_tool(path)
@@ -76,6 +79,23 @@ def test_a_formula_that_was_never_calculated_is_null_with_a_note(tool):
     _, rows, notes = select(tool, "Formulas")
     assert rows == [["a", 1, None], ["b", 2, 4]]
     assert "never calculated (2)" in notes
+
+
+def test_a_merged_cell_in_a_record_makes_no_header_and_a_heading_gets_a_note(tool):
+    _, rows, notes = select(tool, "Words")
+    assert [row[0] for row in rows] == ["a", "d", "g", "West", "j"]
+    assert "perhaps headings or remarks (1): row 5 'West'" in notes
+
+
+def test_a_date_can_be_a_header_and_a_long_number_gets_a_note(tool):
+    columns, rows, notes = select(tool, "Months")
+    assert (columns, rows) == (["account", "2024-03-01"], [["6222021234567890000", 1]])
+    assert "may have lost their last digits" in notes
+
+
+def test_text_with_tabs_that_is_named_xls_is_read(tmp_path):
+    (tmp_path / "a.xls").write_text("item\tn\nx\t1\n")
+    assert select(database_tool(tmp_path / "a.xls"), "a")[1] == [["x", 1]]
 
 
 def test_a_hidden_sheet_has_a_note_and_an_empty_one_has_no_table(tool):

@@ -170,6 +170,8 @@ class Column:
     def _numbers(self, cells: list[str], usual: str, delimiter: str, certain: str) -> Reading:
         if any(map(_CODE.fullmatch, cells)):
             return Reading("is TEXT, to keep its leading zeros or long codes.")
+        if odd := next((cell for cell in cells if re.fullmatch(r"\d+[eE]\d+", cell)), ""):
+            return self._unfit(odd, "may be a code. If it has an exponent, use CAST.")
         sides = {cell: side for cell in cells if (side := _side(cell))}
         bare = {cell: _SIDE.sub("", cell).strip() if cell in sides else cell for cell in cells}
         with_marks = [cell for cell in cells if "." in bare[cell] or "," in bare[cell]]

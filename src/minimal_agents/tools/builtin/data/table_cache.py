@@ -89,7 +89,7 @@ def _build(sources: Sequence[Source], draft: Path) -> list[Table]:
 def _grids(source: Source, earlier: list[Table]) -> Iterator[tuple[str, str, Grid]]:
     """The name, the sheet and the rows of each table in a file."""
     stem = source.name or as_name(source.path.stem) or "data"
-    if kind_of(source.path) != "workbook":
+    if kind_of(source.path) != "workbook" or _is_exported_text(source.path):
         yield stem, "", read_csv(source.path, source.encoding)
         return
     for sheet, grid in read_workbook(source.path):
@@ -100,6 +100,15 @@ def _grids(source: Source, earlier: list[Table]) -> Iterator[tuple[str, str, Gri
             yield f"{stem}_{own}" if stem.lower() in taken else stem, sheet, grid
         else:
             yield own, sheet, grid
+
+
+def _is_exported_text(path: Path) -> bool:
+    """Many programs export text with tabs, and name it .xls."""
+    if path.suffix.lower() != ".xls":
+        return False
+    with path.open("rb") as file:
+        line = file.readline(4_096)
+    return b"\t" in line and b"<" not in line and not line.startswith((b"\xd0\xcf", b"PK"))
 
 
 def _folder() -> Path:

@@ -31,11 +31,27 @@ _TOTAL = re.compile(
     r"(?i)^((grand |sub-? ?)?totals?|gesamt\w*|summe)\b|^sum:?$|\b(sub-?)?totals?( *\(.*\))? *:?$"
     r"|([合总總小共] *[计計]|总和|汇总) *([(（].*[)）])? *[:：]?$"
 )
-_TOTAL_PARTS = ("total", "sum", "gesamt", "计", "計", "总", " balance", "余额")  # quick to look for
-_BALANCE = re.compile(r"(?i)(opening|closing|beginning|ending) balance.*|期[初末]余额")
+_BALANCE = re.compile(
+    r"(?i)(opening|closing|beginning|ending) balance.*|期[初末]余额|average:?|mean:?|平均值?"
+)
+# One of these is in any text that matches either, and they are much quicker to look for.
+_TOTAL_PARTS = (
+    "total",
+    "sum",
+    "gesamt",
+    "计",
+    "計",
+    "总",
+    "balance",
+    "余额",
+    "average",
+    "mean",
+    "平均",
+)
 _COMBINING = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")
 _LEFT_OUT = "Left out as titles, units, totals or footnotes"
 _DOUBTFUL = "Kept, but may be totals, which SUM would count twice"
+_LONE = "Kept, but with one cell only, so perhaps headings or remarks"
 _SHORT = "Short rows, filled with NULL"
 
 Row = tuple[int, list[str]]  # with its line; no row is empty, and no cell has NUL or outer spaces
@@ -74,7 +90,7 @@ def import_table(grid: Grid, name: str, connection: sqlite3.Connection, spool: I
 class _Import:
     def __init__(self, grid: Grid, spool: IO[bytes]) -> None:
         self._grid, self._spool = grid, spool
-        self._noted = {what: list[Row]() for what in (_LEFT_OUT, _DOUBTFUL, _SHORT)}
+        self._noted = {what: list[Row]() for what in (_LEFT_OUT, _DOUBTFUL, _LONE, _SHORT)}
         self._counts = Counter[str]()
         self._holds_key, self._has_totals, self._size = False, False, 0
         if not (head := list(islice(grid.rows, _SAMPLE + _MAX_SUMMARY))):
@@ -108,7 +124,7 @@ class _Import:
             size = self._add(ready) + len(ready) * len(self._header)
             wanted = min(len(ready) * _BATCH_CHARACTERS // (size + 1), wanted * 4) + 1
         end = len(waiting)
-        while self._width > 1 and end > 1 and _filled(row := waiting[end - 1][1]) == 1 and row[0]:
+        while self._width > 1 and end > 1 and _is_remark(waiting[end - 1][1]):
             end -= 1
         if 0 < end < len(waiting) and waiting[end][0] == waiting[end - 1][0] + 1:
             end = len(waiting)  # only a blank line tells a footnote from a sparse record
@@ -130,6 +146,9 @@ class _Import:
         """Spool these rows, and return their number of characters."""
         cells, header = [row for _, row in rows], self._header
         text = self._text_of(cells).lower()
+        for line, row in rows if self._width > 2 and "\t\t" in text else ():
+            if len(row) == len(header) == row.count("") + 1:
+                self._note(_LONE, (line, row))
         labelled = self._width > 1 and any(part in text for part in _TOTAL_PARTS)
         if not (labelled or ends_in_total or header in cells) and {*map(len, cells)} == {
             len(header)
@@ -151,7 +170,8 @@ class _Import:
                 self._keep([record], may_be_total=True)
                 records = []
                 continue
-            if label is not None or (labelled and _BALANCE.fullmatch(next(filter(None, row)))):
+            first = next(filter(None, row))
+            if labelled and (_BALANCE.fullmatch(first) or _label_of([first]) is not None):
                 self._note(_DOUBTFUL, record)
             records.append(record)
         self._keep(records)
@@ -290,7 +310,8 @@ class _Sums:
     def agree_with(self, row: list[str]) -> bool:
         """Whether the row has the sums since the start or since an earlier total.
 
-        Beside a sum it may have means and percentages, but no other number.
+        Beside a sum it may have means and percentages. Another number, such as a weighted price,
+        needs two sums that agree.
         """
         claims = {}
         for n, reading in self._readings.items():
@@ -304,15 +325,15 @@ class _Sums:
         return agrees
 
     def _fit(self, claims: dict[int, tuple[float, float]], start: dict[int, Any]) -> bool:
-        has_sum = False
+        sums, others = 0, 0
         for n, (value, step) in claims.items():
             total, count = self._now[n][0] - start[n][0], self._now[n][1] - start[n][1]
             # Each number may have been rounded for display, and the total too.
             if abs(total - value) <= step * math.sqrt(count) + 1e-9:
-                has_sum |= value != 0
+                sums += value != 0
             elif not count or abs(total / count - value) > step:
-                return False
-        return has_sum
+                others += 1 if count > 1 else len(claims)  # one row proves too little
+        return sums > 0 and sums >= 2 * others
 
 
 def _insert(connection: sqlite3.Connection, table: str, columns: list[list[Any]]) -> None:
@@ -331,6 +352,10 @@ def _label_of(row: list[str]) -> int | None:
     """Where a word such as Total is, among the first cells that are not empty."""
     first = islice((n for n, cell in enumerate(row) if cell), 3)
     return next((n for n in first if len(row[n]) < 60 and _TOTAL.search(row[n])), None)
+
+
+def _is_remark(row: list[str]) -> bool:
+    return _filled(row) == 1 and bool(row[0] or not is_value("".join(row)))
 
 
 def _is_bare_total(row: list[str], above: list[str]) -> bool:
@@ -368,7 +393,11 @@ def _holds_values(rows: list[Row]) -> bool:
     first = rows[0][1]
     has_values = any(is_value(cell) and not re.fullmatch(r"(19|20)\d\d", cell) for cell in first)
     pairs = (pair for _, row in rows[:5] for pair in zip(first, row, strict=False))
-    return has_values and all(is_value(a) == is_value(b) for a, b in pairs)
+    return has_values and all(_form(a) == _form(b) for a, b in pairs)
+
+
+def _form(cell: str) -> tuple[bool, bool]:
+    return is_value(cell), bool(DATE.fullmatch(cell))
 
 
 def _table_start(rows: list[Row]) -> int:

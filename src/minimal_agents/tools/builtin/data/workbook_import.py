@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,38 +31,32 @@ def read_workbook(path: Path) -> Iterator[tuple[str, Grid]]:
 def _grid(about: dict[str, Any], rows: Iterator[Row]) -> Grid:
     spans = [(top + 1, end + 1, left, right) for (top, left), (end, right) in about["merged"]]
     head, notes = list(islice(rows, _HEAD)), about["notes"]
-    head = _with_one_header(head, spans)
+    head = _with_one_header(head, spans, notes)
     rows = _filled_down(chain(head, rows), spans, notes)
     percentages = dict.fromkeys(about["percentages"], _PERCENTAGES)
     return Grid(rows, "row", notes=notes, column_notes=percentages, with_point=about["fractions"])
 
 
-def _with_one_header(rows: list[Row], spans: list[Span]) -> list[Row]:
+def _with_one_header(rows: list[Row], spans: list[Span], notes: list[str]) -> list[Row]:
     """Join a header of several rows: `Q1` merged over `Units` and `Sum` gives `Q1 Units`."""
-    for at in range(len(rows) - 2):
-        (number, upper), (following, lower) = rows[at : at + 2]
-        if sum(map(bool, upper)) > 1 and not _are_names(upper):
+    for (number, upper), (following, lower) in pairwise(rows[:-1]):
+        filled = [n for n, cell in enumerate(upper) if cell]
+        is_title = len(filled) == 1 and not any(lower[: filled[0]])
+        if is_title or any(re.search("[:：]", cell) for cell in upper):
             continue
-        start = next(n for n in range(len(upper)) if upper[n] or lower[n])
         groups = [
             (left, right)
             for top, end, left, right in spans
             if top <= number == end and sum(map(bool, lower[left : right + 1])) > 1 and upper[left]
         ]
-        is_title = sum(map(bool, upper)) == 1 and upper[start]
-        is_caption = any(re.search("[:：]", cell) for cell in upper)
-        if (
-            groups
-            and following == number + 1
-            and _are_names(lower)
-            and not (is_title or is_caption)
-        ):
+        if groups and following == number + 1 and _are_names(upper) and _are_names(lower):
             for left, right in groups:
                 upper[left : right + 1] = [upper[left]] * len(upper[left : right + 1])
             lower[:] = [f"{a} {b}".strip() for a, b in zip(upper, lower, strict=True)]
             upper.clear()
-        elif sum(map(bool, lower)) > 1 and not _are_names(lower) and not (is_title or is_caption):
-            break  # the records have begun
+            notes.append(f"Rows {number} and {following} were joined as the header.")
+        elif len(filled) * 2 > len(upper) and following == number + 1:
+            break  # this is the header, and a merged cell below it belongs to a record
     return [(number, cells) for number, cells in rows if cells]
 
 

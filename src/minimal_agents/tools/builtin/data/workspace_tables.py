@@ -75,6 +75,7 @@ class WorkspaceTables:
         path = self._workspace.relative(real)
         named = f"{real.parent.name}/{real.name}" if os.path.isabs(path) else path
         base = as_name(re.sub(r"(?i)\.(csv|xlsx)$", "", named)) or "data"
+        base = f"t_{base}" if base[0].isdigit() else base  # or a query would have to quote it
         for number in count(1):
             name = f"{base}_{number}" if number > 1 else base
             try:
@@ -115,19 +116,22 @@ class WorkspaceTables:
             self._check_reach(path, context)
         groups = [[one] for one in opened] if len(opened) <= self._database.room else [opened]
         try:
-            return self._database.query(sql, _SECONDS, [*map(self._import, groups)], suffix)
+            found = self._database.query(sql, _SECONDS, [*map(self._import, groups)], suffix)
         except ConfigError as error:
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, str(error)) from None
         except ToolError as error:
             if not str(error).startswith("no such table"):
                 raise
-            known = (
-                quoted_name(t) for session, t in list(self._claimed) if session == context.session
-            )
-            names = ", ".join([*known, *self._database.tables()])[:1_500]
-            advice = "Call read_file on the CSV file or workbook first. It lists the tables."
-            advice += f" So far there are: {names}" if names else ""
+            advice = self._advice(context)
             raise ToolError(ToolErrorCode.INVALID_PARAM, str(error), suggestion=advice) from None
+        lists_tables = words.keys() & {"sqlite_master", "sqlite_schema", "table_list"}
+        return {"other_tables": self._advice(context), **found} if lists_tables else found
+
+    def _advice(self, context: ToolContext) -> str:
+        own = (table for session, table in list(self._claimed) if session == context.session)
+        names = ", ".join([*map(quoted_name, own), *self._database.tables()])[:1_500]
+        advice = "Call read_file on a CSV file or workbook first. That lists its tables."
+        return f"{advice} So far there are: {names}" if names else advice
 
     def _check_reach(self, path: str, context: ToolContext) -> None:
         """Since the file was read, it may have been hidden, denied or swapped for a link."""

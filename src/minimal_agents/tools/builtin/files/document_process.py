@@ -8,6 +8,7 @@ This file imports nothing from its own package, so that it starts quickly.
 
 import contextlib
 import datetime
+import decimal
 import io
 import json
 import os
@@ -29,6 +30,7 @@ _MAX_SIDE = 2_000  # pixels; vendors refuse or shrink larger pictures
 _MAX_PICTURE_BYTES = 3 * 2**20
 _UNCALCULATED = "#UNCALCULATED"
 _ENCRYPTED = "it is encrypted. Ask for a copy that has no password"
+_OTHER_FORMAT = "In this format, 15% is 0.15, and a formula with no result is empty or 0."
 _WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 
 Cell = tuple[int, int]  # row and column, from 0
@@ -67,7 +69,7 @@ def _workbook(raw: bytes) -> Iterator[str]:
             continue
         details = xlsx.details(about.name) if xlsx else _Details()
         if not xlsx:
-            details.notes.append("In this format, error cells are empty and 15% is 0.15.")
+            details.notes.append(_OTHER_FORMAT)
         if about.visible != calamine.SheetVisibleEnum.Visible:
             details.notes.append("This sheet is hidden.")
         sheet = book.get_sheet_by_name(about.name)
@@ -77,13 +79,16 @@ def _workbook(raw: bytes) -> Iterator[str]:
             rows[row] += [""] * (column + 1 - len(rows[row]))
             rows[row][column] = text
         width = max(map(len, rows), default=0)
-        fractions = {n for r in rows for n, v in enumerate(r) if isinstance(v, float) and v % 1}
+        numbers = ((n, v) for r in rows for n, v in enumerate(r) if isinstance(v, float))
+        kinds = {(n, value % 1 != 0, abs(value) >= 1e15) for n, value in numbers}
+        if any(is_long for *_, is_long in kinds):
+            details.notes.append("Numbers of over 15 digits may have lost their last digits.")
         description = {
             "name": about.name,
             "notes": details.notes,
             "merged": sorted(sheet.merged_cell_ranges or ()),
             "percentages": sorted(details.percentages),
-            "fractions": sorted(fractions),
+            "fractions": sorted({n for n, has_fraction, _ in kinds if has_fraction}),
         }
         yield json.dumps(description)
         for number, values in enumerate(rows, 1):
@@ -97,11 +102,15 @@ def _written(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):  # Excel itself keeps 15 digits
-        return str(int(value)) if value.is_integer() and abs(value) < 2**53 else f"{value:.15g}"
+        return _whole(value) if value.is_integer() and abs(value) < 1e21 else f"{value:.15g}"
     if isinstance(value, datetime.timedelta):
         minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
         return f"{'-' * (value.days < 0)}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
     return str(value)
+
+
+def _whole(value: float) -> str:
+    return str(int(value if abs(value) < 2**53 else decimal.Decimal(f"{value:.15g}")))
 
 
 class _Details:

@@ -10,7 +10,7 @@ from ...base import Tool
 from ..data.database import IMPORT_SECONDS, database_tool
 from ..data.workspace_tables import WorkspaceTables, holds_tables
 from . import documents
-from .disk import MAX_FILE_BYTES, as_text, first_lines
+from .disk import as_text, first_lines
 from .file_tool import Reader
 from .tools import Files, page_of, short_tools
 from .workspace import Paths, Workspace
@@ -18,6 +18,7 @@ from .writing import Writer
 
 _PAGE = 40_000  # characters
 _MAX_CONTEXT = 20  # lines
+_LARGE_TABLE = 2**20  # bytes
 _TABLE_PREVIEW = 3_000  # characters of a file whose rows can be queried
 
 
@@ -76,16 +77,18 @@ def _full_tools(files: Files, databases: Sequence[str | Path]) -> list[Tool]:
                 return documents.picture_of(real, page_picture if kind == "pdf" else 0)
             except ValueError as error:
                 raise documents.unreadable(path, error) from None
-        if holds_tables(real) and not kind and real.stat().st_size > MAX_FILE_BYTES:
+        whole = (start_line, end_line) == (1, -1)
+        if whole and holds_tables(real) and not kind and real.stat().st_size > _LARGE_TABLE:
             start = as_text(first_lines(real, 2**16), path, encoding)
             shown = start.text[:_TABLE_PREVIEW].rpartition("\n")[0]
+            context.note(f"file:{real}", None)  # an older version must not block the next write
             listing = tables.open(context, real, encoding)
-            return f"{listing}\n{shown}\n[The file is too large to page through]"
+            return f"{listing}\n{shown}\n[This is the start of a large file]"
         decoded = files.text_of(context, real, path, encoding)
         listing, size = "", _PAGE
         if holds_tables(real):
             listing = tables.open(context, real, encoding)
-            if (start_line, end_line) != (1, -1):
+            if not whole:
                 listing = ""
             elif len(decoded.text) > 3 * _TABLE_PREVIEW:
                 size = _TABLE_PREVIEW
