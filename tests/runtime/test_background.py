@@ -237,3 +237,33 @@ async def test_a_notice_reaches_the_model_once_and_starts_no_run(any_store):
     assert [event async for event in chat.follow(chat.events()[-1].seq)] == []
     assert "It ended." in (await chat.send("And now?")).text
     assert len(of_type(chat, "steered")) == 2
+
+
+@pytest.mark.parametrize("early", [True, False])
+async def test_a_signal_to_the_conversation_reaches_its_background_call(early):
+    export = tool(lambda: Deferred("exported"), name="export", background=True, confirm=early)
+    agent, _ = scripted([call("export"), "Soon.", echo], [export])
+    chat = agent.session(metadata={"user": "u17"})
+    await chat.send("Export")
+    await rest(agent)
+    await chat.signal("exported", "42 rows")
+    await rest(agent)
+    if early:
+        assert waiting(agent).metadata == {"user": "u17"}
+        await waiting(agent).approve()
+        await rest(agent)
+    assert "42 rows" in chat.result.text
+
+
+async def test_an_outcome_outlasts_a_refused_message_in_the_same_turn(refund):
+    backend = ScriptedLLMBackend([REFUND, "Soon.", call("gate"), "It is paid."])
+    tools = [refund, tool(lambda: 1, name="gate", confirm=True)]
+    agent = MinimalAgent("a", backend, tools=tools, check_input=[lambda text: text != "A poem"])
+    await (chat := agent.session()).send("Refund me")
+    refunding = waiting(agent)
+    await chat.send("Open the gate")
+    await refunding.approve()
+    await rest(agent)
+    assert (await chat.send("A poem", when_busy="steer")).status == "refused"
+    await chat.send("Any news?")
+    assert str(backend.calls[-1]["messages"]).count("paid 9000") == 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, cast, get_args, overload
@@ -134,7 +135,8 @@ class Session(Generic[Output_co]):
         Return the session's `result` afterwards, which is None while a run is under way.
         """
         runner = self._runner
-        await runner.post_signal(self._agent.name, name, value, idempotency_key)
+        for call in await runner.post_signal(self._agent.name, name, value, idempotency_key):
+            await runner.wake(call, False)
         with contextlib.suppress(SessionBusy):
             if not (await runner.refresh()).is_open:
                 await runner.advance_as_worker()
@@ -232,6 +234,12 @@ class Session(Generic[Output_co]):
     def runs(self) -> list[views.RunView]:
         """Return each run with its steps, without what was rewound."""
         return views.runs(self.events())
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """What the session was begun with, or will be."""
+        state = self._state()
+        return copy.deepcopy(state.metadata if state.seq else self._runner.metadata or {})
 
     @property
     def usage(self) -> Usage:

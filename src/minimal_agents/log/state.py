@@ -19,7 +19,7 @@ from ..stores.codec import metadata_of
 from .loop_detection import Repeats
 from .rewinds import Keyed, outlasting
 from .transcript import DEFERRED, INTERRUPTED, Transcript, Turns
-from .variables import SKILL, THINKING, Variables
+from .variables import BACKGROUND, SKILL, THINKING, Variables
 
 StepEnd = (
     ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished | ev.Recorded | ev.LimitReached | ev.Checked
@@ -79,6 +79,7 @@ class RunState:
         self.cancelled_at = 0  # the seq of its latest cancel
         self.summaries: Counter[str] = Counter()  # by the step that needed them
         self.input_appended = not started.seq  # whether its input is in the conversation
+        self.steers_appended = False
         self.partial = ""  # what the model had streamed when it was stopped
         self.rewound = False  # it was rewound to its middle, and goes on only if it is resumed
         self.overflowed = False  # whether a server has found one of its requests too long
@@ -200,6 +201,16 @@ class State:
         """Return the earlier turns of the agent that works in a scope."""
         histories = self.run.histories
         return next(histories[key] for key in lineage(scope) if key in histories).messages
+
+    def background_calls(self) -> list[str]:
+        """Return the session of each background call whose outcome has not joined this one."""
+        sessions = (value for key, value in self.notes.items() if key.startswith(BACKGROUND))
+        return [
+            session
+            for session in sessions
+            if f"start {session} ended" not in self.keys
+            if f"start {session} cancelled" not in self.keys
+        ]
 
     def result(self, session: str) -> Result | None:
         """Return how the latest run ended, or None if it has not, as after a crash."""
@@ -387,9 +398,6 @@ class State:
                 run.ended, run.input_appended = event, True
             case ev.RunEnded(status="done" | "limit" | "refused"):
                 run.ended = event
-                if run.input_appended:  # those that a handoff or a child scope took
-                    inner = (some for key, some in run.steers.items() if key.count(".") > 1)
-                    conversation.messages += chain(*inner)
                 self._append_input()
                 answer = Message("assistant", event.text)
                 last = conversation.messages[-1]
@@ -436,10 +444,15 @@ class State:
             self.conversation.messages.append(notice(run.partial))
 
     def _append_input(self) -> None:
-        """Add the input to the conversation, for a run that did all its work in other scopes."""
-        if not self.run.input_appended:
-            self.conversation.messages += self.run.inputs
-            self.run.input_appended = True
+        """Add the run's messages that no request of the conversation itself has had."""
+        run = self.run
+        if not run.input_appended:
+            self.conversation.messages += run.inputs
+        elif not run.steers_appended:
+            for key, taken in run.steers.items():
+                if key.count(".") > 1 or key not in run.steps:
+                    self.conversation.messages += taken
+        run.input_appended = run.steers_appended = True
 
     def _model(self, event: _ModelEvent) -> None:
         run, step, scope = self.run, self._step(event), parent_of(event.step)

@@ -18,9 +18,12 @@ COMPACT = "compact"
 FOUND_TOOLS = "found tools"
 SKILL = "skill"
 THINKING = "thinking"
+BACKGROUND = "background call "  # with its effect, the note that names the call's session
 SOURCES_NAMED = 5  # in `untrusted`
 
-_RESERVED = re.compile(r"untrusted|artifacts|compact|found tools|thinking|(model|skill|window)\b.*")
+_RESERVED = re.compile(
+    r"untrusted|artifacts|compact|found tools|thinking|(model|skill|window|background call)\b.*"
+)
 
 
 def key_of_note(key: str) -> str:

@@ -60,7 +60,7 @@ async def start(scope: Scope, session: str, call: ev.BackgroundCall, asks: bool)
 async def already_under_way(journal: Journal, session: str) -> ToolResponse | None:
     """Answer a call that equals the one in `session`, if the model has not had that outcome."""
     outcomes = {f"start {session} ended", f"start {session} cancelled"}
-    if outcomes & journal.state.keys.keys():
+    if session not in journal.state.background_calls():
         return None
     store = journal.store
     with journal.storing():  # in the order in which a call moves, so that it is never missed

@@ -141,7 +141,8 @@ class Runner:
                 advanced = await self._execute(execution, opening[1])
             else:
                 advanced = await self._execute(execution, None)
-        if (call := journal.state.run.started.call) and advanced.outcome:
+        call, outcome = journal.state.run.started.call, advanced.outcome
+        if call and outcome and outcome.status != "waiting":
             await self.wake(call.session, False)
         if self.cancel_wanted:  # it came after the agent's last step
             await self.submit_cancel()
@@ -166,11 +167,18 @@ class Runner:
         await self._post(started.agent, entry)
         return entry.key
 
-    async def post_signal(self, agent: str, name: str, value: Any, key: str) -> None:
+    async def post_signal(self, agent: str, name: str, value: Any, key: str) -> list[str]:
+        """Put a signal into the inbox. Return the background calls that have got it too."""
         entry = inbox.signal(name, value, key, self.metadata)
-        if self.metadata is not None:
-            await self.checked_state()
-        await self._post(agent, entry)
+        state = await self.checked_state()
+        calls, wanted = state.background_calls(), False
+        for session in calls:
+            waits = (await Runner(self.store, session).refresh()).run.waits
+            wanted |= any(wait.signal == name for wait in waits)
+            await inbox.post(self.store, session, agent, entry)
+        if not wanted or any(wait.signal == name for wait in state.run.waits):
+            await self._post(agent, entry)
+        return calls
 
     async def _post(self, agent: str, entry: Entry) -> None:
         """Two senders may race to begin one session with different metadata. One is refused."""
@@ -486,7 +494,7 @@ class Runner:
     def _log_resume(self, journal: Journal, resume: Resume, seen: int) -> None:
         run, pending = self.require(journal.state).run, journal.state.run.pending
         known = [asked for asked in pending if asked.seq <= seen]
-        if resume.answer and not known and (others := _background_sessions(journal.state)):
+        if resume.answer and not known and (others := journal.state.background_calls()):
             raise ConfigError(
                 f"Session {self.session!r} is not waiting for an answer. The question of a "
                 f"background call is in that call's own session, such as {others[-1]!r}."
@@ -682,10 +690,6 @@ def _script_steps(call: Any, scope: Scope) -> Any:
     from .script_steps import ScriptSteps  # on first use, since most runs have no script
 
     return ScriptSteps(call, scope)
-
-
-def _background_sessions(state: State) -> list[str]:
-    return [value for key, value in state.notes.items() if key.startswith("background ")]
 
 
 def _without_images(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,14 @@ from ..log.journal import Halted, Suspended
 from ..log.loop_detection import WARNING
 from ..log.state import State, Step, digest
 from ..log.transcript import NOT_RUN
-from ..log.variables import HAS_ARTIFACTS, SOURCES_NAMED, UNTRUSTED, Variables, key_of_note
+from ..log.variables import (
+    BACKGROUND,
+    HAS_ARTIFACTS,
+    SOURCES_NAMED,
+    UNTRUSTED,
+    Variables,
+    key_of_note,
+)
 from ..permission.policy import Verdict, strictest
 from ..threads import ThreadTracker, call_either, track_executor_jobs, tracker
 from ..tools.base import Tool
@@ -279,7 +286,7 @@ async def _hand_over(step: ToolCallStep, tool: Tool, verdict: Verdict) -> ToolRe
 
     async with scope.call_lock:
         if not step.logged.started:
-            latest = scope.state.notes.get(note := f"background {step.effect}")
+            latest = scope.state.notes.get(note := BACKGROUND + step.effect)
             if latest and (same := await background.already_under_way(scope.journal, latest)):
                 return same
             session = f"{scope.journal.session[:180]}~{secrets.token_hex(6)}"
