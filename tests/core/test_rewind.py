@@ -11,14 +11,17 @@ import pytest
 from minimal_agents import tool
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.tools import ToolContext
+from minimal_agents.core.rewind import summarised
 from minimal_agents.paths import home
 from minimal_agents.tools.builtin import file_tools
-from minimal_agents.tools.builtin.files import snapshots
-from minimal_agents.tools.builtin.files.snapshots import Restoration, name_of
+from minimal_agents.tools.builtin.files import snapshots, workspace
+from minimal_agents.tools.builtin.files.restoration import Restoration
+from minimal_agents.tools.builtin.files.snapshots import name_of
 from minimal_agents.tools.builtin.files.workspace import Workspace
 from tests.support.command import as_json, command
 from tests.support.ordinary_user import as_ordinary_user
 from tests.support.scripts import call, of_type, scripted
+from tests.support.services import until
 
 EDIT = call("edit_file", path="a", old="one", new="two")
 KEY = b"-----BEGIN PRIVATE KEY-----\n" + b"A" * 64
@@ -123,7 +126,7 @@ def test_secrets_are_never_copied_and_uncopied_files_never_removed(root):
     (root / ".env").write_bytes(b"TOKEN=1")
     (root / "notes").write_bytes(KEY)
     report = worked(root, call("shell", script="mv notes moved; mv .env plain")).rewind()
-    assert snapshots._get_blobs([name_of(KEY), name_of(b"TOKEN=1")]) == {}
+    assert snapshots.get_blobs([name_of(KEY), name_of(b"TOKEN=1")]) == {}
     assert len(report.cannot_undo) == 4
     assert (root / "plain").exists()
     assert (root / "moved").read_bytes() == KEY
@@ -233,7 +236,7 @@ def test_deleting_a_session_removes_only_its_own_copies(root):
     second = worked(root, call("write_file", path="a", content="three"))
     second.fork().delete()
     first.delete()
-    assert snapshots._get_blobs([name_of(b"one\r\n")]) == {}
+    assert snapshots.get_blobs([name_of(b"one\r\n")]) == {}
     second.rewind()
     assert (root / "a").read_bytes() == b"two\r\n"
 
@@ -257,3 +260,56 @@ def test_the_command_asks_on_a_terminal(root, tmp_path):
         assert (done.returncode, (root / "a").read_bytes()) == (code, text)
     os.close(keyboard)
     os.close(terminal)
+
+
+@pytest.fixture
+def settle(monkeypatch):
+    """Wait until what has been written is old enough for its listing to be remembered."""
+    for module in (snapshots, workspace):
+        monkeypatch.setattr(module, "SETTLED_NS", 30_000_000)
+
+    def wait():
+        start = time.time()
+        until(lambda: time.time() > start + 0.03)
+
+    return wait
+
+
+def test_a_remembered_folder_is_read_again_when_it_changes(root, settle):
+    (root / "build/deep").mkdir(parents=True)
+    (root / ".gitignore").write_text("build/")
+    (root / "build/notes").write_text("harmless")
+    settle()
+    place = Workspace(root)
+    assert list(place.survey()) == list(place.survey()) and place.protected() == ([], [])
+    (root / "build/notes").write_bytes(KEY)
+    (root / "build/deep/.env").touch()
+    assert place.protected()[0] == [root / "build/deep/.env", root / "build/notes"]
+
+
+def test_a_file_moved_out_of_a_large_ignored_tree_is_not_removed(root, settle, monkeypatch):
+    monkeypatch.setitem(snapshots._BUDGET, True, 0)
+    (root / "data").mkdir()
+    (root / ".gitignore").write_text("data/")
+    (root / "data/only").write_text("one")
+    settle()
+    replies = [call("shell", script="true"), "Done.", call("shell", script="mv data/only b; : > a")]
+    session = agent_for(root, [*replies, "Done."]).session()
+    asyncio.run(session.send("Look"))
+    (root / "data/only").write_text("changed by the user")
+    settle()
+    asyncio.run(session.send("Move"))
+    assert len(session.rewind().cannot_undo) == 2
+    assert (root / "b").read_text() == "changed by the user"
+    assert (root / "a").read_bytes() == b"one\r\n"
+
+
+def test_a_summary_counts_the_files_of_a_folder(root):
+    script = "mkdir -p lib/x; seq 100 > a; for n in $(seq 30); do echo > lib/x/$n; done; : > .env"
+    report = summarised(worked(root, call("shell", script=script), call("mail", to="b")).rewind())
+    assert report.restored == [f"{root}/a", f"{root}/lib", f"{root}/lib/x/ (31 paths)"]
+    assert report.diff.count("\n") == 1
+    assert [line.split("(")[0] for line in report.cannot_undo] == [
+        "mail",
+        f"{root}/.env: it was not copied ",
+    ]

@@ -1,5 +1,8 @@
 """Rewinds a session's files and conversation together, and deletes sessions."""
 
+import os
+from pathlib import Path
+
 from msgspec import Struct
 
 from ..contracts import events as ev
@@ -9,11 +12,12 @@ from ..log import views
 from ..runtime.branches import log_rewind
 from ..runtime.runner import Runner
 from ..tools.builtin.files import snapshots
-from ..tools.builtin.files.snapshots import Restoration
+from ..tools.builtin.files.restoration import Restoration
 from ..tools.builtin.shell import jobs
 from ..tools.schema import brief
 
 _ONLY_CHANGE_FILES = ("write_file", "edit_file", "save_query")
+_DIFF_LINES, _LISTED = 80, 20  # in a summary
 
 
 class RewindReport(Struct, frozen=True):
@@ -40,13 +44,46 @@ def rewind(runner: Runner, to: int | None, dry_run: bool) -> RewindReport:
         return report
 
 
+def summarised(report: RewindReport) -> RewindReport:
+    """Shorten a report for a person: a folder stands for its many files, and a long diff goes."""
+    diff, lines = report.diff, report.diff.count("\n")
+    if lines > _DIFF_LINES or len(diff) > 200 * _DIFF_LINES:
+        diff = f"[The diff has {lines:,} lines. `minimal-agents rewind ID --json` shows it.]\n"
+    calls, by_reason = list[str](), dict[str, list[str]]()
+    for entry in report.cannot_undo:
+        if os.path.isabs(entry):
+            path, _, reason = entry.rpartition(": ")
+            by_reason.setdefault(reason, []).append(path)
+        else:
+            calls.append(entry)
+    lost = [f"{name}: {why}" for why, paths in by_reason.items() for name in _grouped(paths)]
+    restored, kept = _grouped(report.restored), _grouped(report.kept)
+    return RewindReport(report.to, diff, restored, kept, calls + lost)
+
+
+def _grouped(paths: list[str]) -> list[str]:
+    """Name the paths. While there are too many, the deepest are counted by folder instead."""
+    every = [Path(path).parts for path in paths]
+    for depth in range(max(map(len, every), default=0), 0, -1):
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for path, parts in zip(paths, every, strict=True):
+            groups.setdefault(parts[:depth], []).append(path)
+        if len(groups) <= _LISTED or depth == 1:
+            return [
+                f"{os.path.commonpath(some)}{os.sep} ({len(some):,} paths)" if some[1:] else some[0]
+                for some in groups.values()
+            ]
+    return []
+
+
 def _event_for(events: list[ev.Event], report: RewindReport) -> ev.Rewound:
     """Say which effects were undone, so that no other one is repeated without a person's word."""
     event, restored = ev.Rewound(report.to), not report.kept
     tools = {e.step: e.tool for e in events if isinstance(e, ev.ToolProposed)}
     for start in events:
         if isinstance(start, ev.ToolStarted) and start.effect and start.seq > report.to:
-            if snapshots.changes_of(start.idempotency_key) is None:
+            key = start.idempotency_key
+            if snapshots.changes_of(key) is None or snapshots.reached_outside(key):
                 event.lasting.append(start.effect)
             elif restored and tools[start.step] in _ONLY_CHANGE_FILES:
                 event.undone.append(start.effect)
@@ -93,11 +130,13 @@ def _undo(events: list[ev.Event], to: int, dry_run: bool) -> RewindReport:
     started = {e.idempotency_key: e for e in events if isinstance(e, ev.ToolStarted) and e.seq > to}
     changes, others = list[snapshots.Change](), []
     for key, event in started.items():
-        if (recorded := snapshots.changes_of(key)) is not None:
-            changes += recorded
-        elif event.effect or not (event.reads_only or event.step in delegating):
+        recorded = snapshots.changes_of(key)
+        changes += recorded or ()
+        harmless = not event.effect and (event.reads_only or event.step in delegating)
+        if snapshots.reached_outside(key) or (recorded is None and not harmless):
             call = proposed[event.step]
-            others.append(f"{call.tool}({brief(call.arguments, 200)}), event {event.seq}")
+            part = "" if recorded is None else ": what it did to .git or outside the workspace"
+            others.append(f"{call.tool}({brief(call.arguments, 200)}), event {event.seq}{part}")
     plan = Restoration(changes)
     diff = plan.diff()
     if not dry_run:

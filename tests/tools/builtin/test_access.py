@@ -128,6 +128,7 @@ async def test_a_commit_takes_one_yes_in_a_subfolder(root, tmp_path):
     assert "outside the sandbox" in asked.question and "credentials" in asked.preview
     await session.approve()
     assert outside("git log --format=%an", root) == "Maria\n"
+    assert "to .git or outside" in session.rewind().cannot_undo[0]
 
 
 def test_a_subfolder_sees_its_repository_but_not_the_secrets(root):
@@ -203,6 +204,15 @@ def test_mirrors_and_certificates_apply_without_credentials(root, tmp_path, monk
     assert "PIP_INDEX_URL=https://pip.invalid/simple" in text and "office certificate" in text
     assert "npm_config_registry=https://npm.invalid/" in text and "a.invalid" in text
     assert "s3cret" not in text and ".invalid" not in run(command)
+
+
+async def test_a_rewind_covers_an_added_folder(root, tmp_path):
+    kept = put(tmp_path / "other/a", "kept")
+    replies = [call("run_command", command="rm ../other/a; touch b"), "Done."]
+    session = scripted(replies, command_tools(root, extra=[tmp_path]), mode="auto")[0].session()
+    await session.send("Go")
+    assert session.rewind().restored == [str(kept), str(root / "b")]
+    assert kept.read_text() == "kept"
 
 
 def test_an_added_folder_is_like_the_workspace(root, tmp_path):

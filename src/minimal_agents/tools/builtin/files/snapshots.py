@@ -1,4 +1,4 @@
-"""Records what each tool call changed in a workspace, and undoes those changes on a rewind.
+"""Records what each tool call changed in a workspace, so that a rewind can undo it.
 
 A command has a file KEY.open with the state before it, which becomes KEY.json with what it changed.
 A write knows its change in advance, so it saves KEY.json first, and a crash cannot lose any of it.
@@ -22,15 +22,15 @@ from urllib.parse import quote
 from ....contracts.errors import ConfigError
 from ....paths import home
 from ....threads import in_thread
-from ..store_files import belongs_to_store
-from .disk import MAX_FILE_BYTES, contents, diff, holds_key, replace_file, stamp
+from .disk import MAX_FILE_BYTES, contents, holds_key, replace_file, stamp
+from .listings import SETTLED_NS, Item, Listing, Times, times_of
 from .markers import abandoned, marked, remove_leftovers
 from .workspace import Workspace
 
 _BUDGET = {False: 2**30, True: 64 * 2**20}  # bytes copied at once, by whether git ignores them
 _LEAST_COST = 8192  # of one file, so that the budget limits their number too
 _HEARTBEAT = 0.5  # seconds
-_ANY_MODE = -1  # of what a write is about to make
+ANY_MODE = -1  # of what a write is about to make
 
 
 class Entry(NamedTuple):
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
     def read(self) -> bytes | None:
         """Raises `KeyError` if there is no copy."""
-        return None if self.kind == "absent" else _get_blobs([self.content])[self.content]
+        return None if self.kind == "absent" else get_blobs([self.content])[self.content]
 
 
 class Change(NamedTuple):
@@ -53,10 +53,22 @@ ABSENT, _CLOSED, _LATER = Entry(), Entry("uncopied"), Entry("later")
 _Scan = dict[str, tuple[str, Entry]]  # by path: its stamp and its entry
 
 
+class _Part(NamedTuple):
+    """The scan of one folder. It is used again while its listing and times stay the same."""
+
+    listing: Listing
+    times: Times | None
+    found: _Scan
+    settled: _Scan  # those of `found` that cannot change without a new stamp
+    as_json: bytes  # `found`, without its braces
+    uncopied: set[str]  # the sizes and times of the files that have no copy
+    unwatched: bool  # ignored and past the budget, so only a change of its listing is noticed
+
+
 class Snapshots:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._known: _Scan = {}
+        self._parts: dict[str, _Part] = {}  # by folder
         self._pruned = ""
 
     @contextlib.asynccontextmanager
@@ -66,7 +78,7 @@ class Snapshots:
             yield
             return
         with marked("call", key):
-            record = await in_thread(self._open, key)
+            record, before = await in_thread(self._open, key)
             if reaches_outside:
                 _file(key, "outside").touch()
             heartbeat = asyncio.create_task(_heartbeat(_file(key, "open")))
@@ -75,75 +87,149 @@ class Snapshots:
             finally:
                 heartbeat.cancel()
                 with contextlib.suppress(OSError):  # the record stays open, as after a crash
-                    await in_thread(self._close, key, record)
+                    await in_thread(self._close, key, record, before)
 
-    def _open(self, key: str) -> dict[str, Any]:
+    def _open(self, key: str) -> tuple[dict[str, Any], list[_Part]]:
         workspace = self._workspace
         begin(key)
         _save(key, "open", None)  # holds off pruning
-        record = {
+        record: dict[str, Any] = {
             "root": str(workspace.root),
+            "extra": [str(folder.root) for folder in workspace.extra],
             "hidden": [(isinstance(entry, str), str(entry)) for entry in workspace.hidden],
             "paths": None,  # the first release recorded a write in this way too, with its paths
-            "before": self._scan(None),
         }
-        _save(key, "open", record)
-        return record
+        started, parts = time.time_ns(), self._scan(None)
+        record["started"] = started if any(part.unwatched for part in parts) else 0
+        before = b", ".join(part.as_json for part in parts if part.found)
+        head = json.dumps(record).removesuffix("}").encode()
+        replace_file(_file(key, "open"), b'%b, "before": {%b}}' % (head, before))
+        return record, parts
 
-    def _close(self, key: str, record: dict[str, Any]) -> None:
-        _save(key, "json", [*(_load(key, "json") or ()), *self._compare(record)])
+    def _close(self, key: str, record: dict[str, Any], before: list[_Part]) -> None:
+        uncopied = set[str]().union(*(part.uncopied for part in before))
+        after = self._scan(None, uncopied)
+        same = set(map(id, before)) & set(map(id, after))
+        old, new = (_joined(p for p in parts if id(p) not in same) for parts in (before, after))
+        _save(key, "json", [*(_load(key, "json") or ()), *_differences(record, old, new)])
         _file(key, "open").unlink()
 
-    def _compare(self, record: dict[str, Any], until: float | None = None) -> Iterator[Any]:
-        before = record["before"]
-        uncopied = {_size_and_mtime(then) for then, old in before.values() if old[0] == "uncopied"}
-        after = self._scan(record["paths"], uncopied)
-        for path in before.keys() | after.keys():
-            (then, old), (now, new) = before.get(path, ("", ABSENT)), after.get(path, ("", ABSENT))
-            if tuple(old) != new and not (then == now and "uncopied" in (old[0], new.kind)):
-                stayed = old[0] == new.kind == "folder"  # its time changes with its children
-                late = until and now and not stayed and int(now.split()[2]) / 1e9 > until
-                yield os.path.join(record["root"], path), old, _LATER if late else new
+    def _compare(self, record: dict[str, Any], until: float) -> Iterator[Any]:
+        """Find what the command of a crashed process changed."""
+        after = _joined(self._scan(record["paths"], _uncopied(record["before"])))
+        return _differences(record, record["before"], after, until)
 
-    def _scan(self, paths: list[str] | None, uncopied: Container[str] = ()) -> _Scan:
+    def _scan(self, paths: list[str] | None, uncopied: Container[str] = ()) -> list[_Part]:
         """Copy the files, except those that match `uncopied`: they may be moved secrets."""
         if self._pruned != (pruned := _load("pruned", "mark")):
-            self._known, self._pruned = {}, pruned
-        root = self._workspace.root
-        listed: Iterable[tuple[str, Any, bool, bool]] = (
-            self._workspace.everything(root)
-            if paths is None
-            else [(p, 0, False, False) for p in paths]
-        )
-        found, budget, recent = _Scan(), dict(_BUDGET), time.time() - 2
-        batch, size, stored = list[bytes](), 0, True
-        for path, _, closed, ignored in listed:
-            real = os.path.join(root, path)
+            self._parts, self._pruned = {}, pruned
+        copier, parts = _Copier(uncopied), dict[str, _Part]()
+        for prefix, listing in self._listings(paths):
+            part = self._parts.get(listing.folder)
+            if not (part and part.listing is listing and part.unwatched):
+                times = times_of(listing.paths)
+                if not (part and times and part.listing is listing and part.times == times):
+                    part = copier.copy(prefix, listing, times, part.settled if part else {})
+            parts[listing.folder] = part
+        self._parts = parts if copier.flush() else {}
+        return list(parts.values())
+
+    def _listings(self, paths: list[str] | None) -> Iterator[tuple[str, Listing]]:
+        """Yield each listing with what goes before its paths: those in extra folders are whole."""
+        workspace = self._workspace
+        if paths is not None:
+            items = [Item(path, False, False, False, False) for path in paths]
+            yield "", Listing("", False, items, [os.path.join(workspace.root, p) for p in paths])
+            return
+        for folder in (workspace, *workspace.extra):
+            prefix = "" if folder is workspace else os.path.join(folder.root, "")
+            yield from ((prefix, listing) for listing in folder.survey())
+
+
+def _differences(
+    record: dict[str, Any], before: dict[str, Any], after: _Scan, until: float | None = None
+) -> Iterator[Any]:
+    # The stamp of an unwatched file may be out of date, so after a move only its age shows it.
+    one_left = any(before[path][1][0] == "uncopied" for path in before.keys() - after.keys())
+    moved_if_before = record.get("started", 0) if one_left else 0
+    for path in before.keys() | after.keys():
+        (then, old), (now, new) = before.get(path, ("", ABSENT)), after.get(path, ("", ABSENT))
+        if tuple(old) != new and not (then == now and "uncopied" in (old[0], new.kind)):
+            if moved_if_before and new.kind == "file" and int(now.split()[1]) < moved_if_before:
+                new = Entry("uncopied", new.mode, now)
+            stayed = old[0] == new.kind == "folder"  # its time changes with its children
+            late = until and now and not stayed and int(now.split()[2]) / 1e9 > until
+            yield os.path.join(record["root"], path), old, _LATER if late else new
+
+
+def _uncopied(scan: dict[str, Any]) -> set[str]:
+    return {_size_and_mtime(then) for then, entry in scan.values() if entry[0] == "uncopied"}
+
+
+def _joined(parts: Iterable[_Part]) -> _Scan:
+    joined = _Scan()
+    for part in parts:
+        joined |= part.found
+    return joined
+
+
+class _Copier:
+    """Stores the files of one scan, in batches and within the budget."""
+
+    def __init__(self, uncopied: Container[str]) -> None:
+        self._uncopied, self._budget = uncopied, dict(_BUDGET)
+        self._ignored = 0  # how many such items it has seen
+        self._settled = time.time_ns() - SETTLED_NS
+        self._batch, self._size, self._stored = list[bytes](), 0, True
+
+    def copy(self, prefix: str, listing: Listing, times: Times | None, known: _Scan) -> _Part:
+        found, settled = _Scan(), _Scan()
+        for item, real in zip(listing.items, listing.paths, strict=True):
             try:
                 status = os.lstat(real)
             except OSError:
                 continue
-            now = stamp(status)
-            if closed or self._known.get(path, ("",))[0] == now:
-                found[path] = (now, _CLOSED) if closed else self._known[path]
-                continue
-            limit = -1 if _size_and_mtime(now) in uncopied else min(budget[ignored], MAX_FILE_BYTES)
-            entry, raw = _examine(real, status, limit)
-            found[path] = now, entry
-            if raw is not None:
-                budget[ignored] -= max(len(raw), _LEAST_COST)
-                batch.append(raw)
-                if (size := size + len(raw)) > MAX_FILE_BYTES:
-                    batch, size, stored = [], 0, _put_blobs(batch) and stored
-            # A file written within one tick of its clock could change again and keep its stamp.
-            if paths is None and (raw is None or status.st_ctime < recent):
-                self._known[path] = found[path]
-        if not (_put_blobs(batch) and stored):
-            self._known = {}
-        return found
+            path, now = prefix + item.path, stamp(status)
+            if item.closed:
+                found[path] = now, _CLOSED
+            elif known.get(path, ("",))[0] == now:
+                found[path] = settled[path] = known[path]
+            else:
+                found[path] = now, self._store(real, status, item.ignored)
+                if found[path][1].kind != "file" or status.st_ctime_ns < self._settled:
+                    settled[path] = found[path]
+                else:
+                    times = None
+        self._ignored += sum(item.ignored for item in listing.items)
+        unwatched = (
+            self._ignored > _BUDGET[True] // _LEAST_COST
+            and all(item.ignored and not item.closed for item in listing.items)
+            and all(entry.kind != "file" for _, entry in found.values())
+        )
+        as_json = json.dumps(found)[1:-1].encode()
+        return _Part(listing, times, found, settled, as_json, _uncopied(found), unwatched)
+
+    def _store(self, real: str, status: os.stat_result, ignored: bool) -> Entry:
+        moved = _size_and_mtime(stamp(status)) in self._uncopied
+        entry, raw = examine(
+            real, status, -1 if moved else min(self._budget[ignored], MAX_FILE_BYTES)
+        )
+        if raw is not None:
+            self._budget[ignored] -= max(len(raw), _LEAST_COST)
+            self._batch.append(raw)
+            self._size += len(raw)
+            if self._size > MAX_FILE_BYTES:
+                self.flush()
+        return entry
+
+    def flush(self) -> bool:
+        """Store what is waiting, and return whether everything so far has been stored."""
+        self._stored = _put_blobs(self._batch) and self._stored
+        self._batch, self._size = [], 0
+        return self._stored
 
 
-def _examine(real: str | Path, status: os.stat_result, limit: int) -> tuple[Entry, bytes | None]:
+def examine(real: str | Path, status: os.stat_result, limit: int) -> tuple[Entry, bytes | None]:
     """What is at a path, and its bytes if they may be copied."""
     mode = stat.S_IMODE(status.st_mode)
     with contextlib.suppress(OSError):
@@ -168,9 +254,9 @@ def write(key: str, real: Path, before: bytes | None, after: bytes) -> None:
     """Replace a file's bytes, as part of a call that has begun."""
     copied = not holds_key(after)
     old = ABSENT if before is None else Entry("file", _mode(real), name_of(before))
-    new = Entry("file", _ANY_MODE, name_of(after)) if copied else _CLOSED
+    new = Entry("file", ANY_MODE, name_of(after)) if copied else _CLOSED
     folders = [folder for folder in real.parents if not folder.exists()]
-    planned = [(real, old, new), *((f, ABSENT, Entry("folder", _ANY_MODE)) for f in folders)]
+    planned = [(real, old, new), *((f, ABSENT, Entry("folder", ANY_MODE)) for f in folders)]
     earlier = _changes(key)
     _save(key, "open", None)  # holds off pruning
     _put_blobs([raw for raw in (before, after if copied else None) if raw is not None])
@@ -240,7 +326,8 @@ def _changes(key: str) -> list[Any]:
         hidden = [entry if pattern else Path(entry) for pattern, entry in record["hidden"]]
         until = _file(key, "open").stat().st_mtime + 2 * _HEARTBEAT
         with contextlib.suppress(ConfigError):  # the workspace has gone
-            done += Snapshots(Workspace(record["root"], hidden))._compare(record, until)
+            workspace = Workspace(record["root"], hidden, extra=record.get("extra", ()))
+            done += Snapshots(workspace)._compare(record, until)
     return done
 
 
@@ -273,116 +360,6 @@ def _load(key: str, ending: str) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else None
 
 
-class Restoration:
-    """A plan to undo changes. Nothing is touched until `apply`."""
-
-    def __init__(self, changes: Iterable[Change]) -> None:
-        self.steps: dict[Path, tuple[Entry, Entry]] = {}  # what is there, and what should be
-        self.kept: list[Path] = []
-        self.lost: dict[Path, str] = {}  # with the reason
-        histories: dict[Path, list[Change]] = {}
-        for change in changes:
-            histories.setdefault(change.path, []).append(change)
-        for path, history in sorted(histories.items()):
-            if not belongs_to_store(path):
-                self._plan(path, history)
-        files = {e for step in self.steps.values() for e in step if e.kind == "file"}
-        self._copies = _get_blobs(entry.content for entry in files)
-        for path, (now, goal) in reversed(list(self.steps.items())):
-            if any(e.kind == "file" and e.content not in self._copies for e in (now, goal)):
-                self.lost[path] = "there is no copy (copies need git to be installed)"
-                del self.steps[path]
-            elif now.kind == "folder" != goal.kind and not self._empties(path):
-                self.kept.append(path)
-                del self.steps[path]
-
-    def _plan(self, path: Path, history: list[Change]) -> None:
-        goal = now = _entry_at(path)
-        for _, before, after in reversed(history):
-            after = after._replace(mode=goal.mode) if after.mode == _ANY_MODE else after
-            if goal == history[0].before and goal != after:
-                break  # already undone
-            # An uncopied file is never removed: it may be the only copy of one that was moved.
-            if "uncopied" in (before.kind, after.kind):
-                self.lost[path] = "it was not copied (too large, secret or special)"
-                break
-            if goal not in (before, after):
-                self.kept.append(path)
-                break
-            goal = before
-        if goal != now:
-            self.steps[path] = now, goal
-
-    def _empties(self, folder: Path) -> bool:
-        return os.access(folder, os.R_OK) and all(child in self.steps for child in folder.iterdir())
-
-    def diff(self) -> str:
-        parts = []
-        for path, (now, goal) in self.steps.items():
-            if "file" in (now.kind, goal.kind) and now.content != goal.content:
-                old, new = self._copies.get(now.content), self._copies.get(goal.content)
-                parts.append(diff(str(path), old, new))
-            else:
-                parts.append(f"{path}: {_describe(now)} becomes {_describe(goal)}\n")
-        return "".join(parts)
-
-    def apply(self) -> None:
-        """Clear from the leaves up and rebuild from the top down, with folders unlocked."""
-        passes = (_unlock, reversed), (_clear, reversed), (self._build, iter), (_lock, reversed)
-        for action, paths in passes:
-            for path in paths(list(self.steps)):
-                try:
-                    action(path, *self.steps[path])
-                except OSError as error:
-                    self.lost[path] = error.strerror or str(error)
-                    del self.steps[path]
-
-    def _build(self, path: Path, now: Entry, goal: Entry) -> None:
-        if _behind_link(path) and goal != ABSENT:
-            raise OSError("its folder is now a link")
-        if goal.kind == "file":
-            replace_file(path, self._copies[goal.content], goal.mode)
-        elif goal.kind == "link":
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.symlink_to(goal.content)
-        elif goal.kind == "folder":
-            path.mkdir(parents=True, exist_ok=True)
-
-
-def _unlock(path: Path, now: Entry, goal: Entry) -> None:
-    if _entry_at(path) != now:
-        raise OSError("it changed during the rewind")
-    if now.kind == "folder" and not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-        path.chmod(now.mode | 0o700)
-
-
-def _clear(path: Path, now: Entry, goal: Entry) -> None:
-    if now.kind == "folder" != goal.kind:
-        path.rmdir()
-    elif now.kind == "link" or now.kind == "file" != goal.kind:
-        path.unlink()
-
-
-def _lock(path: Path, now: Entry, goal: Entry) -> None:
-    if goal.kind == "folder":
-        path.chmod(goal.mode)
-
-
-def _entry_at(path: Path) -> Entry:
-    if _behind_link(path) or not os.path.lexists(path):
-        return ABSENT
-    return _examine(path, path.lstat(), MAX_FILE_BYTES)[0]
-
-
-def _behind_link(path: Path) -> bool:
-    return Path(os.path.realpath(path.parent)) != path.parent
-
-
-def _describe(entry: Entry) -> str:
-    details = {"absent": "nothing", "link": f"a link to {entry.content}"}
-    return details.get(entry.kind, f"a {entry.kind} of mode {entry.mode:o}")
-
-
 def name_of(raw: bytes) -> str:
     return hashlib.sha1(b"blob %d\0%b" % (len(raw), raw), usedforsecurity=False).hexdigest()
 
@@ -394,7 +371,7 @@ def _put_blobs(contents: list[bytes]) -> bool:
     return not contents or _git("fast-import", "--quiet", feed=stream) is not None
 
 
-def _get_blobs(names: Iterable[str]) -> dict[str, bytes]:
+def get_blobs(names: Iterable[str]) -> dict[str, bytes]:
     reply = _git("cat-file", "--batch", feed=_lines(names)) or b""
     found, position = {}, 0
     while (end := reply.find(b"\n", position)) > 0:

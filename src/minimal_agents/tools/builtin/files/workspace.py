@@ -5,20 +5,22 @@ import difflib
 import os
 import re
 import stat
+import time
 import unicodedata
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 from ....contracts.errors import ConfigError
 from ....contracts.tools import ToolError, ToolErrorCode
 from ....paths import home
+from ....stores.sqlite.database import open_files
 from ..store_files import StoreFinder, belongs_to_store
-from .disk import as_text, contents, hidden_error, holds_key, read_bytes, stamp
+from .disk import contents, hidden_error, holds_key, stamp
 from .globs import SPECIAL, Patterns, compile_guard
+from .listings import SETTLED_NS, Item, Listing, Place, inherited_ignores, times_of
 from .markers import remove_leftovers
 
 Paths = Sequence[str | Path]
@@ -67,7 +69,8 @@ class Workspace:
             if SPECIAL.search(str(entry).removeprefix(str(self.root))) and not os.path.lexists(real)
         ]
         self._locked = compile_guard("read_only", self._read_only_globs, self.root)
-        self._inner: Path | None = None  # the workspace that this folder was added to
+        self._inner = ""  # the workspace that this folder was added to, which has its own rules
+        self._listings: dict[str, tuple[object, Listing]] = {}  # each with the state that it is of
         self._keys: dict[str, tuple[str, bool]] = {}  # by path: its stamp, and whether it holds one
         # Compared in lower case, because many file systems ignore case.
         patterns = [entry.lower() for entry in hidden if isinstance(entry, str)]
@@ -99,7 +102,7 @@ class Workspace:
         patterns = [entry for entry in self.hidden if isinstance(entry, str)]
         read_only = [*self.read_only, *self._read_only_globs]
         other = Workspace(folder, [*patterns, *self._hidden_places()], read_only)
-        other._read_only_globs, other._inner = [], self.root  # this one warns of the globs
+        other._read_only_globs, other._inner = [], str(self.root)  # this one warns of them
         return other
 
     def _hidden_places(self) -> list[Path]:
@@ -163,22 +166,20 @@ class Workspace:
         for glob in self._read_only_globs:
             message = f"read_only {glob} does not stop a command from creating files that match it."
             warnings.warn(f"{message} Name their folder to stop that.", stacklevel=1)
-        for path, entry, secret, ignored in self.everything(self.root):
-            locked = self._locked.verdict(path.lower() + "/" * entry.is_dir(follow_symlinks=False))
-            if locked and self.root in (real := self._real(path)).parents:
-                read_only.append(real)
-            if entry.name == ".git":
-                if (real := self._real(path)).is_relative_to(self.root):
-                    read_only.append(real)
-                    hidden.append(real / "config")
-            elif secret:
-                if self.root in (real := self._real(path)).parents:
+        for listing in self.survey():
+            if not _searchable(listing.folder):  # a command could open it up, and read it
+                hidden.append(Path(listing.folder))
+                continue
+            locked = map(self._real, listing.locked)
+            read_only += [real for real in locked if self.root in real.parents]
+            for path in listing.closed:
+                if path.rpartition("/")[2] == ".git":
+                    if (real := self._real(path)).is_relative_to(self.root):
+                        read_only.append(real)
+                        hidden.append(real / "config")
+                elif self.root in (real := self._real(path)).parents:
                     hidden.append(real)
-            elif entry.is_dir(follow_symlinks=False):
-                if not _searchable(entry.path):  # a command could open it up, and read it
-                    hidden.append(self.root / path)
-            elif not (ignored and _INSTALLED.search(path)) and self._holds_key(entry):
-                hidden.append(self.root / path)
+            hidden += self._files_with_keys(listing)
         return _existing(hidden), _existing(read_only)
 
     def find(self, path: str) -> Path:
@@ -209,11 +210,10 @@ class Workspace:
             if passed_over is not None:
                 passed_over += [prefix + path for path in skipped]
             return
-        for path, entry, closed, ignored in self.everything(folder, enter_ignored=False):
+        for path, is_folder, is_link, closed, ignored in self._visit(folder):
             if closed or (ignored and passed_over is None):
                 continue
-            is_folder = entry.is_dir(follow_symlinks=False)
-            if is_folder or entry.is_symlink():  # a Windows junction passes for a folder
+            if is_folder or is_link:  # a Windows junction passes for a folder
                 real = self._real(path)
                 if not real.is_relative_to(self.root) or self._is_hidden(real):
                     continue
@@ -222,35 +222,83 @@ class Workspace:
             else:
                 yield path + "/" * is_folder
 
-    def everything(
-        self, folder: Path, enter_ignored: bool = True
-    ) -> Iterator[tuple[str, os.DirEntry[str], bool, bool]]:
-        """Each path and entry, whether it is hidden or `.git` (so not entered), and if ignored.
+    def survey(self) -> Iterator[Listing]:
+        """List every folder, shallowest first, ignored ones too. Links are not entered.
 
-        Shallowest first. Links to folders are not entered.
+        This runs several times for each command, so a folder that has not changed is not read
+        again, and gives the same object as before.
         """
+        finder, settled = StoreFinder(), time.time_ns() - SETTLED_NS
+        earlier, kept = self._listings, dict[str, tuple[object, Listing]]()
+        stores, top = sorted(open_files()), os.path.join(self.root, "")
+        waiting = deque[Place]([("", inherited_ignores(self.root, self.root))])
+        while waiting:
+            prefix, ignores = place = waiting.popleft()
+            times = times_of([top + prefix]) or []
+            if ignores is not None:
+                times += times_of([f"{top}{prefix}.gitignore"]) or []
+            state, known = (times, ignores, stores), earlier.get(prefix)
+            if known and known[0] == state:
+                listing = known[1]
+                kept[prefix] = known
+            else:
+                listing = self._list(place, finder)
+                if listing.stable and times and max(map(max, times)) < settled:
+                    kept[prefix] = state, listing
+            waiting += listing.inside
+            yield listing
+        self._listings = kept
+
+    def _visit(self, folder: Path) -> Iterator[Item]:
+        """Yield what is under a folder, shallowest first, without entering what git ignores."""
         start = "" if folder == self.root else f"{self.relative(folder)}/"
-        waiting = deque([(start, _inherited_ignores(folder, self.root), False)])
+        waiting = deque[Place]([(start, inherited_ignores(folder, self.root))])
         finder = StoreFinder()
         while waiting:
-            prefix, ignores, within_ignored = waiting.popleft()
-            try:
-                with os.scandir(self.root / prefix) as scan:
-                    entries = {entry.name: entry for entry in scan}
-            except OSError:
-                continue
-            if ".gitignore" in entries and not within_ignored:
-                ignores = ignores.adding(self.root / prefix / ".gitignore")
-            stores = finder.among(entries)
-            for name, entry in sorted(entries.items()):
-                slash = "/" * entry.is_dir(follow_symlinks=False)
-                path = prefix + name + slash
-                closed = name == ".git" or name in stores or self._hides(path)
-                ignored = within_ignored or ignores.match(name + slash)
-                wanted = slash and not closed and (enter_ignored or not ignored)
-                if wanted and self._real(path) == self.root / path != self._inner:
-                    waiting.append((path, ignores.down(name + slash), ignored))
-                yield prefix + name, entry, closed, ignored
+            listing = self._list(waiting.popleft(), finder)
+            waiting += [place for place in listing.inside if place[1] is not None]
+            yield from listing.items
+
+    def _list(self, place: Place, finder: StoreFinder) -> Listing:
+        prefix, ignores = place
+        listing = Listing(os.path.join(self.root, prefix))
+        try:
+            with os.scandir(listing.folder) as scan:
+                entries = {entry.name: entry for entry in scan}
+        except OSError:
+            return listing
+        # What makes a file a store is inside its writers' folder, which can change by itself.
+        listing.stable = not any(name.endswith("-writers") for name in entries)
+        if ".gitignore" in entries and ignores is not None:
+            ignores = ignores.adding(self.root / prefix / ".gitignore")
+        stores, installed = finder.among(entries), _INSTALLED.search(prefix)
+        for name, entry in sorted(entries.items()):
+            slash, path = "/" * entry.is_dir(follow_symlinks=False), prefix + name
+            closed = name == ".git" or name in stores or self._hides(path + slash)
+            ignored = ignores is None or ignores.match(name + slash)
+            listing.items.append(Item(path, bool(slash), entry.is_symlink(), closed, ignored))
+            listing.paths.append(entry.path)
+            if self._locked.verdict(path.lower() + slash):
+                listing.locked.append(path)
+            if closed:
+                listing.closed.append(path)
+            elif not slash:
+                listing.may_hold_keys += [] if ignored and installed else [entry.path]
+            elif entry.path != self._inner and (os.name != "nt" or self._is_real(path)):
+                below = None if ignored or ignores is None else ignores.down(f"{name}/")
+                listing.inside.append((f"{path}/", below))
+        return listing
+
+    def _is_real(self, folder: str) -> bool:
+        """On Windows, a junction passes for a folder."""
+        return self._real(folder) == self.root / folder
+
+    def _files_with_keys(self, listing: Listing) -> list[Path]:
+        times, (then, found) = times_of(listing.may_hold_keys), listing.keys
+        if times is None or times != then:
+            found = [Path(path) for path in listing.may_hold_keys if self._holds_key(path)]
+            listing.keys = times, found
+        return found
 
     def _as_on_disk(self, written: Path) -> Path:
         """Replace each name that does not exist by the one name beside it that looks the same."""
@@ -264,13 +312,13 @@ class Workspace:
             place /= name
         return place
 
-    def _holds_key(self, entry: os.DirEntry[str]) -> bool:
+    def _holds_key(self, path: str) -> bool:
         with contextlib.suppress(OSError):
-            status = entry.stat(follow_symlinks=False)
+            status = os.lstat(path)
             if stat.S_ISREG(status.st_mode) and status.st_size <= _KEY_SCAN_BYTES:
-                if self._keys.get(entry.path, ("",))[0] != (now := stamp(status)):
-                    self._keys[entry.path] = now, holds_key(contents(entry.path))
-                return self._keys[entry.path][1]
+                if self._keys.get(path, ("",))[0] != (now := stamp(status)):
+                    self._keys[path] = now, holds_key(contents(path))
+                return self._keys[path][1]
         return False
 
     def _real(self, path: str | Path) -> Path:
@@ -311,46 +359,3 @@ def _searchable(folder: str | Path) -> bool:
 
 def _existing(paths: list[Path]) -> list[Path]:
     return sorted(set(filter(os.path.exists, paths)))
-
-
-class _Ignores(NamedTuple):
-    """The .gitignore files that apply to a folder, nearest first, each with the relative path."""
-
-    files: tuple[tuple[str, Patterns], ...] = ()
-
-    def match(self, name: str) -> bool:
-        verdicts = (patterns.verdict(prefix + name) for prefix, patterns in self.files)
-        return next((verdict for verdict in verdicts if verdict is not None), False)
-
-    def adding(self, file: Path) -> "_Ignores":
-        try:
-            text, _ = as_text(read_bytes(file, file.name), file.name)
-        except (OSError, ToolError):
-            return self
-        return _Ignores((("", Patterns(text.split("\n"))), *self.files))
-
-    def down(self, name: str) -> "_Ignores":
-        return _Ignores(tuple((prefix + name, patterns) for prefix, patterns in self.files))
-
-
-def is_ignored(folder: Path, top: Path) -> bool:
-    """Whether the repository at `top` ignores a folder in it."""
-    ignores = _Ignores()
-    for part in folder.relative_to(top).parts:
-        ignores, top = ignores.adding(top / ".gitignore"), top / part
-        if ignores.match(f"{part}/"):
-            return True
-        ignores = ignores.down(f"{part}/")
-    return False
-
-
-def _inherited_ignores(folder: Path, root: Path) -> _Ignores:
-    """What a folder inherits, from the top of the repository that holds the workspace."""
-    place = next((p for p in (root, *root.parents) if os.path.lexists(p / ".git")), root)
-    ignores = _Ignores()
-    for part in folder.relative_to(place).parts:
-        ignores, place = ignores.adding(place / ".gitignore"), place / part
-        # A workspace that the repository ignores is no part of it, and would look empty.
-        foreign = root.is_relative_to(place) and ignores.match(f"{part}/")
-        ignores = _Ignores() if foreign else ignores.down(f"{part}/")
-    return ignores

@@ -4,7 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from ..files.workspace import Workspace, is_ignored
+from ..files.listings import is_ignored
+from ..files.workspace import Workspace
 from .toolchains import real
 
 
