@@ -9,6 +9,7 @@ import uvicorn
 
 from minimal_agents import AgentBase, HelloAgentsLLM, MinimalAgent, Refuse, Retry, tool
 from minimal_agents.server import create_app
+from minimal_agents.tools.builtin import code_tool
 from tests.support.model_server import ModelServer, Raw, events
 from tests.support.services import until
 
@@ -41,7 +42,7 @@ class Site:
         self.model = ModelServer(lambda _: self.replies.popleft() if self.replies else "Done.")
         llm = HelloAgentsLLM("scripted", base_url=self.model.__enter__().url)
         billing = MinimalAgent("billing", llm, check_output=[no_card]).as_handoff()
-        self.tools = tools = [*self._tools(), billing]
+        self.tools = tools = [*self._tools(), billing, code_tool()]
         self.agent = Shop("shop", llm, tools=tools, store=self.store, check_input=[on_topic])
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

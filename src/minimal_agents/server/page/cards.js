@@ -130,6 +130,27 @@ function approval(asked, form, answer) {
   };
 }
 
+// One question for a script's calls. All are listed, under the ranges and sums of their numbers.
+function script(asked, form, answer) {
+  const { calls } = asked;
+  const pairs = (given = {}) => Object.entries(given).map(([name, value]) => `${name}=${JSON.stringify(value)}`).join(", ");
+  const item = (call) => h("li", h("b", call.tool), " ", call.preview ? details(call) : visible(pairs(call.arguments)));
+  const counts = [...Map.groupBy(calls, (call) => call.tool)].map(([tool, some]) => `${some.length} × ${tool}`);
+  const remarks = asked.preview.split("\n").filter((line) => /^(\.\.\. and \d+ more of \S+ Of all|It may ask again after)/.test(line));
+  form.list ??= h("ol.listed", calls.map(item));
+  return {
+    mark: "alert",
+    title: word("mayScript", calls.length, counts.join(", ")),
+    why: [...new Set(calls.map((call) => call.rule))].filter(Boolean).map(translated).join("; "),
+    body: [form.list, remarks.map((line) => h("p.remark", visible(translated(line.replace(/^\.\.\. and \d+ more of (\S+)\./, "$1:")))))],
+    actions: [
+      field(form, word("reason")),
+      button(".deny", word("deny"), () => answer("deny", { text: form.text })),
+      button(".approve.primary", word("approveAll", calls.length), () => answer("approve", { text: form.text })),
+    ],
+  };
+}
+
 function unknownOutcome(asked, form, answer) {
   return {
     mark: "alert",
@@ -188,7 +209,7 @@ export function cards(session) {
   const { pending, waits } = session.status;
   const asking = pending.map((asked) => {
     const answer = (action, body) => submit(session, action, { seq: asked.seq, ...body });
-    const build = { approval, unknown_outcome: unknownOutcome }[asked.kind] ?? question;
+    const build = asked.calls ? script : ({ approval, unknown_outcome: unknownOutcome }[asked.kind] ?? question);
     return card(session, "question", asked, build(asked, formOf(session, asked), answer));
   });
   const waiting = waits.map((one) => card(session, "wait", one, wait(session, one, formOf(session, one))));

@@ -9,13 +9,15 @@ import { argumentsOf, depthOf, isAgentsOwn, replyOf, resultOf, tokensOf } from "
 import { translated, word } from "./words.js";
 
 const SILENT_SECONDS = 5; // of a reply that has begun, before the page says so
+const INNER_CALLS = 8; // of one script or sub-agent, before the earlier ones are left to the timeline
 const [runs, steps] = [memo(), memo()];
 
 const message = (key, text, images, label) =>
   h("div.sent", { key }, pictures(images), text.trim() && h("div.user", text), label && h("small", label));
 
 // A message from the user, or one from background work, which is folded away.
-function input({ seq, input: first, text = first, images, notice }, label) {
+function input({ seq, input: first, text = first, images, notice, is_script: isScript }, label) {
+  if (isScript) return code(text, word("script"));
   return notice ? news(seq, text) : message(seq, text, images, label);
 }
 
@@ -74,7 +76,7 @@ function call(session, step, run) {
     icon(mark),
     h("b", step.opened.tool),
     h("span.arguments", argumentLine(given)),
-    step.answer && h("span.tag", word(answerWord(step.answer))),
+    step.answer ? h("span.tag", word(answerWord(step.answer))) : step.started?.approved_in && h("span.tag", word("approved")),
     background && h("a.tag", { href: linkTo(background) }, word("inBackground")),
     outcome && step.started && h("small", preciseDuration(step.outcome.time - step.started.time)),
   );
@@ -124,7 +126,17 @@ function ending(session, { ended, usage }) {
   ];
 }
 
+// Of a long row of calls inside another, those that went well and are not among the last.
+function leftOut(run) {
+  const inner = run.ordered.filter((step) => step.opened.type === "tool_proposed" && !step.key.includes(":") && !isAgentsOwn(step, run));
+  const rows = [...Map.groupBy(inner, ({ key }) => key.split(".", 2).join(".")).values()].filter((row) => row.length > INNER_CALLS);
+  const earlier = rows.map((row) => row.slice(0, -3).filter((step) => resultOf(step)?.status === "success"));
+  return new Map(earlier.flatMap((row) => row.map((step, at) => [step, at === 0 && h("p.aside.folded", word("earlierCalls", row.length))])));
+}
+
 function turn(session, run) {
+  const folded = leftOut(run);
+  const shown = (step) => folded.get(step) ?? steps(step, [run.ended?.seq, step.whole], () => stepOf(session, step, run));
   const steers = (isHere) => run.steers.filter(isHere).map((one) => input(one, word("steered")));
   const { call: madeFor } = run.started;
   return h(
@@ -132,7 +144,7 @@ function turn(session, run) {
     { key: run.started.time },
     madeFor ? h("p.origin", icon("clock"), h("a", { href: linkTo(madeFor.session) }, word("callOf", madeFor.session))) : input(run.started),
     thought("run", run.thinking),
-    run.ordered.map((step) => [steers((one) => one.step === step.key), steps(step, [run.ended?.seq, step.whole], () => stepOf(session, step, run))]),
+    run.ordered.map((step) => [steers((one) => one.step === step.key), shown(step)]),
     steers((one) => !run.steps.has(one.step)),
     run.ended && run.ended.status !== "waiting" && todoList(run, "details.todo", { open: true }),
     ending(session, run),

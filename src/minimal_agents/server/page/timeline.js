@@ -19,7 +19,7 @@ function labelOf(step) {
   const waited = opened.type === "wait_started" && (opened.signal ? word("awaitsSignal", opened.signal) : word("timer"));
   const name = kind === "tool" ? `${opened.tool}(${argumentLine(argumentsOf(step))})` : waited || (opened.model ?? opened.name ?? opened.question ?? opened.reason);
   const verdict = judged && (judged.action === "deny" ? "denied" : judged.action);
-  const tags = [decision, verdict, step.outcome?.verdict, answer && answerWord(answer)];
+  const tags = [decision, verdict, step.outcome?.verdict, answer && answerWord(answer), step.started?.approved_in && "approved"];
   return [failed ? "failed" : kind, name, tags.filter(Boolean).map((tag) => h("span.tag", word(tag)))];
 }
 
