@@ -159,9 +159,9 @@ def test_what_is_refused_and_why(served, model):
         code, reply = served.ask(path, body, **headers)
         assert (code, said in reply["error"]["message"]) == (status, True), (path, reply)
     connection = http.client.HTTPConnection("127.0.0.1", int(served.port))
-    headers = {"Authorization": f"Bearer {served.token}", "Content-Length": "9999999"}
+    headers = {"Authorization": f"Bearer {served.token}", "Content-Length": "99999999"}
     connection.request("POST", "/api/sessions", headers=headers)
-    assert "4 MiB" in connection.getresponse().read().decode()
+    assert "32 MiB" in connection.getresponse().read().decode()
     connection.close()
     assert not model.requests
     assert "Choose another --port" in command("serve", "--port", served.port).stderr
@@ -235,6 +235,10 @@ def test_an_attached_file_replaces_nothing_and_stays_in_its_folder(served, model
 
     status, reply = served.ask(f"{ONE}/input", {"text": "", "images": ["AAAA"]})
     assert status == 400 and "PNG, JPEG" in reply["error"]["message"]
+    photo = b"\xff\xd8\xff" + bytes(9 * 2**20)
+    body = {"text": "", "images": [base64.b64encode(photo).decode()], "wait": True}
+    assert not model.requests
+    assert served.ask("/api/sessions", body)[1]["status"] == "done"
+    assert model.requests[0]["messages"][-1]["content"][-1]["image_url"]["url"].endswith("AAAA")
     for path in ("sessions?before=7", "session?id=", "session?id=s&since=x", "result?id=s"):
         assert served.ask(f"/api/page/{path}")[0] in (400, 404)
-    assert not model.requests

@@ -18,7 +18,7 @@ from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
 from ..contracts.text import clean, redact
 from .service import NotFound, Stopping
 
-MAX_BODY_MIB, MAX_NESTING, BODY_SECONDS = 4, 64, 30
+MAX_BODY_MIB, MAX_NESTING, BODY_SECONDS = 32, 64, 30
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
