@@ -565,6 +565,7 @@ def test_the_commands_own_tools_and_a_restart(visit, tmp_path):
         call("ask_user", question="Which wood?", options=["Ash", "Oak"]),
         call("ask_user", question="How much?"),
         call("write_file", path="out.txt", content="oak"),
+        call("run_command", command="echo sawing; until rm sawn 2>&-; do sleep 0.1; done"),
         call("run_command", command="until rm stop; do sleep 0.1; done", background=True),
         todo("done", "done"),
         "Written.",
@@ -583,6 +584,10 @@ def test_the_commands_own_tools_and_a_restart(visit, tmp_path):
         expect(page.locator(".question .added")).to_have_text("+oak")
         served.restart()
         button(page, "Approve").click()
+        expect(page.locator(".preview")).to_contain_text("$ echo sawing")
+        button(page, "Approve").click()
+        expect(page.locator("#activity")).to_contain_text("sawingRunning run_command")
+        (tmp_path / "sawn").touch()
         expect(page.locator(".warning").first).to_contain_text("keeps running in the background")
         button(page, "Approve").click()
         expect(page.locator(".said, .user")).to_contain_text(

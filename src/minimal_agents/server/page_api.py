@@ -3,7 +3,9 @@
 The page asks for what changed, and holds no connection open: a browser allows six to one server.
 """
 
+import contextlib
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -21,11 +23,13 @@ from ..contracts import events as ev
 from ..contracts.errors import StoreError
 from ..contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
 from ..contracts.store import SessionInfo
+from ..contracts.text import clean
 from ..core.agent_base import add_observer
 from ..core.session import runner_of
 from ..log.views import RunChanges, RunView, SessionView
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
+from ..tools.builtin.shell.command import watch_output
 from ..tools.builtin.shell.jobs import running_jobs
 from . import uploads
 from .api import Api, whole_number
@@ -36,6 +40,7 @@ from .service import NotFound, Service
 _LISTED = 50  # sessions in one reply
 _SEARCH_SECONDS = 0.5  # for one reply; the page then asks for the rest
 _COUNTED = 100  # of the latest waiting sessions, for the number beside the filter
+_OUTPUT_LINES, _OUTPUT_WIDTH = 8, 300  # of a running command
 _AROUND_MATCH = 40  # characters
 
 
@@ -46,7 +51,7 @@ class Upload(Struct, forbid_unknown_fields=True):
 
 @dataclass
 class _Reply:
-    """What has come so far of a model's reply. The log has none of this."""
+    """What has come so far of a model's reply."""
 
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
@@ -55,10 +60,49 @@ class _Reply:
     heard: float = 0.0  # the time of the last delta
 
 
+class _Progress:
+    """What a run that this process advances has streamed. The log has none of it."""
+
+    def __init__(self, session: str) -> None:
+        self.replies: dict[str, _Reply] = {}  # by step
+        self._output: dict[str, deque[str]] = {}  # by the idempotency key of a running command
+        self._keys: dict[str, str] = {}  # by step
+        self.watching = contextlib.ExitStack()
+        self.watching.enter_context(watch_output(session, self._add_output))
+
+    def add(self, item: ev.Event | Delta) -> None:
+        if isinstance(item, ev.ModelAnswered | ev.ModelFailed | ev.ToolFinished):
+            self.replies.pop(item.step, None)
+            self._output.pop(self._keys.pop(item.step, ""), None)
+        elif isinstance(item, ev.ToolStarted):
+            self._keys[item.step] = item.idempotency_key
+        elif isinstance(item, TextDelta | ReasoningDelta | Retrying):
+            so_far = self.replies.setdefault(item.step, _Reply())
+            so_far.heard = now = time.time()
+            if isinstance(item, Retrying):
+                so_far.text, so_far.reasoning = [], []
+                so_far.retries.append({"reason": item.reason, "time": now + item.delay})
+            elif isinstance(item, TextDelta):
+                so_far.text.append(item.text)
+                so_far.is_answer = item.answer
+            else:
+                so_far.reasoning.append(item.text)
+
+    def output(self) -> dict[str, str]:
+        """The last lines of each running command, without any key in them."""
+        return {
+            key: "\n".join(clean(line)[:_OUTPUT_WIDTH] for line in lines.copy())
+            for key, lines in self._output.copy().items()
+        }
+
+    def _add_output(self, key: str, text: str) -> None:
+        self._output.setdefault(key, deque(maxlen=_OUTPUT_LINES)).extend(text.splitlines())
+
+
 class PageApi:
     def __init__(self, service: Service, api: Api) -> None:
         self._service, self._api, self._store = service, api, service.store
-        self._replies: dict[str, dict[str, _Reply]] = {}  # by session and step
+        self._progress: dict[str, _Progress] = {}  # by session
         self._parent = lru_cache(maxsize=4096)(self._read_parent)
         self._asks = lru_cache(maxsize=4096)(self._read_asks)
         add_observer(service.agent, self._observe)
@@ -87,7 +131,8 @@ class PageApi:
         since = whole_number(request.query_params.get("since", "0"))
         # A message or a reply moves into the log, so the log is read last and nothing is missed.
         inbox = await off_loop(self._store.inbox, session.id)
-        replies = dict(self._replies.get(session.id, {}))
+        progress = self._progress.get(session.id)
+        replies, output = (progress.replies.copy(), progress.output()) if progress else ({}, {})
         status = await self._api.status_of(session)
         async with self._api.view_of(session) as view:
             changes = _without_known_pictures(view.changes(since), since)
@@ -102,6 +147,7 @@ class PageApi:
                 "parent": view.parent,
                 "changes": changes,
                 "queued": queued,
+                "output": output,
                 "jobs": await in_thread(running_jobs, session.id),
                 "background": await self._background_calls(view),
             }
@@ -135,20 +181,12 @@ class PageApi:
 
     def _observe(self, session: str, item: ev.Event | Delta) -> None:
         if isinstance(item, ev.RunEnded | ev.RunResumed):
-            self._replies.pop(session, None)
-        elif isinstance(item, ev.ModelAnswered | ev.ModelFailed):
-            self._replies.get(session, {}).pop(item.step, None)
-        elif isinstance(item, TextDelta | ReasoningDelta | Retrying):
-            so_far = self._replies.setdefault(session, {}).setdefault(item.step, _Reply())
-            so_far.heard = now = time.time()
-            if isinstance(item, Retrying):
-                so_far.text, so_far.reasoning = [], []
-                so_far.retries.append({"reason": item.reason, "time": now + item.delay})
-            elif isinstance(item, TextDelta):
-                so_far.text.append(item.text)
-                so_far.is_answer = item.answer
-            else:
-                so_far.reasoning.append(item.text)
+            if progress := self._progress.pop(session, None):
+                progress.watching.close()
+        elif progress := self._progress.get(session):
+            progress.add(item)
+        elif isinstance(item, ev.ToolStarted) or not isinstance(item, ev.Event):
+            self._progress.setdefault(session, _Progress(session)).add(item)
 
     # The list of sessions. These methods block.
 

@@ -121,6 +121,7 @@ function ending(session, { ended, usage }) {
   const facts = [word(ended.status), tokensOf(usage) && word("tokens", tokensOf(usage).toLocaleString())];
   return [
     text && h(`div.said.${answered ? "answer" : "partial"}`, { key: "end" }, prose(session.prose.get(ended.seq))),
+    ended.status === "cancelled" && ended.text !== "The run was cancelled." && h("p.aside", ended.text),
     ended.status === "failed" && h("p.error", ended.text),
     h("footer", text && copyButton(text), h("small", facts.filter(Boolean).join(" · "))),
   ];
@@ -169,7 +170,10 @@ function activity(session, step) {
   const { now } = session;
   const line = (text, since) => h("p.doing", icon("busy"), h("span", text), h("time", duration(now - since)));
   if (!step) return line(word("working"), session.lastRun?.last_time ?? now);
-  if (step.started) return line(word("runningTool", step.opened.tool), step.events.findLast((e) => e.type === "tool_started").time);
+  if (step.started) {
+    const output = session.output[step.started.idempotency_key];
+    return [output && h("pre.output-so-far", output), line(word("runningTool", step.opened.tool), step.events.findLast((e) => e.type === "tool_started").time)];
+  }
   const { text = [], reasoning, retries = [], heard } = session.replies[step.key] ?? {};
   const doing = text.length ? "writing" : reasoning ? "reasoning" : "awaiting";
   const silence = doing !== "awaiting" && now - heard > SILENT_SECONDS ? ` ${word("silent", duration(now - heard))}` : "";

@@ -8,6 +8,7 @@ export class Session {
   prose = new Map(); // what the model wrote, parsed, by the seq of its event
   replies = {}; // those in progress, by step
   queued = []; // the messages and notices in its inbox
+  output = {}; // the last lines of each running command, by its idempotency key
   jobs = [];
   background = []; // its calls that go on in sessions of their own
   status = { status: "", pending: [], waits: [], writable: true };
@@ -59,9 +60,9 @@ export class Session {
       this.missing = true;
       return this.poller.stop();
     }
-    const { status, parent, queued, jobs, background, replies, changes, prose, now } = reply;
+    const { status, parent, queued, output, jobs, background, replies, changes, prose, now } = reply;
     const changed = changes.seq !== this.seq;
-    Object.assign(this, { status, parent, queued, jobs, background, replies, seq: changes.seq });
+    Object.assign(this, { status, parent, queued, output, jobs, background, replies, seq: changes.seq });
     this.#clockLead = now - Date.now() / 1000;
     if (changes.complete) (this.runs.clear(), this.prose.clear());
     for (const [seq, tree] of Object.entries(prose)) this.prose.set(+seq, tree);
