@@ -77,6 +77,8 @@ class Site:
     def reset(self):
         self.go.set()
         until(lambda: not self.agent.sessions(status="running"))
+        for info in self.agent.sessions(status="waiting"):
+            self.agent.session(info.id).cancel()
         self.go = threading.Event()
         for kept in (self.ledger, self.replies, self.model.requests):
             kept.clear()

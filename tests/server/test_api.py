@@ -236,7 +236,7 @@ def test_an_attached_file_replaces_nothing_and_stays_in_its_folder(served, model
     status, reply = served.ask(f"{ONE}/input", {"text": "", "images": ["AAAA"]})
     assert status == 400 and "PNG, JPEG" in reply["error"]["message"]
     photo = b"\xff\xd8\xff" + bytes(9 * 2**20)
-    body = {"text": "", "images": [base64.b64encode(photo).decode()], "wait": True}
+    body = {"text": "look", "images": [base64.b64encode(photo).decode()], "wait": True}
     assert not model.requests
     assert served.ask("/api/sessions", body)[1]["status"] == "done"
     assert model.requests[0]["messages"][-1]["content"][-1]["image_url"]["url"].endswith("AAAA")

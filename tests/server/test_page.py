@@ -20,6 +20,8 @@ from minimal_agents import (
     ReActAgent,
     ScriptedLLMBackend,
 )
+from minimal_agents.runtime.schedules import Schedule, add_schedule
+from minimal_agents.stores.opening import open_store
 from tests.server.page_site import Site
 from tests.support.command import served_by
 from tests.support.model_server import ModelServer, error
@@ -134,7 +136,7 @@ CLICK_ON_THE_NEXT_CARD = """place => new MutationObserver((_, observer) => {
 
 def test_one_click_answers_one_question(site, visit):
     begin(site, "two", "refund both", calls(refund("a"), refund("b")))
-    page, answers = visit("two"), []
+    page, answers = visit("two", size=(900, 900)), []
     page.on("request", lambda sent: "/two/" in sent.url and answers.append(sent.post_data_json))
     first, second = site.agent.session("two").result.pending
     place = centre(button(page, "Approve").first)
@@ -153,7 +155,7 @@ def test_one_click_answers_one_question(site, visit):
 def test_a_double_click_on_send_lets_the_run_go_on_and_stop_keeps_the_text(site, visit):
     site.says(site.held("First half, second half."))
     page = visit()
-    assert "token" not in page.url
+    expect(page).not_to_have_url(re.compile("token"))
     page.fill("#message", "go")
     place = centre(button(page, "Send"))
     page.mouse.dblclick(*place)
@@ -306,7 +308,6 @@ def test_every_session_of_hundreds_can_be_found_also_on_a_phone(site, visit):
     expect(page.locator("nav")).to_be_hidden()
     page.get_by_role("link", name="Forked from n0").click()
     expect(page).to_have_url(re.compile("session=n0$"))
-    site.agent.session("asks").cancel()
     button(page, "Sessions").click()
     page.get_by_label("Search sessions").clear()
 
@@ -540,6 +541,21 @@ def test_background_calls_handoffs_and_checks_are_shown(site, visit):
         ["a poem", "close it", "News from background work"]
     )
     expect(page.locator(".background")).to_have_count(0)
+
+
+def test_schedules_are_listed_with_what_became_of_them(site, visit):
+    store = open_store(site.store)
+    last = Schedule("report", "0 9 1 1 *", "UTC", "Write the report", 60, program="shop", last=60)
+    begin(site, last.session_of(60), last.task, "Sales are up.")
+    add_schedule(store, last)
+    add_schedule(store, Schedule("stray", "0 9 1 1 *", "UTC", "Tidy up", 60, program="absent"))
+    page = visit()
+    page.get_by_role("link", name="Schedules").click()
+    report, stray = page.locator(".schedule").first, page.locator(".schedule").last
+    expect(report).to_have_text(re.compile("Write the reportNext.*Last.*doneSales are up.$"))
+    expect(stray).to_contain_text("Nothing runs this schedule.")
+    report.get_by_role("link").click()
+    expect(page.locator(".answer")).to_have_text("Sales are up.")
 
 
 def test_thoughts_and_a_plans_steps_are_shown(site, visit):

@@ -27,6 +27,7 @@ from ..contracts.text import clean
 from ..core.agent_base import add_observer
 from ..core.session import runner_of
 from ..log.views import RunChanges, RunView, SessionView
+from ..runtime import schedules
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
 from ..tools.builtin.shell.command import watch_output
@@ -112,6 +113,7 @@ class PageApi:
             Route("/api/page/sessions", self.sessions),
             Route("/api/page/session", self.session),
             Route("/api/page/result", self.result),
+            Route("/api/page/schedules", self.schedules),
             Route("/api/page/files", self.upload, methods=["POST"]),
         ]
 
@@ -173,6 +175,16 @@ class PageApi:
             raise NotFound(f"Session {session.id!r} has no result named {name!r:.80}.")
         return reply({"text": text})
 
+    async def schedules(self, _: Request) -> Response:
+        """The store's schedules, without the settings and scripts that they keep."""
+        shown = ("name", "task", "cron", "time_zone")
+        found = []
+        for info in await in_thread(schedules.list_schedules, self._store):
+            facts = asdict(info)
+            schedule = facts.pop("schedule")
+            found.append(facts | {name: getattr(schedule, name) for name in shown})
+        return reply(found)
+
     async def upload(self, request: Request) -> Response:
         """Take an attached file, and reply with the text that stands for it in the message."""
         given = await read(request, Upload)
@@ -210,6 +222,7 @@ class PageApi:
             "agent": self._service.agent.name,
             "sessions": found,
             "next": rest,
+            "schedules": len(self._store.inbox(schedules.INBOX)),
             "asking": sum(self._asks(info.id, info.updated) for info in waiting),
         }
 

@@ -7,12 +7,14 @@ import { attach, composer, hasTouchKeyboard, showDraft } from "./composer.js";
 import { byId, h, redraw, render } from "./dom.js";
 import { list, listPoller, showDrawer, sidebar, statusLabel } from "./list.js";
 import { arrowKeys, button, iconButton } from "./parts.js";
+import { schedulePoller, schedules } from "./schedules.js";
 import { Session } from "./session.js";
 import { closePanel, panel, timeline } from "./timeline.js";
 import { chinese, word } from "./words.js";
 
 const narrow = matchMedia("(max-width: 50rem)");
 let open; // the session that is shown
+let scheduling; // the poller of the schedules, while they are shown in place of a session
 let tab;
 let views; // by tab: what it last showed, and where it was scrolled to
 let arrival; // the card that the link names, until the session has been read
@@ -31,7 +33,7 @@ function showCard(seq) {
 }
 
 function startNew() {
-  if (open.id) location.hash = "";
+  if (open.id || scheduling) location.hash = "";
   else if (list.drawer) showDrawer(false);
   byId("message")?.focus();
 }
@@ -45,7 +47,7 @@ function header() {
     iconButton("#menu", "menu", word("sessions"), () => showDrawer(true), { "data-asking": list.asking > 0 }),
     h(
       "div.heading",
-      h("h1", isShown && [...open.runs.values()][0]?.started.input.slice(0, 200)),
+      h("h1", scheduling ? word("schedules") : isShown && [...open.runs.values()][0]?.started.input.slice(0, 200)),
       h("span#status", { role: "status", onclick: () => showCard() }, isShown && statusLabel(status, pending.length)),
     ),
     isShown && h("div.choices", { role: "tablist", onkeydown: arrowKeys("button", "ArrowLeft", "ArrowRight") }, tabButton("chat"), tabButton("timeline")),
@@ -91,10 +93,10 @@ function layout() {
       "div.panes",
       h(
         "div.pane",
-        h("div#scroller", open.missing ? gone : conversation()),
+        h("div#scroller", scheduling ? schedules() : open.missing ? gone : conversation()),
         !open.missing && pinnedTodoList(open),
         notice && h("p#notice", { role: "alert" }, notice),
-        !open.missing && open.status.writable && composer(open),
+        !open.missing && !scheduling && open.status.writable && composer(open),
       ),
       tab === "timeline" && !open.missing && panel(open),
     ),
@@ -110,7 +112,7 @@ function draw() {
   holdingMovedCards(() => {
     render(document.body, layout());
     if (byId("message") !== message) showDraft(open);
-    if (atEnd && tab === "chat" && (open.wantsEnd || height() !== heightBefore)) byId("scroller")?.scrollTo(0, byId("scroller").scrollHeight);
+    if (atEnd && open.id && tab === "chat" && (open.wantsEnd || height() !== heightBefore)) byId("scroller")?.scrollTo(0, byId("scroller").scrollHeight);
     open.wantsEnd = false;
     if (arrival && open.seq) (showCard(arrival.seq), (arrival = null));
   });
@@ -125,18 +127,21 @@ function navigate() {
     history.replaceState(null, "", id ? linkTo(id) : "#");
   }
   open?.poller.stop();
+  scheduling?.stop();
   open = new Session(id);
+  scheduling = given.has("schedules") ? schedulePoller() : null;
   [tab, views, arrival] = ["chat", { chat: {}, timeline: {} }, { seq: given.get("seq") }];
   Object.assign(connection, { locked: false, notice: "" });
   list.drawer = false;
   redraw();
   showDraft(open);
-  if (!hasTouchKeyboard) byId("message").focus();
+  if (!hasTouchKeyboard) byId("message")?.focus();
   refresh();
 }
 
 function refresh() {
   if (open.id) open.poller.now();
+  scheduling?.now();
   listPoller.now();
 }
 

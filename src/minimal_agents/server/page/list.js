@@ -5,7 +5,7 @@ import { byId, h, memo, redraw } from "./dom.js";
 import { arrowKeys, button, icon, iconButton, moment } from "./parts.js";
 import { word } from "./words.js";
 
-export const list = { agent: "", asking: 0, sessions: [], next: null, loaded: false, drawer: false };
+export const list = { agent: "", asking: 0, schedules: 0, sessions: [], next: null, loaded: false, drawer: false };
 let filter = { search: "", asking: false };
 let typing;
 const entries = memo();
@@ -100,5 +100,6 @@ export function sidebar(open, startNew) {
       !shown.length && h("p.none", word(none)),
       list.next && button("#more.plain", word("more"), showMore),
     ),
+    list.schedules > 0 && h("a#to-schedules", { href: "#schedules", onclick: () => list.drawer && showDrawer(false) }, icon("clock"), h("span", word("schedules")), h("small", `${list.schedules}`)),
   );
 }

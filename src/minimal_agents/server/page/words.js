@@ -111,6 +111,17 @@ const TABLE = {
   sendSignal: ["Send the signal", "发送信号"],
   timeLeft: ["{0} left", "还剩 {0}"],
 
+  // Schedules
+  schedules: ["Schedules", "定时任务"],
+  nextTime: ["Next", "下次"],
+  lastTime: ["Last", "上次"],
+  never: ["never", "不再运行"],
+  missed: ["missed", "已错过"],
+  gone: ["deleted", "已删除"],
+  missedSince: ["Missed since {0}: no worker came in time.", "自 {0} 起未能按时运行。"],
+  noWorker: ["Nothing runs this schedule. “minimal-agents schedule list” says what to start.", "没有进程在运行此定时任务。“minimal-agents schedule list”会说明需要启动什么。"],
+  scheduleHint: ["Add or remove one with “minimal-agents schedule”.", "用“minimal-agents schedule”命令添加或删除。"],
+
   // The timeline
   timeline: ["Timeline", "时间线"],
   step: ["Step {0}", "步骤 {0}"],
