@@ -199,8 +199,10 @@ def test_mirrors_and_certificates_apply_without_credentials(root, tmp_path, monk
     put(root / ".npmrc", f"@a:registry=https://a.invalid/\ncafile={put(user / 'diary', 's3cret')}")
     monkeypatch.setenv("PIP_CERT", str(put(user / "office.crt", "office certificate")))
     monkeypatch.setenv("CURL_CA_BUNDLE", str(put(user / "both.crt", f"s3cret\n{key}")))
-    run, command = shell(root), "env; cat $PIP_CERT /run/certificates/*"
+    monkeypatch.setenv("PIP_FIND_LINKS", put(user / "wheels/six.whl", "").parent.as_uri())
+    run, command = shell(root), "env; cat $PIP_CERT /run/certificates/*; ls ~/wheels"
     text = run(command, "network")
+    assert "six.whl" in text
     assert "PIP_INDEX_URL=https://pip.invalid/simple" in text and "office certificate" in text
     assert "npm_config_registry=https://npm.invalid/" in text and "a.invalid" in text
     assert "s3cret" not in text and ".invalid" not in run(command)
@@ -259,7 +261,7 @@ async def test_output_shows_while_the_command_runs(root):
         ("cat /srv/a", 1, "cat: /srv/a: No such file or directory", "--add-dir"),
         ("cat a", 1, "cat: /shop/a: No such file or directory", None),
         ("grep -r EROFS .", 0, "errno.h: EROFS", None),
-        ("pytest", 1, "assert 1 == 2", None),
+        ("pytest", 1, "ModuleNotFoundError: numberOfSteps", None),
     ],
 )
 def test_a_failure_that_the_sandbox_caused_says_so(command, code, output, advice):

@@ -319,7 +319,8 @@ class _LevelledTool(_CommandTool):
             variables |= {"PIP_RETRIES": "0", "npm_config_fetch_retries": "0"}
         if access == "read":  # home is read-only
             variables |= {"XDG_CACHE_HOME": "/tmp/.cache", "npm_config_cache": "/tmp/.cache/npm"}
-        prefix = sandbox.prepare(cleanup, access, lasting, localhost, files)
+        mirrors = environment.local_mirrors(variables)
+        prefix = sandbox.prepare(cleanup, access, lasting, localhost, files, mirrors)
         return Launch(command, self._root, variables | {"TMPDIR": "/tmp"}, prefix)
 
 

@@ -6,8 +6,9 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from ....network import certificate_variables, proxy_variables
 from ..files.disk import holds_key
@@ -94,6 +95,15 @@ def network_settings(projects: Sequence[Path]) -> tuple[dict[str, str], dict[Pat
                 variables[name] = str(_CERTIFICATES / name)
                 mounts[_CERTIFICATES / name] = source
     return variables, mounts
+
+
+def local_mirrors(variables: Mapping[str, str]) -> list[Path]:
+    """Return the folders that pip's and uv's settings name in place of a server."""
+    named = [
+        value for name, value in variables.items() if re.match("(PIP|UV)_.*(INDEX|LINKS)", name)
+    ]
+    paths = (unquote(word.removeprefix("file://")) for word in " ".join(named).split())
+    return [Path(path) for path in paths if os.path.isabs(path)]
 
 
 def _mirrors(settings: Iterable[tuple[str, str]]) -> dict[str, str]:

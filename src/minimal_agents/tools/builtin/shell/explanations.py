@@ -9,17 +9,18 @@ from pathlib import Path
 from ....permission.access import Access
 
 _NO_NETWORK = re.compile(
-    r"failure in name resolution|could ?n.t resolve|name or service not known|EAI_AGAIN|ENOTFOUND"
-    r"|network is unreachable|ENETUNREACH|failed to lookup address|dial (tcp|udp)"
+    r"failure in name resolution|could ?n.t resolve|name or service not known"
+    r"|\bEAI_AGAIN\b|\bENOTFOUND\b"
+    r"|network is unreachable|\bENETUNREACH\b|failed to lookup address|dial (tcp|udp)"
     r"|UnknownHostException|No matching distribution found",
     re.IGNORECASE,
 )
 _REFUSED = re.compile(
-    r"connection refused|ECONNREFUSED|(couldn.t|failed to) connect", re.IGNORECASE
+    r"connection refused|\bECONNREFUSED\b|(couldn.t|failed to) connect", re.IGNORECASE
 )
-_READ_ONLY = re.compile(r"read-only file system|EROFS|readonly database", re.IGNORECASE)
+_READ_ONLY = re.compile(r"read-only file system|\bEROFS\b|readonly database", re.IGNORECASE)
 _GIT = re.compile(r"\.git\b.*(read-only file system|resource busy)", re.IGNORECASE)
-_MISSING = re.compile(r"no such file|ENOENT|cannot (access|open)", re.IGNORECASE)
+_MISSING = re.compile(r"no such file|\bENOENT\b|cannot (access|open)", re.IGNORECASE)
 _PATH = re.compile(r"""(?<![^\s'"(=])(?:/|\.\./)[^\s'":,)]+""")
 _NO_LOGIN = re.compile(
     r"No configured push destination|does not appear to be a git repository|No such remote"

@@ -122,12 +122,14 @@ class Sandbox:
         lasting: Path | None = None,
         localhost: "Localhost | None" = None,
         files: Mapping[Path, Path] = {},
+        folders: Iterable[Path] = (),
     ) -> list[str]:
         """Return the arguments to put before one command. Close `cleanup` when it has ended.
 
-        Home and `/tmp` are kept in the folder `lasting`. `files` are mounted read-only.
+        Home and `/tmp` are kept in the folder `lasting`. `folders` are shown read-only, and so
+        are `files`, each at the place that is its key.
         """
-        mounts, sealed = self._mounts(cleanup, access)
+        mounts, sealed = self._mounts(cleanup, access, folders)
         if lasting:
             sealed |= _keep_between_commands(mounts, sealed, lasting, access, self._root)
         mounts |= {place: ["--ro-bind", source] for place, source in files.items()}
@@ -141,7 +143,9 @@ class Sandbox:
             line += ["--remount-ro", path]
         return [*map(str, line), "--chdir", str(self._root), "--"]
 
-    def _mounts(self, cleanup: contextlib.ExitStack, access: Access) -> tuple[_Mounts, set[Path]]:
+    def _mounts(
+        self, cleanup: contextlib.ExitStack, access: Access, shown: Iterable[Path]
+    ) -> tuple[_Mounts, set[Path]]:
         """Return the mounts, and the masked folders, which become read-only after the others."""
         home, state = real(Path.home()), paths.home()
         state.mkdir(parents=True, exist_ok=True)
@@ -158,7 +162,7 @@ class Sandbox:
         programs = [folder for top in roots for folder in project_programs(top)]
         python = [p for folder in programs for p in python_installation(folder / "python")]
         outside = [p for p in python if not _under(real(p), roots)]
-        places, links = self._locate([*outside, *self._visible, *self._git])
+        places, links = self._locate([*outside, *self._visible, *self._git, *shown])
         places = _outermost(
             p for p in places | self._toolchains[0] if not _under(p, hidden | roots)
         )
