@@ -215,6 +215,7 @@ def test_failures_diffs_tasks_and_questions_are_shown(tmp_path):
         call("todo", items=tasks),
         call("run_command", command="seq 30; exit 2"),
         call("run_command", command="seq 20000; exit 1"),
+        call("run_command", command="seq 300 > many"),
         call("write_file", path="a", content="oak\n"),
         call("delegate", task="Look"),
         call("read_file", path="a"),
@@ -232,7 +233,10 @@ def test_failures_diffs_tasks_and_questions_are_shown(tmp_path):
         terminal.type("go\r")
         terminal.answer("no, both")
         terminal.shows(" tokens")
-    shown = re.sub(r"  \d+ s", "", terminal.text)
+        shown = re.sub(r"  \d+ s", "", terminal.text)
+        terminal.type("/rewind\r")
+        terminal.answer("n")
+        assert "[The diff has 3" in terminal.text and "\n-300\n" not in terminal.text
     assert (
         "\n☑ 看代码\n▸ Fix\n✗ $ seq 30; exit 2  Exit code 2\n  ... 20 earlier lines\n  21\n"
         in shown

@@ -136,7 +136,11 @@ def files(tmp_path):
     for name in ("src/a.py", "src/a b.py", ".env", "secret.png", "denied.txt", "../outside.txt"):
         (root / name).write_bytes(PNG if name.endswith(".png") else f"in {name}".encode())
     (root / "link.png").symlink_to("secret.png")
-    return Attachments(root, ["secret.*"])
+    (tmp_path / "alias").symlink_to(root)
+    (added := tmp_path / "added").mkdir()
+    (added / "b.py").write_text("in added")
+    (added / "secret.png").write_bytes(PNG)
+    return Attachments(root, ["secret.*"], [added])
 
 
 @pytest.mark.parametrize(
@@ -145,6 +149,7 @@ def files(tmp_path):
         ("see @src/a.py.", "in src/a.py"),
         ("看@src/a.py的内容", "in src/a.py"),
         ('(@"src/a b.py")', "in src/a b.py"),
+        ("@../added/b.py", "in added"),
         ("what is in @src?", "src/a b.py\nsrc/a.py"),
     ],
 )
@@ -157,7 +162,10 @@ def test_what_only_looks_like_a_mention_attaches_nothing(files):
     assert as_mention("/no/such.png") == ""
 
 
-@pytest.mark.parametrize("path", [".env", "secret.png", "link.png", "denied.txt", "../outside.txt"])
+HIDDEN = ".env", "secret.png", "link.png", "../alias/secret.png", "../added/secret.png"
+
+
+@pytest.mark.parametrize("path", [*HIDDEN, "denied.txt", "../outside.txt"])
 def test_what_the_tools_may_not_read_is_not_attached(files, path):
     text, images, (note,) = files.read(f"@{path}", Policy.read("ask", [], [], "read_file(denied*)"))
     assert (text, images) == ("", []) and note.startswith("Not attached: ")

@@ -40,9 +40,9 @@ class Attached(NamedTuple):
 class Attachments:
     """Reads what a message names as the file tools would, so the same files stay hidden."""
 
-    def __init__(self, root: Path, hidden: Paths) -> None:
-        self._root, self._hidden = root, hidden
-        self._workspace = Workspace(root, hidden)
+    def __init__(self, root: Path, hidden: Paths, extra: Paths = ()) -> None:
+        self._root, self._hidden, self._extra = root, hidden, extra
+        self._workspace = Workspace(root, hidden, extra=extra)
         self._listed: tuple[float, list[str]] | None = None
 
     def read(self, message: str, policy: Policy) -> Attached:
@@ -71,11 +71,13 @@ class Attachments:
     def _content(self, path: str, policy: Policy) -> tuple[str, tuple[Image, ...]]:
         place, root = self._root / os.path.expanduser(path), self._workspace.root
         is_picture = path.lower().endswith(_PICTURES) and place.is_file()
-        if is_picture and not Path(os.path.abspath(place)).is_relative_to(root):
+        spellings = Path(os.path.abspath(place)), Path(os.path.realpath(place))
+        folders = [folder.root for folder in (self._workspace, *self._workspace.extra)]
+        if is_picture and not any(p.is_relative_to(f) for p in spellings for f in folders):
             return "", read_images(place)  # such as a screenshot
         real = self._workspace.resolve(path)
         name = "list_files" if real.is_dir() else "read_file"
-        tools = file_and_data_tools(root, full=False, hidden=self._hidden)
+        tools = file_and_data_tools(root, full=False, hidden=self._hidden, extra=self._extra)
         tool = next(tool for tool in tools if tool.name == name)
         verdict = policy.judge(tool, {"path": self._workspace.relative(real)})
         if verdict.action == "deny":

@@ -60,9 +60,8 @@ class Chat:
             fresh.enter_context(session.watch(self._on_event))
             fresh.enter_context(watch_output(session.id, self.view.show_output))
             settings, _ = settings_for(arguments, session.events())
-            self._files = Attachments(
-                settings.workspace, hidden(settings, runner_of(session).store)
-            )
+            secrets = hidden(settings, runner_of(session).store)
+            self._files = Attachments(settings.workspace, secrets, settings.add_dirs)
             arguments.session = session.id
             self._loaded.close()
             self.arguments, self._loaded = arguments, fresh.pop_all()

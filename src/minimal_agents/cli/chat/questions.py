@@ -12,6 +12,7 @@ from .keyboard import ANSWER_PROMPT
 from .open_chat import Chat
 
 _REPLY = re.compile(r"([^\s,，:：]*)[\s,，:：]*(.*)", re.DOTALL)
+TOO_EARLY = '"{}" came before you could read the question. Answer again.'
 _ALWAYS, _IN_PROJECT = ("a", "always", "总是"), ("p", "project")
 _SHORT_ANSWERS = (*YES, *NO, *_ALWAYS, *_IN_PROJECT)
 
@@ -33,7 +34,7 @@ def ask(chat: Chat, asked: ev.HumanAsked) -> str:
         chat.session.cancel()
         return ""
     if not is_answer and text.lower() in _SHORT_ANSWERS:
-        chat.view.inform(f'"{text}" came before you could read the question. Answer again.')
+        chat.view.inform(TOO_EARLY.format(text))
         return ""
     always = is_answer and rules and text.lower() in (*_ALWAYS, *_IN_PROJECT)
     if not (is_answer and (answer := _answer_from(chat, "yes" if always else text, asked))):

@@ -9,12 +9,14 @@ from ...contracts.errors import ConfigError
 from ...contracts.result import Result
 from ...contracts.text import NO, YES
 from ...core import Session
+from ...core.rewind import summarised
 from ...folder.settings import hint
 from ...providers.connect import is_bare_name
 from ..commands.sessions import describe_rewind
 from ..output import one_line
 from .keyboard import ANSWER_PROMPT
 from .open_chat import Chat
+from .questions import TOO_EARLY
 
 PATTERN = re.compile(r"/([\w-]+)(?:\s+(.*))?", re.DOTALL)  # so /etc/hosts is a message
 _MODES = {
@@ -66,11 +68,14 @@ def _confirms(chat: Chat, question: str) -> bool:
         text, is_answer = chat.keyboard.answer(question)
     except (EOFError, KeyboardInterrupt):
         return False
-    if text.lower() in (*YES, *NO):
-        chat.echo(text, ANSWER_PROMPT)
-        return text.lower() in YES if is_answer else _confirms(chat, question)
-    chat.keyboard.put_back(text)
-    return False
+    if text.lower() not in (*YES, *NO):
+        chat.keyboard.put_back(text)
+        return False
+    if not is_answer:
+        chat.view.inform(TOO_EARLY.format(text))
+        return _confirms(chat, question)
+    chat.echo(text, ANSWER_PROMPT)
+    return text.lower() in YES
 
 
 def _help(chat: Chat, _: str) -> None:
@@ -120,7 +125,7 @@ def _rewind(chat: Chat, event: str) -> None:
     if event and not event.isdecimal():
         raise ConfigError("/rewind takes an event's number, as `minimal-agents show` lists them.")
     plan = chat.session.rewind(int(event) if event else None, dry_run=True)
-    chat.view.diff(describe_rewind(plan, done=False))
+    chat.view.diff(describe_rewind(summarised(plan), done=False))
     if agreed := _confirms(chat, "Rewind? (y)es or (n)o"):
         chat.session.rewind(plan.to)
     chat.view.inform("Rewound." if agreed else "Nothing changed.")
