@@ -91,8 +91,8 @@ def _why_skipped(case: Case, parts: Parts) -> str:
 def _out_of_bounds(parts: Parts) -> list[str]:
     """Return deny rules for the calls that reach outside. A case's `approve` is no person's yes."""
     settings, rules = parts.settings, list[str]()
-    if settings.menu == "full" and "job" in parts.tools:
-        rules += ["run_command:network", "run_command:full"]
+    if settings.menu == "full" and settings.sandbox and "job" in parts.tools:
+        rules.append("run_command:full" if settings.network else "run_command:network")
     if isinstance(parts.tools.get_tool("fetch_url"), AskingFetch):
         rules.append("fetch_url")
     return rules
