@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from openpyxl import Workbook
 
 from minimal_agents.permission.always import save_project_rules
 from tests.support.command import in_process, served_by
@@ -66,3 +67,32 @@ def test_a_case_that_approves_everything_stays_in_the_sandbox(work):
         done = in_process("eval", "cases.yaml", "--no-examples", *served_by(server))
     assert "Warning" not in done.stderr and "fetch_url" not in str(server.requests[0]["tools"])
     assert str(server.requests[-1]["messages"]).count("may not run") == 2
+
+
+@pytest.mark.parametrize("menu", ["short", "full"])
+def test_an_added_folder_is_open_to_the_tools_after_an_approval_too(work, menu):
+    (other := work.parent / "other").joinpath("a.txt").write_text("seven")
+    script = [call("read_file", path="../other/a.txt")]
+    script += [call("write_file", path=str(other / "b.txt"), content="eight"), "ok"]
+    with ModelServer(script) as server:
+        flags = "--session=s", "--add-dir=../other", "--menu", menu, *served_by(server)
+        assert in_process("run", "go", *flags).returncode == 3
+        assert in_process("approve", "s").stdout == "ok\n"
+    assert "seven" in server.requests[1]["messages"][-1]["content"]
+    assert (other / "b.txt").read_text() == "eight"
+
+
+def test_a_workbook_and_a_gbk_file_are_joined_and_saved_with_one_question(work):
+    book = Workbook()
+    for row in (["region", "n"], ["华东", 2], ["华东", 3]):
+        book.active.append(row)
+    book.save(work / "orders.xlsx")
+    (work / "heads.csv").write_text("region,head\n华东,张伟明\n华北,李晓华\n", "gbk")
+    sql = "SELECT head, sum(n) AS n FROM orders JOIN heads USING (region) GROUP BY 1"
+    script = [call("read_file", path="heads.csv"), call("save_query", path="out.csv", sql=sql)]
+    with ModelServer([*script, "ok"]) as server:
+        in_process("run", "go", "--session=s", "--db=orders.xlsx", *served_by(server))
+        assert in_process("approve", "s").stdout == "ok\n"
+    assert (work / "out.csv").read_text("utf-8-sig").split() == ["head,n", "张伟明,5"]
+    assert "examples" not in str([request["tools"] for request in server.requests])
+    assert in_process("replay", "s").returncode == 0

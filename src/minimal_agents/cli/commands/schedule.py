@@ -15,7 +15,8 @@ from ...runtime.schedules import (
 from ..output import one_line, print_result, say
 from ..settings import settings_for, store_for
 
-_FLAGS = {"folder": "agent", "databases": "db", "domains": "domain"}  # unlike their setting's name
+# The flags whose names differ from those of their settings.
+_FLAGS = {"folder": "agent", "databases": "db", "domains": "domain", "add_dirs": "add-dir"}
 
 
 def add(arguments: Namespace) -> None:
