@@ -45,7 +45,8 @@ def test_an_openai_client_talks_to_the_agent(client, model):
     assert streamed(client, "add 2+3") == ["Got: 2+", "3 = 5.0"]
 
     earlier = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
-    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    photo = "data:image/jpeg;base64," + "AAAA" * (2 << 20)  # of 6 MiB
+    picture = {"type": "image_url", "image_url": {"url": photo}}
     reply = complete(client, [{"type": "text", "text": "hi"}, picture], *earlier)
     assert reply.choices[0].message.content == "Hello, after 2 messages."
     assert picture in model.requests[-1]["messages"][-1]["content"]
