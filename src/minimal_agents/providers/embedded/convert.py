@@ -1,9 +1,9 @@
-"""Converts Llama-architecture safetensors to one quantised GGUF file, with numpy alone."""
+"""Converts Llama or SmolLM3 safetensors to one quantised GGUF file, with numpy alone."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -18,17 +18,31 @@ _STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _Type = gguf.GGMLQuantizationType
 
 
+class _Family(NamedTuple):
+    architecture: gguf.MODEL_ARCH
+    splitting: list[str]  # the steps of the pre-tokenizer in tokenizer.json
+    pre_tokenizer: str  # llama.cpp's name for those steps
+
+
+_FAMILIES = {  # by `model_type`
+    "llama": _Family(gguf.MODEL_ARCH.LLAMA, ["Digits", "ByteLevel"], "smollm"),
+    "smollm3": _Family(gguf.MODEL_ARCH.SMOLLM3, ["Split", "ByteLevel"], "smaug-bpe"),
+}
+
+
 def check_convertible(folder: Path, name: str) -> None:
     """Raise `ConfigError` for an unsupported model, using only its small JSON files."""
     config, tokenizer = _json(folder / "config.json"), _json(folder / "tokenizer.json")
     splitter = tokenizer.get("pre_tokenizer") or {}
     steps = [step.get("type") for step in splitter.get("pretokenizers", ())]
-    if config.get("model_type") != "llama":
-        problem = f"its architecture is {config.get('model_type')}, not llama"
+    if not (family := _FAMILIES.get(config.get("model_type", ""))):
+        problem = f"its architecture is {config.get('model_type')}, not {' or '.join(_FAMILIES)}"
     elif config.get("rope_scaling"):
         problem = "it scales its position encoding"
-    elif steps != ["Digits", "ByteLevel"]:
-        problem = "its tokenizer is not of SmolLM2's kind"
+    elif config.get("no_rope_layer_interval", 4) != 4:  # which llama.cpp assumes for SmolLM3
+        problem = "it leaves out the position encoding in other layers than SmolLM3"
+    elif steps != family.splitting:
+        problem = "its tokenizer is not of SmolLM's kind"
     elif not _chat_template(folder):
         problem = "it has no chat template"
     else:
@@ -43,10 +57,12 @@ def convert(folder: Path, target: Path, quantisation: str = "") -> None:
     tensors = dict(pair for file in sorted(folder.glob("*.safetensors")) for pair in _read(file))
     small = sum(tensor.size for tensor in tensors.values()) < _SMALL_MODEL
     kind = gguf.GGMLQuantizationType[quantisation or ("Q8_0" if small else "Q4_0")]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    family = _FAMILIES[config["model_type"]]
+    names = gguf.get_tensor_name_map(family.architecture, config["num_hidden_layers"])
 
-    writer = gguf.GGUFWriter(target, "llama")
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[family.architecture])
     _describe_shape(writer, config)
+    _describe_sampling(writer, _json(folder / "generation_config.json"))
     _describe_tokenizer(writer, folder, config)
     for stored_name, stored in tqdm(tensors.items(), "Converting", unit="tensor", disable=None):
         if name := names.get_name(stored_name, try_suffixes=(".weight", ".bias")):
@@ -115,6 +131,19 @@ def _describe_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
+def _describe_sampling(writer: gguf.GGUFWriter, advice: dict[str, Any]) -> None:
+    """Store the maker's sampling values, which llama.cpp uses where a request has none."""
+    for name, add, kind in (
+        ("temperature", writer.add_sampling_temp, float),
+        ("top_p", writer.add_sampling_top_p, float),
+        ("top_k", writer.add_sampling_top_k, int),
+        ("min_p", writer.add_sampling_min_p, float),
+        ("repetition_penalty", writer.add_sampling_penalty_repeat, float),
+    ):
+        if advice.get(name) is not None:
+            add(kind(advice[name]))
+
+
 def _describe_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     tokenizer = _json(folder / "tokenizer.json")
     kinds = gguf.TokenType
@@ -126,7 +155,7 @@ def _describe_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str,
         tokens[added["id"]] = added["content"], kind
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(_FAMILIES[config["model_type"]].pre_tokenizer)
     writer.add_token_list([text for text, _ in tokens])
     writer.add_token_types([kind for _, kind in tokens])
     writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])

@@ -17,7 +17,13 @@ FALLBACK = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")
-_METADATA_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
 
 
 def cache_folder() -> Path:
