@@ -29,10 +29,15 @@ class AgentConfig:
     allow: Sequence[str] = ()  # rules, such as "run_command(git *)" or "zone:files"
     ask: Sequence[str] = ()
     deny: Sequence[str] = ()
+    # Do not run again an unsafe call that has just succeeded. Unset, this is on for local models
+    # and for `text` and `constrained` calling.
+    guard_repeats: bool | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in (None, *get_args(Mode)):
             raise ConfigError(f"mode is {self.mode!r}; use one of {', '.join(get_args(Mode))}.")
+        if not isinstance(self.guard_repeats, bool | None):
+            raise ConfigError(f"guard_repeats is {self.guard_repeats!r}; use True, False or None.")
         Policy.read("ask", self.allow, self.ask, self.deny)  # raises if a rule is malformed
         for model, price in self.prices.items():
             named = isinstance(price, Mapping) and {"input", "output"} <= price.keys() <= _PRICED

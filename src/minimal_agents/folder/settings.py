@@ -86,6 +86,7 @@ class Permissions:
     add_dirs: Texts = ()
     network: bool = False
     sandbox: bool = True
+    guard_repeats: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,21 @@
-"""Detects a model that repeats the same tool calls and makes no progress."""
+"""Detects a model that repeats tool calls: with no progress, or with an effect that it has had."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 import msgspec
 
-from ..contracts.events import ToolProposed
+from ..contracts.events import ToolFinished, ToolJudged, ToolProposed, ToolStarted
 from ..contracts.tools import ToolResponse
 
 WARNING = (
     "You already made this call and got this result. Use it, or do something different; "
     "another repeat ends the run."
 )
+# The start of the rule in the verdict on a call that got an earlier result. A step's key follows.
+ALREADY_DONE = "it already succeeded in step "
+
+Turn = tuple[str, int]  # a scope, and the number of its model's reply; 0 in a script
 
 
 @dataclass(slots=True)
@@ -50,6 +54,48 @@ class Repeats:
         self.stuck |= self._counts[seen] > 2
         if self._counts[seen] > 1:
             self._warned.add(_identity(call))
+
+
+@dataclass(slots=True)
+class Success:
+    """An unsafe call that succeeded."""
+
+    finished: ToolFinished
+    background: bool  # it only started the work, which may still fail
+    told_in: Turn | None = None  # where a repeat first got this result in place of running
+
+
+@dataclass(slots=True)
+class Successes:
+    """The unsafe calls of a run that have succeeded since the user's latest message."""
+
+    by_effect: dict[str, Success] = field(default_factory=dict)
+    last_write: str = ""  # the step of the latest successful call that may have changed something
+    _by_step: dict[str, Success] = field(default_factory=dict)
+
+    def add(self, started: ToolStarted | None, finished: ToolFinished) -> None:
+        effect = started.effect if started else finished.settles
+        if finished.response.ok and (effect or (started and not started.reads_only)):
+            self.last_write = finished.step
+            if effect:
+                success = Success(finished, bool(started and started.background))
+                self.by_effect[effect] = self._by_step[finished.step] = success
+
+    def tell(self, verdict: ToolJudged, turn: Turn) -> None:
+        if success := self._by_step.get(verdict.rule.removeprefix(ALREADY_DONE)):
+            success.told_in = success.told_in or turn
+
+    def take_message(self, from_user: bool) -> None:
+        """The user may ask for anything again, and a notice may say that background work failed."""
+        self.by_effect = {
+            effect: success
+            for effect, success in self.by_effect.items()
+            if not (from_user or success.background)
+        }
+
+
+def got_earlier_result(verdict: ToolJudged | None) -> bool:
+    return verdict is not None and verdict.rule.startswith(ALREADY_DONE)
 
 
 def _identity(call: ToolProposed) -> int:

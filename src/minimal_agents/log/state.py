@@ -16,7 +16,7 @@ from ..contracts.messages import NOTICE, Message, Usage
 from ..contracts.result import Result
 from ..contracts.tools import ToolSpec
 from ..stores.codec import metadata_of
-from .loop_detection import Repeats
+from .loop_detection import Repeats, Successes, got_earlier_result
 from .rewinds import Keyed, outlasting
 from .transcript import DEFERRED, INTERRUPTED, Transcript, Turns
 from .variables import BACKGROUND, SKILL, THINKING, Variables
@@ -58,6 +58,7 @@ class ScopeUsage:
     tool_calls: int = 0
     tokens: Usage = field(default_factory=Usage)
     repeats: Repeats = field(default_factory=Repeats)
+    calling: str = "native"  # how the tools were offered for its latest reply
 
 
 class RunState:
@@ -76,6 +77,7 @@ class RunState:
         self.objections: dict[str, ev.Checked] = {}  # by the part of its step before the name
         self.refused_steering: ev.Checked | None = None
         self.patches: set[str] = set()
+        self.successes = Successes()
         self.cancelled_at = 0  # the seq of its latest cancel
         self.summaries: Counter[str] = Counter()  # by the step that needed them
         self.input_appended = not started.seq  # whether its input is in the conversation
@@ -313,6 +315,7 @@ class State:
                 if event.notice:
                     self._take_notice(event.notice)
                 self.run.steers.setdefault(event.step, []).append(message)
+                self.run.successes.take_message(from_user=not event.notice)
                 self._keep_key(event, self.run.started.seq)
             case ev.Checked():
                 self._checked(event)
@@ -470,6 +473,7 @@ class State:
             case ev.ModelAnswered(response=response):
                 step.ended = event
                 transcript.add_reply(response, step.menu)
+                run.usage[scope].calling = response.calling
                 self._spend(scope, response.usage)
             case ev.ModelFailed():
                 step.ended = event
@@ -507,7 +511,10 @@ class State:
                 if call.slot is not None:
                     text, images = event.response.to_message(), event.response.images
                     self.transcript(scope).set_result(call.slot, text, images)
-                if call.by == "model" and not event.polling:
+                self.run.successes.add(step.started, event)
+                if step.verdict and got_earlier_result(step.verdict):
+                    self.run.successes.tell(step.verdict, (scope, self.run.usage[scope].turns))
+                elif call.by == "model" and not event.polling:
                     wrote = bool(step.started and not step.started.reads_only and event.response.ok)
                     self.run.usage[scope].repeats.count(call, event.response, wrote)
 

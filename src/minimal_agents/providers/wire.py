@@ -73,6 +73,11 @@ class Wire(ABC):
         self._output_cap: int | None = None
         self._info, self._probes, self._may_probe = ServerInfo(), 0, bool(self.profile.server)
 
+    @property
+    def self_hosted(self) -> bool:
+        """Whether the server is of a kind that users run themselves."""
+        return bool(self.profile.server)
+
     def headers(self) -> dict[str, str]:
         return self.endpoint.bearer
 

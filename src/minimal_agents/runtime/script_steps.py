@@ -18,11 +18,12 @@ from ..contracts import events as ev
 from ..contracts.messages import ToolCall
 from ..contracts.scripts import Call, Rehearse, ScriptStopped
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..log.loop_detection import got_earlier_result
 from ..log.state import Step
 from ..stores.codec import as_stored
 from ..tools.base import Tool
 from ..tools.delegation import Delegation
-from . import budget, waits
+from . import budget, repeats, waits
 from .loop import together
 from .scope import Scope
 from .tool_call import Handoff, ToolCallStep, call_tool, judge, preview_of
@@ -47,6 +48,7 @@ class ScriptSteps:
         self._approved = deque[ev.ListedCall]()  # the calls of the last question that are left
         self._question = 0  # its seq
         self._remarks: list[str] = []
+        self._not_repeated: list[str] = []  # the calls that got an earlier result
 
     @property
     def is_new(self) -> bool:
@@ -91,6 +93,9 @@ class ScriptSteps:
         ]
         if (left_out := len(effects) - _EFFECTS_NAMED) > 0:
             effects[:left_out] = [f"- {left_out:,} earlier calls, and then:"]
+        if self._not_repeated:
+            shown = ", ".join(self._not_repeated[:_SHOWN_WHOLE])
+            lines.append(repeats.IN_A_SCRIPT.format(count=len(self._not_repeated), calls=shown))
         if failed:
             lines += (
                 ["These calls were already made:", *effects] if effects else ["Nothing changed."]
@@ -98,8 +103,8 @@ class ScriptSteps:
         return "\n".join(lines)
 
     def _step(self, scope: Scope, call: Call) -> ToolCallStep:
-        wanted = ToolCall("", call.tool, call.arguments)
-        return ToolCallStep(scope, scope.next_key(), wanted, self._outer.tools, for_model=False)
+        key, wanted, outer = scope.next_key(), ToolCall("", call.tool, call.arguments), self._outer
+        return ToolCallStep(scope, key, wanted, outer.tools, for_model=False, script=outer)
 
     def _only_reads(self, call: Call) -> bool:
         tool = self._outer.tools.by_name[call.tool]
@@ -121,6 +126,8 @@ class ScriptSteps:
             self._approved.popleft()
         elif action == "ask" or (action == "allow" and not step.reads_only):
             self._approved.clear()  # the script has left the path that was approved
+        if got_earlier_result(step.logged.verdict):
+            self._not_repeated.append(_line(call.tool, call.arguments))
         if response.warning and step.logged.approval:
             self._remarks.append(f"{_line(call.tool, call.arguments)}: {response.warning}")
         return response
@@ -193,6 +200,8 @@ class _Rehearsal:
         proposal = as_stored(ev.ToolProposed(call.tool, call.arguments))
         trial.logged = Step(proposal, scope.state.variables)
         verdict, refusal = judge(trial, scope.state.variables)
+        if not refusal:
+            verdict, refusal = repeats.judge(trial, verdict, after_write=bool(self._writes))
         if refusal:
             return refusal
         reads, preview = trial.reads_only, ""

@@ -30,7 +30,7 @@ from ..contracts.messages import Message, ToolCall
 from ..contracts.text import REDACTED, as_text, clean
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Halted, Suspended
-from ..log.loop_detection import WARNING
+from ..log.loop_detection import ALREADY_DONE, WARNING, got_earlier_result
 from ..log.state import State, Step, digest
 from ..log.transcript import NOT_RUN
 from ..log.variables import (
@@ -47,7 +47,7 @@ from ..tools.base import Tool
 from ..tools.delegation import Delegation
 from ..tools.results import to_failure, to_plain, to_response
 from ..tools.schema import OutputType
-from . import abandoned, budget, inbox, waits
+from . import abandoned, budget, inbox, repeats, waits
 from .model_call import call_model, window_for_results
 from .scope import Scope, current_scope
 
@@ -103,6 +103,7 @@ class ToolCallStep:
     # For a script's call that needs a person: returns the seq of a question that approves it, or 0.
     ask_for_all: Callable[[], Awaitable[int]] | None = None
     approved_in: int = 0
+    script: "ToolCallStep | None" = None  # the call whose script makes this one
 
     def __post_init__(self) -> None:
         self.tool = self.tools.by_name.get(self.call.name)
@@ -257,6 +258,9 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
             why = "It is still running in the background, and a resume uses its result once it ends"
             await _ask_about_unknown_outcome(step, why)
         elif not logged.started:
+            verdict, earlier = _guard_repeat(step, verdict)
+            if earlier:
+                return CallResult(earlier)
             try:
                 await _ask_if_needed(step, verdict)
             except ToolError as hopeless:  # the preview shows that the call cannot work
@@ -289,6 +293,11 @@ async def _hand_over(step: ToolCallStep, tool: Tool, verdict: Verdict) -> ToolRe
             latest = scope.state.notes.get(note := BACKGROUND + step.effect)
             if latest and (same := await background.already_under_way(scope.journal, latest)):
                 return same
+            guarded, earlier = _guard_repeat(step, verdict)
+            if earlier:
+                return earlier
+            if guarded != verdict:
+                await _ask_if_needed(step, guarded)
             session = f"{scope.journal.session[:180]}~{secrets.token_hex(6)}"
             scope.note(note, session)
             await _commit_start(step, tool, session)
@@ -311,6 +320,14 @@ def _log_verdict(step: ToolCallStep, verdict: Verdict) -> None:
     old = step.logged.verdict
     if not old or (old.action, old.rule) != verdict:
         step.scope.journal.add(ev.ToolJudged(*verdict, step=step.key))
+
+
+def _guard_repeat(step: ToolCallStep, verdict: Verdict) -> tuple[Verdict, ToolResponse | None]:
+    """Return the verdict, which asks if the model insists on a repeat, and any earlier result."""
+    verdict, earlier = repeats.judge(step, verdict)
+    if earlier:
+        _log_verdict(step, verdict)
+    return verdict, earlier
 
 
 def judge(step: ToolCallStep, variables: Variables) -> tuple[Verdict, ToolResponse | None]:
@@ -432,7 +449,8 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
 async def _replay(step: ToolCallStep) -> None:
     """Judge the call again and follow a sub-agent's steps, but cause no effect."""
     logged, (verdict, _) = step.logged, judge(step, step.logged.variables)
-    if (old := logged.verdict) and old.action != verdict.action and old.rule != _REPEATED:
+    old = logged.verdict
+    if old and old.action != verdict.action and not old.rule.startswith((_REPEATED, ALREADY_DONE)):
         was, now = (f"{v.action} ({v.rule})" for v in (old, verdict))
         step.scope.journal.mismatch(step.key, f"the verdict changed from {was} to {now}")
     if isinstance(step.tool, Delegation) and logged.started:
@@ -539,7 +557,8 @@ async def ask_ahead(later: Sequence[ToolCallStep]) -> None:
             continue
         with contextlib.suppress(ToolError):
             if step.tool and not step.call.fault and _policy_verdict(step).action == "ask":
-                gated += [step] if _background_path(step) is None else []
+                asks_later = _background_path(step) is not None or repeats.may_repeat(step)
+                gated += [] if asks_later else [step]
     if not gated or not budget.allows_calls(scope, len(later)):
         return
     for step in later[: later.index(gated[-1]) + 1]:
@@ -571,7 +590,8 @@ async def _finish(step: ToolCallStep, result: CallResult) -> ToolResponse:
         _mark_untrusted(step)
     if step.for_model:
         response, artifact = _cut(step, response)
-        if scope.usage.repeats.is_repeat(step.proposal, response):
+        told = got_earlier_result(step.logged.verdict)
+        if not told and scope.usage.repeats.is_repeat(step.proposal, response):
             response = replace(response, warning=WARNING)
     approval = step.logged.approval if step.logged.started else None
     if approval and (approval.arguments or approval.text):

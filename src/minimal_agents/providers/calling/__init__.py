@@ -38,7 +38,7 @@ def _involves_tools(request: Request) -> bool:
 
 class _CallingModel:
     def __init__(self, model: Model, calling: str) -> None:
-        self.name = model.name
+        self.name, self.self_hosted = model.name, getattr(model, "self_hosted", False)
         self._model, self._calling = model, calling
 
     async def window(self) -> int | None:

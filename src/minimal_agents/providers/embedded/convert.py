@@ -133,15 +133,15 @@ def _describe_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 
 def _describe_sampling(writer: gguf.GGUFWriter, advice: dict[str, Any]) -> None:
     """Store the maker's sampling values, which llama.cpp uses where a request has none."""
-    for name, add, kind in (
-        ("temperature", writer.add_sampling_temp, float),
-        ("top_p", writer.add_sampling_top_p, float),
-        ("top_k", writer.add_sampling_top_k, int),
-        ("min_p", writer.add_sampling_min_p, float),
-        ("repetition_penalty", writer.add_sampling_penalty_repeat, float),
+    for name, add in (
+        ("temperature", writer.add_sampling_temp),
+        ("top_p", writer.add_sampling_top_p),
+        ("top_k", writer.add_sampling_top_k),
+        ("min_p", writer.add_sampling_min_p),
+        ("repetition_penalty", writer.add_sampling_penalty_repeat),
     ):
         if advice.get(name) is not None:
-            add(kind(advice[name]))
+            add(advice[name])
 
 
 def _describe_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:

@@ -135,6 +135,8 @@ def _threads() -> int:
 class EmbeddedModel:
     """A local model. `source` is a GGUF path, `owner/repository[:choice]`, or "" (the default)."""
 
+    self_hosted = True
+
     def __init__(self, source: str = "", calling: str = "auto") -> None:
         check_calling(calling, "auto")
         self.name = f"local:{source}"
