@@ -115,6 +115,10 @@ def test_a_summary_above_a_short_table_is_left_out(read, summary):
     assert "Left out" in data["file_notes"][0]
 
 
+def test_accents_are_composed_as_a_query_has_them(read):
+    assert read("a,b\nZoe\u0308,\u304b\u3099\n")["rows"] == [["Zo\xeb", "\u304c"]]
+
+
 def test_records_are_not_taken_for_a_summary(read):
     assert len(read(",a,b\nx,1,2\n\ny,n/a,n/a\nz,3,4\n")["rows"]) == 3
     with pytest.raises(ConfigError, match="more cells"):

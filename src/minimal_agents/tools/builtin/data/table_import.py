@@ -25,7 +25,7 @@ _MAX_SHAPES = 200_000  # shared by a table's columns
 _MAX_SUMMARY = 30  # rows above the table
 _MAX_FOOTNOTES = 50
 _SAMPLE = 200  # rows
-_BATCH_CHARACTERS = 40_000
+_BATCH_BYTES = 40_000
 _UNIT_CELL = re.compile(r"[-$€£¥%元]|[(\[（]\D{1,8}[)\]）]")
 _TOTAL = re.compile(
     r"(?i)^((grand |sub-? ?)?totals?|gesamt\w*|summe)\b|^sum:?$|\b(sub-?)?totals?( *\(.*\))? *:?$"
@@ -49,6 +49,7 @@ _TOTAL_PARTS = (
     "平均",
 )
 _COMBINING = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")
+_COMBINING_STARTS = (b"\xcc", b"\xcd", b"\xe1", b"\xe3\x82")  # in UTF-8
 _LEFT_OUT = "Left out as titles, units, totals or footnotes"
 _DOUBTFUL = "Kept, but may be totals, which SUM would count twice"
 _LONE = "Kept, but with one cell only, so perhaps headings or remarks"
@@ -78,7 +79,7 @@ class Table(NamedTuple):
 
 class _Batch(NamedTuple):
     lines: list[int]
-    columns: list[list[str]]
+    columns: list[str]  # each has NUL between its cells
     may_be_total: bool  # such a row is a batch of its own
 
 
@@ -92,7 +93,8 @@ class _Import:
         self._grid, self._spool = grid, spool
         self._noted = {what: list[Row]() for what in (_LEFT_OUT, _DOUBTFUL, _LONE, _SHORT)}
         self._counts = Counter[str]()
-        self._holds_key, self._has_totals, self._size = False, False, 0
+        self._holds_key, self._size = False, 0
+        self._totalled = set[int]()  # the columns that are filled in a row that may be a total
         if not (head := list(islice(grid.rows, _SAMPLE + _MAX_SUMMARY))):
             raise ValueError("it is empty. Add a header and rows")
         at, self._width = _header_of(head)
@@ -122,7 +124,7 @@ class _Import:
             waiting += more
             ready, waiting = waiting[:-_MAX_FOOTNOTES], waiting[-_MAX_FOOTNOTES:]
             size = self._add(ready) + len(ready) * len(self._header)
-            wanted = min(len(ready) * _BATCH_CHARACTERS // (size + 1), wanted * 4) + 1
+            wanted = min(len(ready) * _BATCH_BYTES // (size + 1), wanted * 4) + 1
         end = len(waiting)
         while self._width > 1 and end > 1 and _is_remark(waiting[end - 1][1]):
             end -= 1
@@ -134,22 +136,22 @@ class _Import:
         for footnote in footnotes:
             self._note(_LEFT_OUT, footnote)
 
-    def _text_of(self, rows: list[list[str]]) -> str:
+    def _text_of(self, rows: list[list[str]]) -> bytes:
         """Join the cells for quick searches. Accents are composed, as a query will have them."""
-        text = "\n".join(map("\t".join, rows))
-        self._holds_key |= "PRIVATE KEY" in text and holds_key(text.encode())
-        for row in rows if not text.isascii() and _COMBINING.search(text) else ():
+        text = "\n".join(map("\t".join, rows)).encode()
+        self._holds_key |= b"PRIVATE KEY" in text and holds_key(text)
+        for row in rows if any(start in text for start in _COMBINING_STARTS) else ():
             row[:] = [unicodedata.normalize("NFC", c) if _COMBINING.search(c) else c for c in row]
         return text
 
     def _add(self, rows: list[Row], ends_in_total: bool = False) -> int:
-        """Spool these rows, and return their number of characters."""
+        """Spool these rows, and return their size in bytes."""
         cells, header = [row for _, row in rows], self._header
         text = self._text_of(cells).lower()
-        for line, row in rows if self._width > 2 and "\t\t" in text else ():
+        for line, row in rows if self._width > 2 and b"\t\t" in text else ():
             if len(row) == len(header) == row.count("") + 1:
                 self._note(_LONE, (line, row))
-        labelled = self._width > 1 and any(part in text for part in _TOTAL_PARTS)
+        labelled = self._width > 1 and any(part.encode() in text for part in _TOTAL_PARTS)
         if not (labelled or ends_in_total or header in cells) and {*map(len, cells)} == {
             len(header)
         }:
@@ -201,8 +203,9 @@ class _Import:
             raise ValueError(f"it has over {_MAX_ROWS:,} rows. Import it into a SQLite file")
         lines = [line for line, _ in records]
         columns = list(map("\0".join, zip(*[row for _, row in records], strict=True)))
-        self._has_totals |= may_be_total
-        if not may_be_total:  # its label must not make a column of numbers into text
+        if may_be_total:  # its label must not make a column of numbers into text
+            self._totalled.update(n for n, cell in enumerate(columns) if cell)
+        else:
             self._show(columns, lines)
         packed = marshal.dumps((lines, columns, may_be_total))
         self._spool.write(len(packed).to_bytes(8) + packed)
@@ -214,8 +217,7 @@ class _Import:
     def _batches(self) -> Iterator[_Batch]:
         self._spool.seek(0)
         while size := int.from_bytes(self._spool.read(8)):
-            lines, joined, may_be_total = marshal.loads(self._spool.read(size))
-            yield _Batch(lines, [text.split("\0") for text in joined], may_be_total)
+            yield _Batch(*marshal.loads(self._spool.read(size)))
 
     def _note(self, what: str, row: Row) -> None:
         self._counts[what] += 1
@@ -230,7 +232,8 @@ class _Import:
 
     def _find_totals(self) -> set[int]:
         """The lines whose numbers add up other rows. The other candidates become records."""
-        sums, totals, above = _Sums(self._readings()), set[int](), list[Row]()
+        readings = {n: r for n, r in enumerate(self._readings()) if r.mark and n in self._totalled}
+        sums, totals, above = _Sums(readings), set[int](), list[Row]()
 
         def settle(row: Row, is_total: bool) -> None:
             if is_total:
@@ -241,9 +244,9 @@ class _Import:
                 self._note(_LEFT_OUT if is_total else _DOUBTFUL, row)
 
         for lines, columns, may_be_total in self._batches():
-            row = lines[0], [cells[0] for cells in columns]
+            row = lines[0], columns
             if not may_be_total:
-                sums.add(columns)
+                sums.add(columns, len(lines))
             elif not (sums.rows or above):
                 above.append(row)  # a total may come first
             elif sums.agree_with(row[1]):
@@ -256,7 +259,7 @@ class _Import:
         return totals
 
     def write(self, table: str, connection: sqlite3.Connection) -> Table:
-        totals = self._find_totals() if self._has_totals else set()
+        totals = self._find_totals() if self._totalled else set()
         readings, names = self._readings(), dict[int, str]()
         used = [n for n, column in enumerate(self._columns) if column.name or column.samples]
         if len(used) > _MAX_COLUMNS:
@@ -267,7 +270,9 @@ class _Import:
         connection.execute(f'CREATE TABLE "{table}" ({", ".join(declared)})')
         for lines, columns, _ in self._batches():
             if lines[0] not in totals:
-                _insert(connection, table, [readings[n].values(columns[n]) for n in used])
+                _insert(
+                    connection, table, [readings[n].values(columns[n].split("\0")) for n in used]
+                )
         remarks = {"": self._remark()}
         for n, name in names.items():
             parts = readings[n].remark, self._grid.column_notes.get(n)
@@ -285,17 +290,17 @@ class _Import:
 class _Sums:
     """The running sum and count of each column of numbers, to check a row that may be a total."""
 
-    def __init__(self, readings: list[Reading]) -> None:
+    def __init__(self, readings: dict[int, Reading]) -> None:
         self.rows = 0
-        self._readings = {n: reading for n, reading in enumerate(readings) if reading.mark}
+        self._readings = readings
         self._start = dict.fromkeys(self._readings, (0.0, 0))
         self._now = dict(self._start)
         self._at_totals: deque[dict[int, tuple[float, int]]] = deque(maxlen=200)
 
-    def add(self, columns: list[list[str]]) -> None:
-        self.rows += len(columns[0])
+    def add(self, columns: list[str], rows: int) -> None:
+        self.rows += rows
         for n, reading in self._readings.items():
-            self._count(n, reading.values(columns[n]))
+            self._count(n, reading.values(columns[n].split("\0")))
 
     def add_one(self, row: list[str]) -> None:
         """Add a row that the columns have not seen, so their quick converters may not fit it."""
