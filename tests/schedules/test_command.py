@@ -8,11 +8,12 @@ import signal
 import subprocess
 
 import pytest
+from msgspec.structs import replace
 
 from minimal_agents.cli import main
 from minimal_agents.cli.arguments import parser
 from minimal_agents.cli.settings import settings_for
-from minimal_agents.runtime.schedules import list_schedules, worker_kind
+from minimal_agents.runtime.schedules import list_schedules, may_advance, worker_kind
 from minimal_agents.stores.opening import open_store
 from tests.support.clock import COMMAND
 from tests.support.command import served_by
@@ -70,7 +71,9 @@ def test_a_slot_runs_once_after_a_kill_and_only_with_its_own_gates(
         until(lambda n=done: len(store.sessions(None, "done")) == n)
     listed = json.loads(schedule("list", "--json", *asking))
     assert [info["has_worker"] for info in listed] == [False, False, True]
-    assert len(store.read("job-20300107T0900Z")) == 1
+    (started,) = store.read("job-20300107T0900Z")
+    in_background = replace(started, key="call")  # such a call has its run's settings
+    assert not may_advance(in_background, started.agent, started.settings | {"mode": "auto"})
 
     serve(*asking)
     until(lambda: (last := list_schedules(store)[1].last) and last.status == "waiting")
@@ -87,6 +90,7 @@ def test_the_command_that_list_names_would_run_the_schedule_with_any_model(sched
     (tmp_path / "my agent/config.yaml").write_text("name: shop")
     flags = "--agent 'my agent' --db a.db --mode auto --allow 'run_command(ls *)' --ask a --deny b"
     flags += " --deny a --hide '*.key' --domain example.com --network --no-sandbox --store s.db"
+    flags += " --add-dir 'my agent'"
     hint = schedule(*HOURLY, *shlex.split(flags)).partition("Start: minimal-agents ")[2]
     own = "--model m --base-url http://m --max-turns 3 --context-window 9000 --calling text"
     own += " --menu short --no-memory --strategy plan"

@@ -117,7 +117,7 @@ class Scheduler:
             ending = [ev.Noted(MISSED_UNTIL, until), ev.RunEnded("cancelled", f"Missed. {why}")]
         else:
             try:
-                await _start(schedule, slot, runner)
+                await runner.submit(_start_of(schedule, slot))
                 return
             except StoreError:
                 raise
@@ -144,8 +144,10 @@ class Scheduler:
         self, schedule: Schedule, slot: float, runner: Runner, ending: list[ev.Event]
     ) -> None:
         """Log a run that ends before its first step. A person can still resume it."""
-        key = schedule.key_of(slot)
-        started = ev.RunStarted(self._agent, schedule.task, settings=runner.settings, key=key)
+        start = _start_of(schedule, slot)
+        started = ev.RunStarted(
+            self._agent, start.text, dict(start.options), settings=runner.settings, key=start.key
+        )
         with runner.writing() as journal:
             if journal.state.seq:
                 return
@@ -154,9 +156,9 @@ class Scheduler:
         _logger.warning("Session %s: %s", runner.session, getattr(ending[-1], "text", ""))
 
 
-async def _start(schedule: Schedule, slot: float, runner: Runner) -> None:
-    """Log the start of a slot's run. With its key, a second call starts nothing."""
-    await runner.submit(Start(schedule.task, key=schedule.key_of(slot)))
+def _start_of(schedule: Schedule, slot: float) -> Start:
+    """Return the command that starts a slot's run. With its key, a second one starts nothing."""
+    return Start(schedule.task, key=schedule.key_of(slot))
 
 
 def _gap(schedule: Schedule, slot: float, now: float) -> tuple[float, str] | None:

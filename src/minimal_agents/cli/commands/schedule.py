@@ -66,7 +66,8 @@ def _describe(info: ScheduleInfo, arguments: Namespace) -> str:
         store = "URL" if "://" in (arguments.store or "") else arguments.store  # it may be secret
         words = [*_flags_of(schedule), *(["--store", store] if store else [])]
         worker = f"minimal-agents serve {shlex.join(words)}"
-    lines.append(f"Run by: {worker}" if info.has_worker else f"Nothing runs it. Start: {worker}")
+    lead = "A worker runs it, such as" if info.has_worker else "Nothing runs it. Start"
+    lines.append(f"{lead}: {worker}")
     return "\n  ".join(lines)
 
 
