@@ -20,6 +20,7 @@ from minimal_agents import (
     ReActAgent,
     ScriptedLLMBackend,
 )
+from minimal_agents.events import RunStarted
 from minimal_agents.runtime.schedules import Schedule, add_schedule
 from minimal_agents.stores.opening import open_store
 from tests.server.page_site import Site
@@ -124,13 +125,15 @@ def refund(order, cents=100):
     return call("refund", order=order, cents=cents)
 
 
-# It is made in the page, so that it comes at once however slow this machine is.
+# It is made in the page, so that it is 0.3 s after the card however slow this machine is.
 CLICK_ON_THE_NEXT_CARD = """place => new MutationObserver((_, observer) => {
   if (document.querySelectorAll(".question").length !== 1) return;
   observer.disconnect();
-  const target = document.elementFromPoint(...place);
-  target.click();
-  document.body.dataset.clicked = target.textContent;
+  setTimeout(() => {
+    const target = document.elementFromPoint(...place);
+    target.click();
+    document.body.dataset.clicked = target.textContent;
+  }, 300);
 }).observe(document.body, { childList: true, subtree: true })"""
 
 
@@ -237,6 +240,9 @@ def test_an_answer_is_commonmark_and_never_markup(site, visit):
     button(answer, "Copy").click()
     expect(button(answer, "Copy")).to_have_attribute("data-said", "Copied")
     assert page.evaluate("navigator.clipboard.readText()") == "```py\nx = 1\n```"
+    site.says("[" * 199_000)
+    send(page, "too hard to parse")
+    expect(page.locator(".answer").nth(1).locator("pre")).to_be_attached()
 
 
 def test_a_message_during_a_run_steers_it_or_is_queued(site, visit):
@@ -427,6 +433,8 @@ def test_a_link_opens_at_the_approval_and_the_keyboard_edits_it(site, visit):
     begin(site, "keys", "history", "line\n\n" * 80)
     big = 2**53 + 1
     begin(site, "keys", "refund", calls(*(refund(f"o{n}", big) for n in range(6))))
+    third = site.agent.session("keys").result.pending[2]
+    expect(visit(f"keys&seq={third.seq}").locator(".question:focus")).to_contain_text("o2")
     page = visit("keys")
     card, press = page.locator(".question").first, page.keyboard.press
     expect(card).to_be_focused()
@@ -507,7 +515,7 @@ def test_a_phones_photo_and_a_text_file_reach_the_model(site, visit, tmp_path):
     def attach(name, data):
         (tmp_path / name).write_bytes(data)
         page.set_input_files("#files", tmp_path / name)
-        expect(page.locator(".chip")).to_have_text(name)
+        expect(page.locator("#composer .chip")).to_have_text(name)
         button(page, "Send").click()
 
     page = visit(size=PHONE)
@@ -518,10 +526,11 @@ def test_a_phones_photo_and_a_text_file_reach_the_model(site, visit, tmp_path):
     assert Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size == (1536, 2048)
     attach("notes.txt", b"buy oak")
     expect(page.locator(".answer")).to_have_count(2)
+    expect(page.locator(".sent .chip")).to_have_text("notes.txt")
     assert "notes.txt]\nbuy oak" in site.model.requests[1]["messages"][-1]["content"]
     attach("a.zip", bytes(range(256)))
     expect(page.locator("#notice")).to_contain_text("has no workspace")
-    expect(page.locator(".chip")).to_have_text("a.zip")
+    expect(page.locator("#composer .chip")).to_have_text("a.zip")
 
 
 def test_background_calls_handoffs_and_checks_are_shown(site, visit):
@@ -541,6 +550,17 @@ def test_background_calls_handoffs_and_checks_are_shown(site, visit):
         ["a poem", "close it", "News from background work"]
     )
     expect(page.locator(".background")).to_have_count(0)
+
+
+def test_a_run_whose_process_died_is_not_shown_as_running(site, visit):
+    store = open_store(site.store)
+    store.acquire("died")
+    store.append("died", [RunStarted("elsewhere", "task", seq=1, time=1.0, step="1")])
+    page = visit("died")
+    expect(page.locator("#status")).to_have_text("running")
+    store.release("died")
+    expect(page.locator("#status")).to_have_text("interrupted")
+    expect(page.locator("#activity")).to_be_empty()
 
 
 def test_schedules_are_listed_with_what_became_of_them(site, visit):

@@ -200,11 +200,12 @@ class Api:
     async def view_of(self, session: Session) -> AsyncIterator[SessionView]:
         """Give a session's runs and steps, which do not change within the block."""
         cached = self._views[session.id] = self._views.pop(session.id, _CachedView(session))
+        cached.session, read_after = session, partial(self._service.store.read, session.id)
         if len(self._views) > _CACHED_VIEWS:
             del self._views[next(iter(self._views))]
         async with cached.lock:
             view, cached.view = cached.view, SessionView()  # a read that fails leaves none behind
-            cached.view = await off_loop(view.caught_up, session.events)
+            cached.view = await off_loop(view.caught_up, read_after)
             yield cached.view
 
     async def _session(self, request: Request) -> Session:

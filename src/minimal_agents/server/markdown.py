@@ -1,6 +1,8 @@
 """Parses a model's Markdown into a tree that the page builds elements from. It never makes HTML."""
 
+import contextlib
 import re
+import time
 from functools import lru_cache
 from typing import Any
 
@@ -12,9 +14,16 @@ Tree = list[Any]  # each item is text, or [tag, attributes, *items]
 
 MAX_CHARACTERS = 200_000  # a longer text is shown as it is
 _MAX_DEPTH = 60
+_MAX_SECONDS = 1  # of CPU time; a model that repeats `[` could take 20
 _WEB_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _BOLD = re.compile(r"\*\*([^\s*`\[\\][^*`\[\\\n]*+)(?<!\s)\*\*")
 _WIDE_PUNCTUATION = re.compile(r"[\u2018-\u201d\u3001-\u303f\uff01-\uff65]")
+
+
+def _check_time(state: StateInline, silent: bool) -> bool:
+    if time.thread_time() > state.env["deadline"]:
+        raise TimeoutError
+    return False
 
 
 def _bold_with_wide_punctuation(state: StateInline, silent: bool) -> bool:
@@ -31,16 +40,22 @@ def _bold_with_wide_punctuation(state: StateInline, silent: bool) -> bool:
 
 
 _parser = MarkdownIt("js-default")  # CommonMark with tables and strikethrough; HTML stays text
+_parser.inline.ruler.before("newline", "time", _check_time)
 _parser.inline.ruler.before("emphasis", "wide_bold", _bold_with_wide_punctuation)
 
 
 @lru_cache(maxsize=256)
 def tree_of(text: str) -> Tree:
     """Parse CommonMark with tables. A picture becomes a link, so that nothing is fetched."""
-    if len(text) > MAX_CHARACTERS:
-        return [["pre", {}, text]]
+    if len(text) <= MAX_CHARACTERS:
+        with contextlib.suppress(TimeoutError):
+            return _tree(_parser.parse(text, {"deadline": time.thread_time() + _MAX_SECONDS}))
+    return [["pre", {}, text]]
+
+
+def _tree(blocks: list[Token]) -> Tree:
     nested: list[Tree] = [[]]
-    for block in _parser.parse(text):
+    for block in blocks:
         for token in block.children or [block]:
             if token.hidden:  # the paragraph of a tight list's item
                 continue

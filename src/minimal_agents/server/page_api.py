@@ -24,6 +24,7 @@ from ..contracts.errors import StoreError
 from ..contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
 from ..contracts.store import SessionInfo
 from ..contracts.text import clean
+from ..core import Session
 from ..core.agent_base import add_observer
 from ..core.session import runner_of
 from ..log.views import RunChanges, RunView, SessionView
@@ -42,6 +43,7 @@ _LISTED = 50  # sessions in one reply
 _SEARCH_SECONDS = 0.5  # for one reply; the page then asks for the rest
 _COUNTED = 100  # of the latest waiting sessions, for the number beside the filter
 _OUTPUT_LINES, _OUTPUT_WIDTH = 8, 300  # of a running command
+_PICK_UP_SECONDS = 10
 _AROUND_MATCH = 40  # characters
 
 
@@ -136,6 +138,8 @@ class PageApi:
         progress = self._progress.get(session.id)
         replies, output = (progress.replies.copy(), progress.output()) if progress else ({}, {})
         status = await self._api.status_of(session)
+        if status.status == "running" and await self._is_interrupted(session):
+            status.status = "interrupted"
         async with self._api.view_of(session) as view:
             changes = _without_known_pictures(view.changes(since), since)
             queued = [
@@ -154,6 +158,11 @@ class PageApi:
                 "background": await self._background_calls(view),
             }
             return reply(shown | await in_thread(_parsed, changes, replies))
+
+    async def _is_interrupted(self, session: Session) -> bool:
+        """Whether an open run's writer has died. A run that was just submitted has none yet."""
+        is_recent = time.time() - (await runner_of(session).refresh()).time < _PICK_UP_SECONDS
+        return not (is_recent or await off_loop(self._store.is_held, session.id))
 
     async def _background_calls(self, view: SessionView) -> list[dict[str, Any]]:
         """The calls that went to sessions of their own, and have not ended there."""

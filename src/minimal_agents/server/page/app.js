@@ -5,7 +5,7 @@ import { cards, holdingMovedCards } from "./cards.js";
 import { backgroundWork, chat, pinnedTodoList, progress, queue } from "./chat.js";
 import { attach, composer, hasTouchKeyboard, showDraft } from "./composer.js";
 import { byId, h, redraw, render } from "./dom.js";
-import { list, listPoller, showDrawer, sidebar, statusLabel } from "./list.js";
+import { list, listPoller, showDrawer, sidebar, statusLabel, titleOf } from "./list.js";
 import { arrowKeys, button, iconButton } from "./parts.js";
 import { schedulePoller, schedules } from "./schedules.js";
 import { Session } from "./session.js";
@@ -17,6 +17,7 @@ let open; // the session that is shown
 let scheduling; // the poller of the schedules, while they are shown in place of a session
 let tab;
 let views; // by tab: what it last showed, and where it was scrolled to
+let listedStatus; // the open session's, when the list was last read for it
 let arrival; // the card that the link names, until the session has been read
 
 function showTab(name) {
@@ -47,7 +48,7 @@ function header() {
     iconButton("#menu", "menu", word("sessions"), () => showDrawer(true), { "data-asking": list.asking > 0 }),
     h(
       "div.heading",
-      h("h1", scheduling ? word("schedules") : isShown && [...open.runs.values()][0]?.started.input.slice(0, 200)),
+      h("h1", scheduling ? word("schedules") : isShown && titleOf([...open.runs.values()][0]?.started.input)),
       h("span#status", { role: "status", onclick: () => showCard() }, isShown && statusLabel(status, pending.length)),
     ),
     isShown && h("div.choices", { role: "tablist", onkeydown: arrowKeys("button", "ArrowLeft", "ArrowRight") }, tabButton("chat"), tabButton("timeline")),
@@ -64,7 +65,7 @@ function conversation() {
       "section.tail",
       progress(open),
       status === "failed" && !open.lastRun?.ended && h("p.error", text),
-      writable && ["failed", "cancelled"].includes(status) && button("#resume", word("resume"), resume),
+      writable && ["failed", "cancelled", "interrupted"].includes(status) && button("#resume", word("resume"), resume),
     ),
     cards(open),
     h("section.later", backgroundWork(open), queue(open)),
@@ -116,6 +117,7 @@ function draw() {
     open.wantsEnd = false;
     if (arrival && open.seq) (showCard(arrival.seq), (arrival = null));
   });
+  if (open.seq && listedStatus !== (listedStatus = open.status.status)) listPoller.now();
   document.title = `${list.asking ? `(${list.asking}) ` : ""}${list.agent || "minimal-agents"}`;
 }
 

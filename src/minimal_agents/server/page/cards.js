@@ -65,7 +65,8 @@ function details({ tool, preview: text = "", arguments: given = {} }) {
   const lines = (value) => asText(value).split("\n");
   const isCommand = tool === "run_command" && text.startsWith(`$ ${given.command}\n`); // and then what it may reach
   const warnings = isCommand ? lines(text).slice(lines(given.command).length) : [];
-  const isShown = (value) => typeof value === "string" && value.length > 2 && lines(value).every((line) => text.includes(line));
+  const inDiff = new Set(lines(text).map((line) => line.slice(1)));
+  const isShown = (value) => typeof value === "string" && value.length > 2 && (text.includes(value) || lines(value).every((line) => !line || inDiff.has(line)));
   return [
     text && preview(isCommand ? `$ ${given.command}` : text),
     warnings.map((line) => h("p.warning", translated(line))),
@@ -120,7 +121,7 @@ function approval(asked, form, answer) {
     mark: "alert",
     title: why ? word("mayRun", asked.tool) : translated(asked.question),
     why,
-    body: form.edits ? editor(given, form) : details(asked),
+    body: form.edits ? editor(given, form) : (form.details ??= details(asked)),
     actions: [
       field(form, word("reason")),
       why && Object.keys(given).length > 0 && button(".edit.plain", word(form.edits ? "undoEdit" : "edit"), edit),
@@ -137,12 +138,12 @@ function script(asked, form, answer) {
   const item = (call) => h("li", h("b", call.tool), " ", call.preview ? details(call) : visible(pairs(call.arguments)));
   const counts = [...Map.groupBy(calls, (call) => call.tool)].map(([tool, some]) => `${some.length} × ${tool}`);
   const remarks = asked.preview.split("\n").filter((line) => /^(\.\.\. and \d+ more of \S+ Of all|It may ask again after)/.test(line));
-  form.list ??= h("ol.listed", calls.map(item));
+  form.details ??= h("ol.listed", calls.map(item));
   return {
     mark: "alert",
-    title: word("mayScript", calls.length, counts.join(", ")),
-    why: [...new Set(calls.map((call) => call.rule))].filter(Boolean).map(translated).join("; "),
-    body: [form.list, remarks.map((line) => h("p.remark", visible(translated(line.replace(/^\.\.\. and \d+ more of (\S+)\./, "$1:")))))],
+    title: word("mayScript", calls.length),
+    why: [counts.join(", "), ...new Set(calls.map((call) => call.rule && translated(call.rule)))].filter(Boolean).join(" · "),
+    body: [form.details, remarks.map((line) => h("p.remark", visible(translated(line.replace(/^\.\.\. and \d+ more of (\S+)\./, "$1:")))))],
     actions: [
       field(form, word("reason")),
       button(".deny", word("deny"), () => answer("deny", { text: form.text })),
@@ -156,7 +157,7 @@ function unknownOutcome(asked, form, answer) {
     mark: "alert",
     title: word("didItHappen", asked.tool),
     why: asked.question.match(/outcome unknown\. (.*)\. Check whether/s)?.[1] ?? asked.question,
-    body: [details(asked), h("p", word("checkFirst"))],
+    body: [(form.details ??= details(asked)), h("p", word("checkFirst"))],
     actions: [
       field(form, word("itsResult")),
       button(".deny", word("skip"), () => answer("deny", { text: form.text })),

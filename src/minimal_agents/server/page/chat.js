@@ -2,7 +2,7 @@
 
 import { attempt, get, linkTo } from "./api.js";
 import { h, memo, redraw } from "./dom.js";
-import { argumentLine, argumentList, button, code, copyButton, duration, icon, json, pictures, preciseDuration } from "./parts.js";
+import { argumentLine, argumentList, asText, button, code, copyButton, duration, icon, json, pictures, preciseDuration } from "./parts.js";
 import { statusLabel } from "./list.js";
 import { prose } from "./prose.js";
 import { argumentsOf, depthOf, isAgentsOwn, replyOf, resultOf, tokensOf } from "./session.js";
@@ -12,8 +12,13 @@ const SILENT_SECONDS = 5; // of a reply that has begun, before the page says so
 const INNER_CALLS = 8; // of one script or sub-agent, before the earlier ones are left to the timeline
 const [runs, steps] = [memo(), memo()];
 
-const message = (key, text, images, label) =>
-  h("div.sent", { key }, pictures(images), text.trim() && h("div.user", text), label && h("small", label));
+const ATTACHED = /^\[Attached file: (.+)\]$(?:\n([^]*?)\n\[End of \1\]$)?/gm; // as the server words it
+
+function message(key, text, images, label) {
+  const file = ([, name, content]) => (content ? h("details.file", h("summary.chip", icon("file"), h("span", name)), code(content)) : h("span.chip", icon("file"), h("span", name)));
+  const words = text.replace(ATTACHED, "").trim();
+  return h("div.sent", { key }, pictures(images), [...text.matchAll(ATTACHED)].map(file), words && h("div.user", words), label && h("small", label));
+}
 
 // A message from the user, or one from background work, which is folded away.
 function input({ seq, input: first, text = first, images, notice, is_script: isScript }, label) {
@@ -27,7 +32,7 @@ function news(key, text) {
   return h("details.thought.notice", { key }, h("summary", icon("next"), word("notice")), h("p", text));
 }
 
-const thought = (key, text) => text && h("details.thought", { key }, h("summary", icon("next"), word("thinking")), h("p", text));
+const thought = (key, text) => text && h("details.thought", { key }, h("summary", icon("next"), word("thinking")), h("p", asText(text)));
 
 // A tool's result. If it was cut for the model, the whole of it is fetched on demand.
 export function result(session, step) {
@@ -50,14 +55,16 @@ export function answerWord({ result: given, approved, arguments: changed }) {
   return given ? "resolved" : !approved ? "denied" : changed ? "edited" : "approved";
 }
 
-const isTodo = (step, run) => step.opened.tool === "todo" && resultOf(step)?.status === "success" && Array.isArray(step.opened.arguments?.items) && isAgentsOwn(step, run);
+// An agent may have a tool of its own with this name, so the arguments must fit too.
+const isTodo = (step, run) =>
+  step.opened.tool === "todo" && resultOf(step)?.status === "success" && step.opened.arguments?.items?.every?.((item) => item?.text && item.status) && isAgentsOwn(step, run);
 
 // The latest to-do list of a run.
 function todoList(run, spec, props) {
   const items = run?.ordered.findLast((step) => isTodo(step, run))?.opened.arguments.items;
   if (!items?.length) return null;
   const marks = { done: "check", in_progress: "next" };
-  const line = ({ text, status }) => h("li", { "data-status": status }, icon(marks[status] ?? "circle"), h("span", `${text}`), h("span.unseen", word(status)));
+  const line = ({ text, status }) => h("li", { "data-status": status }, icon(marks[status] ?? "circle"), h("span", `${text}`), h("span.unseen", word(`${status}`)));
   const count = word("todo", items.filter((item) => item.status === "done").length, items.length);
   const current = items.find((item) => item.status === "in_progress");
   return h(spec, props, h("summary", icon("next"), h("b", count), current && h("span.name", `${current.text}`)), h("ul", items.map(line)));
@@ -103,7 +110,7 @@ function stepOf(session, step, run) {
     return step.outcome && h("p.aside", { key }, icon("clock"), step.outcome.key ? word("gotSignal", opened.signal) : word("waited", duration(step.outcome.time - opened.time)));
   }
   if (opened.type === "tool_proposed") {
-    if (isTodo(step, run) || (opened.tool === "ask_user" && step.started)) return null; // these are shown in their own ways
+    if (isTodo(step, run) || (opened.tool === "ask_user" && run.steps.get(`${key}.1`)?.question)) return null; // these are shown in their own ways
     const isThought = resultOf(step)?.status === "success" && ["Thought", "Finish"].includes(opened.tool); // how `react` thinks and answers
     return isThought ? thought(key, opened.arguments?.reasoning) : call(session, step, run);
   }

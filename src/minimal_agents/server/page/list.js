@@ -57,6 +57,8 @@ export function statusLabel(status, asks) {
   return h(`span.state.${name}`, word(name));
 }
 
+export const titleOf = (input = "") => input.slice(0, 200).replace(/\[Attached file: (?:attachments\/)?([^\]\n]*).*/s, "$1").trim() || word("picture");
+
 function entry(info, isOpen, takesTab) {
   const facts = [
     (info.asks || info.status !== "done") && statusLabel(info.status, info.asks),
@@ -65,7 +67,7 @@ function entry(info, isOpen, takesTab) {
   ];
   const props = { key: info.id, href: linkTo(info.id), "aria-current": isOpen && "page", tabindex: takesTab ? 0 : -1 };
   const onclick = () => isOpen && list.drawer && showDrawer(false);
-  return h("a", { ...props, onclick }, h("span.title", info.title.trim() || word("picture")), info.match && h("small.match", info.match), h("small", facts));
+  return h("a", { ...props, onclick }, h("span.title", titleOf(info.title)), info.match && h("small.match", info.match), h("small", facts));
 }
 
 export function sidebar(open, startNew) {

@@ -16,6 +16,7 @@ export class Session {
   missing = false;
   wholeResults = 0; // how many have been fetched
   forms = new Map(); // what is typed into each card, by the seq of its question or wait
+  #news = {}; // what last changed, and when
   #clockLead = 0; // of the server's clock over this one
 
   constructor(id) {
@@ -36,7 +37,7 @@ export class Session {
   }
 
   get isBusy() {
-    return this.isRunning || this.status.status === "waiting";
+    return this.isRunning || ["waiting", "interrupted"].includes(this.status.status);
   }
 
   // A new message withdraws the question about a model's call that has not started.
@@ -61,13 +62,15 @@ export class Session {
       return this.poller.stop();
     }
     const { status, parent, queued, output, jobs, background, replies, changes, prose, now } = reply;
-    const changed = changes.seq !== this.seq;
+    const news = JSON.stringify([changes.seq, queued, output, Object.values(replies).map((one) => one.heard)]);
+    if (news !== this.#news.text) this.#news = { text: news, time: performance.now() };
     Object.assign(this, { status, parent, queued, output, jobs, background, replies, seq: changes.seq });
     this.#clockLead = now - Date.now() / 1000;
     if (changes.complete) (this.runs.clear(), this.prose.clear());
     for (const [seq, tree] of Object.entries(prose)) this.prose.set(+seq, tree);
     for (const run of changes.runs) this.#merge(run, this.runs.get(run.key));
-    return changed || this.isRunning || (!this.isBusy && queued.some(({ kind }) => kind !== "notice")) ? 0.12 : 1;
+    const isMoving = this.isRunning || (!this.isBusy && queued.some(({ kind }) => kind !== "notice"));
+    return !isMoving ? 1 : performance.now() - this.#news.time < 2000 ? 0.12 : 0.5;
   }
 
   // The pictures of a message come only the first time, so the messages that are known stay.

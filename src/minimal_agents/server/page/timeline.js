@@ -3,6 +3,7 @@
 import { attempt, get, linkTo, pathOf } from "./api.js";
 import { answerWord, result } from "./chat.js";
 import { byId, h, memo, redraw } from "./dom.js";
+import { titleOf } from "./list.js";
 import { argumentLine, arrowKeys, button, icon, iconButton, json, preciseDuration } from "./parts.js";
 import { argumentsOf, depthOf, replyOf, resultOf, tokensOf } from "./session.js";
 import { translated, word } from "./words.js";
@@ -109,7 +110,7 @@ function runOf(session, run) {
   return h(
     "article",
     { key: run.started.time, style: { "--whole": Math.max(seconds, 0.001) }, onkeydown: arrowKeys(".step") },
-    h("header", h("h3", run.started.input || word("picture")), h("small", facts.join(" · "))),
+    h("header", h("h3", titleOf(run.started.input)), h("small", facts.join(" · "))),
     run.ordered.map((step) => rows(step, [isChosen(session, step), step === tabStop], () => row(session, step, run, step === tabStop))),
     chart(session, run.ordered),
   );

@@ -84,7 +84,7 @@ const TABLE = {
   // Cards
   mayRun: ["Run {0}?", "允许运行 {0} 吗？"],
   lines: ["{0} lines in all", "共 {0} 行"],
-  mayScript: ["Let the script make these {0} calls? ({1})", "允许脚本执行这 {0} 次调用吗？（{1}）"],
+  mayScript: ["Let the script make these {0} calls?", "允许脚本执行这 {0} 次调用吗？"],
   approveAll: ["Approve all {0}", "全部批准（{0}）"],
   approve: ["Approve", "批准"],
   approveEdited: ["Approve with changes", "按修改批准"],
