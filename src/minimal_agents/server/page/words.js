@@ -176,6 +176,7 @@ const REASONS = [
   [/^ask mode asks before tools that write/, "询问模式下，写入之前需要你批准"],
   [/^ask mode asks before tools that run commands/, "询问模式下，运行命令之前需要你批准"],
   [/^ask mode asks before tools that use the network/, "询问模式下，联网之前需要你批准"],
+  [/^the same call has already succeeded, and this would repeat it/, "相同的调用已经成功过，再运行会重复执行"],
   [/^this tool always asks/, "此工具每次运行都需要批准"],
   [/^this tool asks for these arguments/, "此工具使用这些参数时需要批准"],
   [/^it can send data out, after content came from /, "此工具能向外发送数据，而会话已读取过外部内容："],
@@ -215,4 +216,6 @@ export const chinese = navigator.language.toLowerCase().startsWith("zh");
 
 export const word = (key, ...values) => (Object.hasOwn(TABLE, key) ? TABLE[key][+chinese].replace(/\{(\d)\}/g, (_, at) => values[at]) : key);
 
-export const translated = (reason) => (chinese ? REASONS.reduce((text, [english, ours]) => text.replace(english, ours), reason) : reason);
+const inChinese = (reason) => REASONS.reduce((text, [english, ours]) => text.replace(english, ours), reason);
+
+export const translated = (reasons) => (chinese ? reasons.split(/(?<=would repeat it); /).map(inChinese).join("；") : reasons);
