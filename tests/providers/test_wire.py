@@ -35,7 +35,7 @@ def ignore(delta):
 
 
 async def sent(replies, request=HI, profile=None, times=1):
-    with ModelServer(replies) as server:
+    with ModelServer(replies, {"/api/show": {}}) as server:
         model = connect("m", base_url=server.url, calling="native", profile=profile)
         for _ in range(times):
             await model.respond(request, ignore)
@@ -270,6 +270,22 @@ async def test_a_local_server_is_asked_once_what_it_loaded(kind, pages, expected
         model = ChatCompletions("m", server.url, profile=PROFILES[kind])
         assert (await model.window(), await model.shows_tools()) == expected
     assert len(set(server.visited)) == len(server.visited)
+
+
+@pytest.mark.parametrize(
+    ("shown", "options", "expected"),
+    [
+        ({"parameters": 'stop  "<end>"\ntemperature    0.6\ntop_p  0.95'}, {}, (0.6, 0.95)),
+        ({"parameters": "temperature 0.6"}, {"temperature": 0}, (0, 0.9)),
+        (SHOWN, {}, (0.8, 0.9)),
+        ({}, {}, (None, None)),
+    ],
+)
+async def test_ollama_gets_the_sampling_values_of_its_modelfile(shown, options, expected):
+    with ModelServer(["ok"], {"/api/show": shown}) as server:
+        model = ChatCompletions("m", server.url, profile=PROFILES["ollama"])
+        await model.respond(replace(HI, options=options), ignore)
+    assert tuple(map(server.requests[0].get, ("temperature", "top_p"))) == expected
 
 
 async def test_an_unknown_server_is_asked_nothing():

@@ -383,7 +383,7 @@ class AgentBase(Generic[Output]):
         return AgentSpec(
             name=self.name,
             code=adapter.BlockingRun(self, options) if blocking else self.solve,
-            model=llm._for_agent(),
+            model=llm._for_agent(config.context_window),
             instructions=self._system_text(metadata),
             tools=lambda: self.tool_registry or (),
             sources=sources,

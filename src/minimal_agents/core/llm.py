@@ -14,7 +14,7 @@ from ..contracts.messages import LLMResponse, Message, ToolCall
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..providers.backend import BackendModel, ScriptedLLMBackend
-from ..providers.connect import FallbackModel, connect, is_bare_name
+from ..providers.connect import FallbackModel, connect, is_bare_name, widen
 from ..runtime.scope import enclosing_scope
 from ..threads import block_on
 
@@ -80,11 +80,11 @@ class HelloAgentsLLM:
         warn_if_stray(self)
         return block_on(self._model().respond(Request(said, menu, options), lambda delta: None))
 
-    def _for_agent(self) -> Model:
+    def _for_agent(self, window: int | None = None) -> Model:
         """Return the model that an agent calls. It uses `complete` if that was overridden."""
         if getattr(self.complete, "__func__", None) is not _COMPLETE:
             return BackendModel(self, self.model)
-        return self._model()
+        return widen(self._model(), window)
 
     def _model(self) -> Model:
         # The attributes are public, so they may have been changed since the last call.

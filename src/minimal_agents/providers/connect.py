@@ -37,11 +37,19 @@ def connect(
     if spec.startswith("local:") or (spec == "local" and not base_url):
         from .embedded.model import EmbeddedModel
 
-        return EmbeddedModel(spec.partition(":")[2], calling=calling)
+        window = resolve_profile(Profile(), "", profile).window
+        return EmbeddedModel(spec.partition(":")[2], calling, window)
     name, endpoint, known = locate(spec, base_url, api_key, os.environ)
     known = resolve_profile(known, name, profile, endpoint.base_url)
     model = _WIRES[known.wire](name, endpoint.base_url, endpoint.key, profile=known)
     return with_calling(model, calling)
+
+
+def widen(model: Model, window: int | None) -> Model:
+    """Give the embedded model at least this context window. Other servers choose their own."""
+    if window and hasattr(model, "widen"):
+        model.widen(int(window))
+    return model
 
 
 def is_bare_name(spec: object) -> bool:
@@ -126,6 +134,9 @@ class FallbackModel:
         self.self_hosted = any(getattr(model, "self_hosted", False) for model in models)
         self._models = models
         self._cooldown_ends: dict[int, float] = {}
+
+    def widen(self, window: int) -> None:
+        widen(self._models[0], window)  # the window was set for the first choice
 
     def _in_order(self) -> list[Model]:
         now = time.monotonic()

@@ -39,6 +39,7 @@ class Profile(msgspec.Struct, frozen=True):
     signature_filler: str | None = None  # likewise for Gemini's thought signature
     null_content: bool = False  # null, not "", beside tool calls
     names_results: bool = False  # a tool message has a `name`, which OpenAI does not define
+    plain_results: bool = False  # no JSON wrapper, which a small model would copy into its answer
     answers_results: bool = False  # a user message may not follow a tool result directly
     short_ids: bool = False  # a call's id is nine letters or digits
     always_thinks: bool = False  # thinking cannot be disabled
@@ -57,7 +58,8 @@ def _hosted(provider: str, base_url: str, keys: str = "", **fields: Any) -> Prof
 
 
 def _local(provider: Any, port: int, **fields: Any) -> Profile:
-    return Profile(provider, f"http://127.0.0.1:{port}/v1", server=provider, **fields)
+    url = f"http://127.0.0.1:{port}/v1"
+    return Profile(provider, url, server=provider, plain_results=True, **fields)
 
 
 _MISTRAL_HISTORY: dict[str, Any] = {"answers_results": True, "short_ids": True}

@@ -63,6 +63,7 @@ class Wire(ABC):
         *,
         profile: Profile | None = None,
         retry_policy: RetryPolicy | None = None,
+        info: ServerInfo | None = None,
     ) -> None:
         self.name = model
         self.endpoint = Endpoint(base_url, api_key)
@@ -71,7 +72,8 @@ class Wire(ABC):
         self._retry_policy = retry_policy or msgspec.convert(self.profile.timeouts, RetryPolicy)
         self._checked = self._refuses_tools = False
         self._output_cap: int | None = None
-        self._info, self._probes, self._may_probe = ServerInfo(), 0, bool(self.profile.server)
+        self._info, self._probes = info or ServerInfo(), 0
+        self._may_probe = bool(self.profile.server) and info is None
 
     @property
     def self_hosted(self) -> bool:
@@ -103,7 +105,7 @@ class Wire(ABC):
 
     def options(self, request: Request) -> dict[str, Any]:
         """Return the user's model options, with `extra_body` merged in."""
-        options = {**self.profile.options, **request.options}
+        options = {**self._info.options, **self.profile.options, **request.options}
         options |= options.get("extra_body") or {}
         left_out = ["extra_body", self.history_field, "tools"]
         if not request.tools:
@@ -125,12 +127,15 @@ class Wire(ABC):
         return self.profile.window or (await self._server_info()).window
 
     async def shows_tools(self) -> bool | None:
-        """Return whether the server shows tools to the model, if it has said so."""
-        return False if self._refuses_tools else (await self._server_info()).shows_tools
+        """Return whether the model is shown tools and its own calls, if that is known."""
+        if self._refuses_tools:
+            return False
+        return True if self.profile.key_variables else (await self._server_info()).shows_tools
 
     async def _server_info(self) -> ServerInfo:
         if self._may_probe:
-            self._info = await fetch_server_info(self.profile.server, self.endpoint, self.name)
+            info = await fetch_server_info(self.profile.server, self.endpoint, self.name)
+            self._info = self._info if info == ServerInfo() else info  # a busy server says nothing
             self._may_probe, self._probes = False, self._probes + 1
         return self._info
 
@@ -138,6 +143,8 @@ class Wire(ABC):
         if not self._checked:
             self.endpoint.check(self.name, bool(self.profile.headers))
             self._checked = True
+        if self.profile.server in ("ollama", "llamacpp"):  # what they say shapes the request
+            await self._server_info()
         reply = await self._send_with_retries(request, emit)
         if self.profile.server and not self._info.window:  # it may have loaded the model just now
             self._may_probe = self._probes < _MAX_PROBES

@@ -3,13 +3,19 @@ import socket
 import sys
 import time
 import urllib.error
+from datetime import date
 from urllib.parse import urlsplit
 
 import pytest
+from msgspec.structs import replace
 
+from minimal_agents import AgentConfig, HelloAgentsLLM, MinimalAgent
 from minimal_agents.contracts.errors import ConfigError, ModelError
 from minimal_agents.contracts.messages import Message
 from minimal_agents.contracts.model import Request
+from minimal_agents.contracts.tools import ToolSpec
+from minimal_agents.core.llm import model_of
+from minimal_agents.providers.embedded import model as embedded
 from minimal_agents.providers.embedded.model import EmbeddedModel, Server
 
 ASK = """
@@ -42,6 +48,67 @@ def model_file(tiny_llama, tmp_path):
         (tmp_path / name).write_bytes(content)
     convert(tmp_path, tmp_path / "小 model.gguf")
     return tmp_path / "小 model.gguf"
+
+
+@pytest.fixture
+def smollm3(tiny_llama, tmp_path, monkeypatch):
+    """The tiny model as a SmolLM3, whose template prints the date and the tools but no calls."""
+    from minimal_agents.providers.embedded.convert import check_convertible, convert
+
+    files = {name: json.loads(text) for name, text in tiny_llama.items() if name.endswith("json")}
+    files["config.json"] |= {"model_type": "smollm3", "max_position_embeddings": 16384}
+    files["tokenizer.json"]["pre_tokenizer"]["pretokenizers"][0]["type"] = "Split"
+    opening = "{{ strftime_now('%d') }}{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
+    template = files["tokenizer_config.json"]
+    template["chat_template"] = opening + template["chat_template"]
+    files["generation_config.json"] = {"temperature": 0.5, "top_k": 7}
+    for name, value in files.items():
+        (tmp_path / name).write_text(json.dumps(value))
+    (tmp_path / "model.safetensors").write_bytes(tiny_llama["model.safetensors"])
+    check_convertible(tmp_path, "tiny")
+    convert(tmp_path, tmp_path / "smollm3.gguf")
+    monkeypatch.setenv("MINIMAL_AGENTS_CACHE", str(tmp_path))
+    monkeypatch.setattr(embedded, "_servers", {})
+    yield tmp_path / "smollm3.gguf"
+    for server in embedded._servers.values():
+        server.stop()
+
+
+async def sampling_of(model):
+    """The values with which llama.cpp samples a reply."""
+    await model.respond(Request([Message("user", "Hi")], options={"max_tokens": 1}), print)
+    used = (await model._connect())[0].call("/slots")[0]["params"]
+    return [round(used[name], 2) for name in ("temperature", "top_k", "presence_penalty")]
+
+
+async def test_the_makers_sampling_advice_comes_from_the_file_or_its_name(smollm3):
+    assert await sampling_of(EmbeddedModel(str(smollm3))) == [0.5, 7, 0]
+    qwen = smollm3.rename(smollm3.with_name("Qwen3-4B-Q4_K_M.gguf"))
+    assert await sampling_of(EmbeddedModel(str(qwen))) == [0.7, 20, 1.5]
+
+
+async def test_a_prefix_that_holds_the_date_is_saved_once_a_day(smollm3, monkeypatch):
+    class Day(date):
+        today = classmethod(lambda cls: date(2030, 1, day))
+
+    monkeypatch.setattr(embedded, "date", Day)
+    tools = [ToolSpec("clock", "The time.", {"type": "object", "properties": {}})]
+    model, request = EmbeddedModel(str(smollm3)), Request([Message("user", "Time?")], tools)
+    for day in (1, 1, 2, 2):
+        reply = await model.respond(replace(request, options={"max_tokens": 1}), print)
+        assert reply.calling == "constrained"
+        assert len(list((smollm3.parent / "prefixes").iterdir())) == day
+
+
+@pytest.mark.parametrize(
+    ("profile", "setting", "window"),
+    [(None, 4096, 8192), (None, 10**9, 16384), ({"window": 1024}, 9000, 1024)],
+)
+async def test_the_window_can_be_set_up_to_the_models_own(smollm3, profile, setting, window):
+    llm = HelloAgentsLLM(f"local:{smollm3}", profile=profile, max_tokens=1)
+    await MinimalAgent("t", llm, config=AgentConfig(context_window=setting)).session().send("Hi")
+    assert await model_of(llm).window() == window
+    assert len(embedded._servers) == 1
 
 
 def test_the_prefix_is_read_once_across_processes_and_quietly(model_file, python, tmp_path):

@@ -3,9 +3,10 @@
 from ...contracts.errors import ConfigError, ModelError
 from ...contracts.messages import LLMResponse
 from ...contracts.model import Emit, Model, Request, Retrying
-from . import constrained, text
+from . import constrained, native, text
 
 CALLINGS = ("native", "text", "constrained")
+_RESPOND = {"native": native.respond, "text": text.respond, "constrained": constrained.respond}
 
 
 def check_calling(calling: str, *also: str) -> None:
@@ -17,11 +18,22 @@ def check_calling(calling: str, *also: str) -> None:
 
 
 def with_calling(model: Model, calling: str) -> Model:
-    """Wrap a model in a calling mode. "auto" is native unless `shows_tools()` returns False."""
+    """Wrap a model in a calling mode. "auto" needs a model that has `shows_tools()`."""
     check_calling(calling, "auto")
     if calling == "native" or (calling == "auto" and not hasattr(model, "shows_tools")):
         return model
     return _CallingModel(model, calling)
+
+
+async def choose(calling: str, model: Model, request: Request) -> str:
+    """Return the calling mode for a request, which is `calling` unless that is "auto"."""
+    if calling != "auto":
+        return calling
+    shows = await model.shows_tools()  # type: ignore[attr-defined]
+    if shows is False:
+        return "constrained"
+    # A server that did not read the model's call may not show it to the model either.
+    return "text" if shows is None and native.has_recovered_calls(request.messages) else "native"
 
 
 def as_sent(request: Request, calling: str) -> Request:
@@ -44,25 +56,15 @@ class _CallingModel:
     async def window(self) -> int | None:
         return await self._model.window()
 
-    async def _hides_tools(self) -> bool:
-        return await self._model.shows_tools() is False  # type: ignore[attr-defined]
-
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
-        calling = self._calling
-        if calling == "native" or not _involves_tools(request):
+        if not _involves_tools(request):
             return await self._model.respond(request, emit)
-        if calling == "auto":
-            calling = "constrained" if await self._hides_tools() else "native"
-        if calling == "native":
-            try:
-                reply = await self._model.respond(request, emit)
-            except ModelError as error:
-                if error.fault != "bad_request" or not await self._hides_tools():
-                    raise
-                emit(Retrying(f"The server takes no tools for {self.name}; using the prompt."))
-                calling = "constrained"
-        if calling != "native":
-            respond = text.respond if calling == "text" else constrained.respond
-            reply = await respond(self._model, request, emit)
-        self._calling = calling  # only after a success, as a server that is down reports nothing
-        return reply
+        calling = await choose(self._calling, self._model, request)
+        try:
+            return await _RESPOND[calling](self._model, request, emit)
+        except ModelError as error:
+            refused = calling == "native" and error.fault == "bad_request"
+            if not refused or await choose(self._calling, self._model, request) != "constrained":
+                raise
+        emit(Retrying(f"The server takes no tools for {self.name}; using the prompt."))
+        return await constrained.respond(self._model, request, emit)

@@ -14,8 +14,10 @@ from ...contracts.messages import LLMResponse, Message, ToolCall
 from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
 from ...contracts.text import as_text
 from ...contracts.tools import ToolExample, ToolSpec
-from ..wire_json import decode
+from ..repair.reply import recover_calls
+from ..repair.request import plain_result
 from .answer_checks import is_correction
+from .native import recover_json_calls
 
 _MAX_EXAMPLES = 15
 _LONGEST_REMINDER = 300  # characters
@@ -47,7 +49,7 @@ def as_conversation(request: Request, rules: str, write: Callable[[Message], str
         if message.role == "assistant":
             turns.append(Message("assistant", write(message)))
         elif message.role == "tool":
-            text = _plain_result(message.content)
+            text = plain_result(message.content, AFTER_A_MISTAKE) or f"Result: {message.content}"
             if text.startswith("Result") and 0 < len(task) <= _LONGEST_REMINDER:
                 text += f"\n\nThe request was: {task}"  # a small model forgets the request
             turns.append(Message("user", text, images=message.images))
@@ -66,24 +68,6 @@ def _joined(turns: list[Message]) -> Message:
 def write_calls(turn: Message) -> str:
     """Return a message's tool calls as lines of JSON."""
     return "\n".join(as_text({"tool": c.name, "arguments": c.arguments}) for c in turn.tool_calls)
-
-
-def _plain_result(content: str) -> str:
-    """Return a result without its JSON wrapper, which a small model would copy into its answer."""
-    result = decode(content)
-    if not (
-        isinstance(result, dict)
-        and result.get("status") in ("success", "error")
-        and result.keys() <= {"status", "text", "data", "error", "warning"}
-    ):
-        return f"Result: {content}"
-    error = result.get("error")
-    advice = error.get("suggestion") if isinstance(error, dict) else error
-    parts = [result.get("text"), result.get("data"), advice, result.get("warning")]
-    if isinstance(error, dict) and error.get("code") in ("invalid_input", "not_found"):
-        parts.insert(1, AFTER_A_MISTAKE)  # the model copies what comes last: the advice
-    label = "Result" if result["status"] == "success" else "Error"
-    return f"{label}: " + ("\n".join(as_text(part) for part in parts if part) or "(empty)")
 
 
 def fields_in_use(tool: ToolSpec, turn_text: str = "") -> dict[str, Any]:
@@ -181,8 +165,9 @@ def _write(turn: Message) -> str:
 def _read(reply: LLMResponse, request: Request) -> LLMResponse:
     """Read the first call only, because the text after it was written without its result."""
     opening = _CALL.search(reply.content)
-    if not opening:
-        return reply
+    if not opening:  # the model may use the form that it was trained on
+        reply = recover_json_calls(recover_calls(reply, request.tools), request)
+        return replace(reply, tool_calls=reply.tool_calls[:1])
     before = reply.content[: opening.start()].rstrip()
     try:
         action, _ = json.JSONDecoder(strict=False).raw_decode(reply.content, opening.end())

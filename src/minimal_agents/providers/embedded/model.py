@@ -5,12 +5,14 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
 import tempfile
 import threading
 import urllib.request
+from datetime import date
 from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
@@ -24,16 +26,32 @@ from ...contracts.messages import LLMResponse, Message
 from ...contracts.model import Emit, Model, Request
 from ...contracts.text import keep_secret
 from ...threads import in_thread
-from ..calling import as_sent, check_calling, with_calling
+from ..calling import as_sent, check_calling, choose, with_calling
+from ..http.server_info import read_llamacpp
 from ..openai.chat_completions import ChatCompletions
+from ..profiles import Profile
 from .weights import cache_folder, locate
 
 _WINDOW = 8192
 _EXTRA = ("xllamacpp", "huggingface_hub", "gguf", "numpy", "filelock", "tqdm")
 _MAX_TOKENS = 2048  # a small model that starts to repeat itself never stops
 _KEPT_PREFIXES = 6  # each is about 100 MB
+# Makers' advice, by a pattern in the file's name, for GGUF files that do not hold it. Qwen's is for
+# thinking off, and its presence penalty is against the loops of quantised builds.
+_SAMPLING = {
+    r"qwen3-[\d.]+b(?!.*thinking)": {
+        "temperature": 0.7,
+        "top_p": 0.8,
+        "top_k": 20,
+        "min_p": 0,
+        "presence_penalty": 1.5,
+    },
+    r"smollm2-.*instruct": {"temperature": 0.2, "top_p": 0.9},
+}
+_PRINTS_THE_DATE = re.compile(r"strftime_now|date_string|datetime")
+_TRAINED_WINDOW = re.compile(rb"\.context_length\x04\0\0\0(.{4})", re.DOTALL)  # a 32-bit entry
 
-_servers: dict[str, "Server"] = {}
+_servers: dict[tuple[Path, int], "Server"] = {}
 _loading = threading.Lock()
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -41,16 +59,16 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Server:
     """A llama.cpp child process that serves one model file. Every method blocks."""
 
-    def __init__(self, source: str, path: Path, prefixes: Path) -> None:
-        _check_gguf(path)
+    def __init__(self, source: str, path: Path, prefixes: Path, window: int = _WINDOW) -> None:
         self.source, self.path, self.prefixes = source, path, prefixes
         self.loaded_prefixes: set[str] = set()  # the prompt prefixes that it has read or restored
         self.key = secrets.token_urlsafe(24)
         keep_secret(self.key)
-        self.url = self._start()
+        self.url = self._start(window)
         properties = self.call("/props")
-        self.window: int = properties["default_generation_settings"]["n_ctx"]
-        self.shows_tools = bool(properties["chat_template_caps"].get("supports_tools"))
+        advice = (o for pattern, o in _SAMPLING.items() if re.search(pattern, path.name.lower()))
+        self.info = read_llamacpp(properties)._replace(options=next(advice, {}))
+        self.prints_date = bool(_PRINTS_THE_DATE.search(properties.get("chat_template", "")))
         self.build: str = properties.get("build_info", "")
 
     @property
@@ -67,14 +85,14 @@ class Server:
         with self._process:  # which closes the pipes and waits
             self._process.kill()
 
-    def _start(self) -> str:
+    def _start(self, window: int) -> str:
         settings = {
             "path": str(self.path),
             "threads": _threads(),
             "hostnames": ["127.0.0.1"],
             "api_keys": [self.key],
             "slot_save_path": f"{self.prefixes}{os.sep}",
-            "n_ctx": _WINDOW,
+            "n_ctx": window,
             "cache_ram_mib": 1024,  # for the prompts of other conversations; the default is 8 GB
             "enable_reasoning": 0,  # on a CPU, thinking takes minutes for each step
             "ui": False,
@@ -116,14 +134,17 @@ class Server:
         )
 
 
-def _check_gguf(path: Path) -> None:
+def _usable_window(path: Path, wanted: int) -> int:
+    """Check the file, and limit a window to the model's own. llama.cpp would allocate it all."""
     try:
         with path.open("rb") as file:
-            magic = file.read(4)
+            head = file.read(2**16)
     except OSError as error:
         raise ConfigError(f"Cannot read {path} ({error.strerror}): check its rights.") from error
-    if magic != b"GGUF":
+    if not head.startswith(b"GGUF"):
         raise ConfigError(f"{path} is not a GGUF file: give one that is, or a hub repository.")
+    trained = _TRAINED_WINDOW.search(head)
+    return min(wanted, int.from_bytes(trained[1], "little")) if trained else wanted
 
 
 def _threads() -> int:
@@ -137,34 +158,42 @@ class EmbeddedModel:
 
     self_hosted = True
 
-    def __init__(self, source: str = "", calling: str = "auto") -> None:
+    def __init__(self, source: str = "", calling: str = "auto", window: int | None = None) -> None:
         check_calling(calling, "auto")
         self.name = f"local:{source}"
         self._source, self._calling = source, calling
+        self._window, self._is_fixed = window or _WINDOW, bool(window)
         self._client: tuple[Server, ChatCompletions] | None = None
 
-    async def window(self) -> int:
+    def widen(self, window: int) -> None:
+        """Load the model with at least this context window, unless it was made with one."""
+        if window > self._window and not self._is_fixed:
+            self._window, self._client = window, None
+
+    async def window(self) -> int | None:
         """Return the context window in tokens. This loads the model."""
         server, _ = await self._connect()
-        return server.window
+        return server.info.window
 
     async def respond(self, request: Request, emit: Emit) -> LLMResponse:
         server, client = await self._connect()
-        calling = self._calling
-        if calling == "auto":
-            calling = "native" if server.shows_tools else "constrained"
         if request.tools:
+            calling = await choose(self._calling, client, request)
             await _load_prefix(server, client, request, calling)
         messages = [_without_images(message) for message in request.messages]
         options = {"max_tokens": _MAX_TOKENS} | request.options
         request = replace(request, messages=messages, options=options)
-        reply = await with_calling(client, calling).respond(request, emit)
+        reply = await with_calling(client, self._calling).respond(request, emit)
         return replace(reply, model=server.source)  # llama.cpp reports the file's path
 
     async def _connect(self) -> tuple[Server, ChatCompletions]:
         if not (self._client and self._client[0].running):
-            server = await in_thread(_serve, self._source)
-            self._client = server, ChatCompletions(server.source, f"{server.url}/v1", server.key)
+            server = await in_thread(_serve, self._source, self._window)
+            url, profile = f"{server.url}/v1", Profile(plain_results=True)
+            client = ChatCompletions(
+                server.source, url, server.key, profile=profile, info=server.info
+            )
+            self._client = server, client
         return self._client
 
 
@@ -175,7 +204,7 @@ def _without_images(message: Message) -> Message:
     return replace(message, content="\n".join([message.content, *markers]), images=())
 
 
-def _serve(source: str) -> Server:
+def _serve(source: str, window: int) -> Server:
     if not all(map(find_spec, _EXTRA)):
         raise ConfigError(
             'The embedded model is not installed: run pip install "minimal-agents[local]", '
@@ -183,9 +212,10 @@ def _serve(source: str) -> Server:
         )
     with _loading:
         source, path = locate(source)
-        if str(path) not in _servers or not _servers[str(path)].running:
-            _servers[str(path)] = Server(source, path, cache_folder() / "prefixes")
-        return _servers[str(path)]
+        key = path, _usable_window(path, window)
+        if key not in _servers or not _servers[key].running:
+            _servers[key] = Server(source, path, cache_folder() / "prefixes", key[1])
+        return _servers[key]
 
 
 async def _load_prefix(server: Server, model: Model, request: Request, calling: str) -> None:
@@ -197,7 +227,8 @@ async def _load_prefix(server: Server, model: Model, request: Request, calling: 
     opening = takewhile(lambda message: message.role == "system", request.messages)
     prefix = as_sent(Request([*opening, Message("user", "")], request.tools), calling)
     file = server.path.stat()
-    identity = (server.build, file.st_size, file.st_mtime_ns, prefix.messages, prefix.tools)
+    day = date.today() if server.prints_date else None  # so that each day's prefix is saved
+    identity = (day, server.build, file.st_size, file.st_mtime_ns, prefix.messages, prefix.tools)
     name = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:32]
     if name in server.loaded_prefixes:
         return

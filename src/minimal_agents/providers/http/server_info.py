@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from ...contracts.errors import ModelError
@@ -10,14 +10,19 @@ from ..wire_json import decode
 from .endpoint import Endpoint
 
 _SECONDS = 2
+# Ollama's own defaults. Its /v1 puts 1.0 in place of each, even over the Modelfile's value.
+_OLLAMA_SAMPLING = {"temperature": 0.8, "top_p": 0.9}
 _Ask = Callable[..., Awaitable[Any]]
 
 
 class ServerInfo(NamedTuple):
-    """The loaded context window, and whether the chat template shows tools. None is unknown."""
+    """What a server says of its model and its chat template. None is unknown."""
 
     window: int | None = None
-    shows_tools: bool | None = None
+    shows_tools: bool | None = None  # the tools, and the model's own calls of them
+    drops_calls: bool = False  # the template leaves out the model's earlier calls
+    one_call: bool = False  # it takes only one call in a message
+    options: Mapping[str, float] = {}  # to send where the user has set none
 
 
 async def fetch_server_info(server: str, endpoint: Endpoint, model: str) -> ServerInfo:
@@ -41,39 +46,51 @@ async def fetch_server_info(server: str, endpoint: Endpoint, model: str) -> Serv
 
     try:
         async with asyncio.timeout(_SECONDS):
-            window, tools = await _READERS[server](ask, model)
+            info = await _READERS[server](ask, model)
     except (aiohttp.ClientError, OSError, ModelError, ValueError, TypeError, AttributeError):
         return ServerInfo()
-    usable = type(window) is int and window > 0
-    return ServerInfo(window if usable else None, tools if isinstance(tools, bool) else None)
+    return info if type(info.window) is int and info.window > 0 else info._replace(window=None)
+
+
+def read_llamacpp(props: Mapping[str, Any]) -> ServerInfo:
+    """Read /props. llama.cpp itself makes up for the template's other limits, such as no system."""
+    caps = props.get("chat_template_caps", {})
+    said = [caps[name] for name in ("supports_tools", "supports_tool_calls") if name in caps]
+    return ServerInfo(
+        props.get("default_generation_settings", {}).get("n_ctx"),
+        all(said) if said else None,
+        drops_calls=caps.get("supports_tool_calls") is False,
+        one_call=caps.get("supports_parallel_tool_calls") is False,
+    )
 
 
 def _entry(entries: Any, key: str, *names: str) -> Any:
     return next((entry for entry in entries or () if entry.get(key) in names), {})
 
 
-async def _llamacpp(ask: _Ask, model: str) -> tuple[Any, Any]:
-    props = await ask("/props")
-    window = props.get("default_generation_settings", {}).get("n_ctx")
-    return window, props.get("chat_template_caps", {}).get("supports_tools")
+async def _llamacpp(ask: _Ask, model: str) -> ServerInfo:
+    return read_llamacpp(await ask("/props"))
 
 
-async def _vllm(ask: _Ask, model: str) -> tuple[Any, Any]:
-    return _entry((await ask("/v1/models")).get("data"), "id", model).get("max_model_len"), None
+async def _vllm(ask: _Ask, model: str) -> ServerInfo:
+    entry = _entry((await ask("/v1/models")).get("data"), "id", model)
+    return ServerInfo(entry.get("max_model_len"))
 
 
-async def _lmstudio(ask: _Ask, model: str) -> tuple[Any, Any]:
+async def _lmstudio(ask: _Ask, model: str) -> ServerInfo:
     entry = _entry((await ask("/api/v0/models")).get("data"), "id", model)
-    return entry.get("loaded_context_length"), None
+    return ServerInfo(entry.get("loaded_context_length"))
 
 
-async def _ollama(ask: _Ask, model: str) -> tuple[Any, Any]:
+async def _ollama(ask: _Ask, model: str) -> ServerInfo:
     shown = await ask("/api/show", {"model": model})
     loaded = _entry((await ask("/api/ps")).get("models"), "name", model, f"{model}:latest")
+    given = dict(re.findall(r"(?m)^(\w+)[ \t]+([\d.]+)[ \t]*$", shown.get("parameters", "")))
     # The context_length under model_info is the trained one, and often far more than is loaded.
-    set_to = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters", ""), re.MULTILINE)
-    window = int(set_to[1]) if set_to else loaded.get("context_length")
-    return window, "tools" in shown["capabilities"] if "capabilities" in shown else None
+    window = int(given["num_ctx"]) if "num_ctx" in given else loaded.get("context_length")
+    tools = "tools" in shown["capabilities"] if "capabilities" in shown else None
+    sampling = {name: float(given.get(name, usual)) for name, usual in _OLLAMA_SAMPLING.items()}
+    return ServerInfo(window, tools, options=sampling if shown else {})
 
 
 _READERS = {"llamacpp": _llamacpp, "vllm": _vllm, "lmstudio": _lmstudio, "ollama": _ollama}

@@ -14,7 +14,7 @@ from ..http.failures import Failure, classify
 from ..profiles import PROFILES
 from ..reader import Reader
 from ..repair.reply import CallAssembly
-from ..repair.request import RESULTS_SEEN, Turn, legal_name
+from ..repair.request import RESULTS_SEEN, Turn, legal_name, with_calls_as_text, with_one_call_each
 from ..wire import Wire
 from .responses import Responses
 
@@ -210,6 +210,14 @@ class ChatCompletions(Wire):
         return tool.to_dict()
 
     def items(self, turn: Turn) -> list[Any]:
+        turns = [turn]
+        if turn[0].tool_calls and self._info.drops_calls:
+            turns = with_calls_as_text(turn)
+        elif turn[0].tool_calls and self._info.one_call:
+            turns = with_one_call_each(turn)
+        return [item for part in turns for item in self._entries(part)]
+
+    def _entries(self, turn: Turn) -> list[Any]:
         first, *results = turn
         items = [self._assistant(first) if first.role == "assistant" else _entry(first)]
         named = self.profile.names_results

@@ -9,8 +9,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...contracts.messages import Image, Message
+from ...contracts.text import as_text
 from ..profiles import Profile
-from ..wire_json import encode
+from ..wire_json import decode, encode
 
 _BLOCK_BYTES = 2**16
 _NO_RESULT = "No result was recorded for this call."
@@ -43,6 +44,45 @@ def _with_valid_start(messages: list[Message]) -> list[Message]:
         return messages
     system = [Message("system", system_text(messages))] if start else []
     return [*system, *([] if has_user else [Message("user", "Go ahead.")]), *messages[start:]]
+
+
+def plain_result(content: str, after_a_mistake: str = "") -> str | None:
+    """Return a result without its JSON wrapper, which a small model copies. None if it has none."""
+    result = decode(content)
+    if not (
+        isinstance(result, dict)
+        and result.get("status") in ("success", "error")
+        and result.keys() <= {"status", "text", "data", "error", "warning"}
+    ):
+        return None
+    error = result.get("error")
+    advice = error.get("suggestion") if isinstance(error, dict) else error
+    parts = [result.get("text"), result.get("data"), advice, result.get("warning")]
+    if isinstance(error, dict) and error.get("code") in ("invalid_input", "not_found"):
+        parts.insert(1, after_a_mistake)  # the model copies what comes last: the advice
+    label = "Result" if result["status"] == "success" else "Error"
+    return f"{label}: " + ("\n".join(as_text(part) for part in parts if part) or "(empty)")
+
+
+def with_calls_as_text(turn: Turn) -> list[Turn]:
+    """Write a turn's calls in its text, and its results as the user's, which any template shows."""
+    first, *results = turn
+    calls = (as_text({"name": call.name, "arguments": call.arguments}) for call in first.tool_calls)
+    lines = [first.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    images = tuple(image for result in results for image in result.images)
+    return [
+        [replace(first, content="\n".join(filter(None, lines)), tool_calls=())],
+        [Message("user", "\n\n".join(result.content for result in results), images=images)],
+    ]
+
+
+def with_one_call_each(turn: Turn) -> list[Turn]:
+    """Split a turn, for a template that takes only one call in a message."""
+    first, *results = turn
+    return [
+        [replace(Message("assistant", "") if number else first, tool_calls=(call,)), result]
+        for number, (call, result) in enumerate(zip(first.tool_calls, results, strict=True))
+    ]
 
 
 def _as_user_text(result: Message) -> Message:
@@ -110,6 +150,8 @@ class EncodedHistory:
             at = after
 
     def _for_this_model(self, message: Message) -> Message:
+        if message.role == "tool" and self.profile.plain_results:
+            message = replace(message, content=plain_result(message.content) or message.content)
         if hidden := [i for i in message.images if not self.profile.images or i in self.refused]:
             why = " (not shown: the server refused it)" if self.profile.images else ""
             text = "\n".join(filter(None, (message.content, *(i.marker + why for i in hidden))))
