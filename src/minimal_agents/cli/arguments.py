@@ -25,7 +25,7 @@ def parser() -> ArgumentParser:
     command = functools.partial(_command, commands)
 
     run = command("run", "run:run", "Work on a task.", id=False)
-    run.add_argument("task", metavar="TASK")
+    _task_or_script(run)
     run.add_argument("--session", metavar="ID", help="continue or name a session")
     run.add_argument("--skill", metavar="NAME", help="use this skill")
     run.add_argument("--image", metavar="FILE", action="append", default=[], help="attach an image")
@@ -77,6 +77,7 @@ def parser() -> ArgumentParser:
     show = command("show", "sessions:show", "Print a session's log.")
     show.add_argument("--request", type=_count, metavar="N", help="what model call N was sent")
     show.add_argument("--tokens", action="store_true", help="that request's size, by source")
+    show.add_argument("--script", action="store_true", help="its latest script, for `run --script`")
     show.add_argument("--case", action="store_true", help="the session as a case for `eval`")
     summary = "Check today's agent against a session's log."
     replay = command("replay", "run:replay", summary, id=False)
@@ -122,13 +123,20 @@ def parser() -> ArgumentParser:
     return top
 
 
+def _task_or_script(sub: ArgumentParser) -> None:
+    sub.add_argument("task", metavar="TASK", help="what to do, or with --script a file")
+    sub.add_argument(
+        "--script", action="store_true", help="run the script in a file, with no model"
+    )
+
+
 def _schedule(top: ArgumentParser) -> None:
     actions = top.add_subparsers(title="actions", metavar="ACTION", required=True)
     action = functools.partial(_command, actions, id=False)
     add = action("add", "schedule:add", "Have a task run at set times.")
     add.add_argument("name", metavar="NAME")
     add.add_argument("cron", metavar="CRON", help="five fields, as in '30 9 * * MON-FRI'")
-    add.add_argument("task", metavar="TASK")
+    _task_or_script(add)
     add.add_argument("--tz", required=True, metavar="ZONE", help="such as Europe/Berlin or UTC")
     summary = "how late a run may still start (default: 15)"
     add.add_argument("--window", type=_count, default=15, metavar="MINUTES", help=summary)
@@ -223,6 +231,7 @@ def _overrides(sub: ArgumentParser) -> None:
     sub.add_argument("--calling", choices=ways, help="how tools are offered (default: auto)")
     summary = "the prompt and tools for a small or a capable model (default: auto)"
     sub.add_argument("--menu", choices=["auto", "short", "full"], help=summary)
+    sub.add_argument("--code", action=_SWITCH, help="let the model write scripts (default: no)")
     sub.add_argument("--memory", action=_SWITCH, help="use what is remembered (default: yes)")
     _boundaries(sub)
 

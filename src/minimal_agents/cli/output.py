@@ -131,6 +131,14 @@ def question_of(asked: ev.HumanAsked) -> str:
     return f"{asked.question}\n{detail}".rstrip()
 
 
+def every_call_in(asked: ev.HumanAsked) -> str:
+    """List the calls of a script that a question covers, with nothing left out."""
+    return "\n".join(
+        f"{number}. {call_line(call.tool, call.arguments)}\n{call.preview}".rstrip()
+        for number, call in enumerate(asked.calls, 1)
+    )
+
+
 def describe_usage(usage: Usage) -> str:
     cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
     cost = f", cost {usage.cost:.4f}" if usage.cost else ""
@@ -139,8 +147,11 @@ def describe_usage(usage: Usage) -> str:
 
 def describe(event: ev.Event) -> str:
     match event:
+        case ev.RunStarted() | ev.Steered() if event.notice:
+            return notice_of(event)
         case ev.RunStarted():
-            return f"user: {event.input}"
+            who = "script" if event.is_script else "background call" if event.call else "user"
+            return f"{who}: {event.input}"
         case ev.RunResumed():
             return "resumed"
         case ev.RunEnded():
@@ -178,6 +189,8 @@ def describe(event: ev.Event) -> str:
             return f"{'approved' if event.approved else 'denied'} {event.text}"
         case ev.Steered():
             return f"user, during the run: {event.text}"
+        case ev.Checked():
+            return f"check {event.name}: {event.verdict} {event.message}"
         case ev.WaitStarted():
             return f"waits for the signal {event.signal}" if event.signal else "sleeps"
         case ev.WaitEnded():

@@ -46,6 +46,16 @@ def log_of(store: Store, session: str) -> list[ev.Event]:
     raise ConfigError(f"There is no session {session!r}; `minimal-agents sessions` lists them.")
 
 
+def read_script(path: str) -> str:
+    from ..tools.builtin import code_tool
+    from ..yaml_text import read_text
+
+    code_tool()  # it says so if the extra is missing
+    if not (code := read_text(resolved(path))).strip():
+        raise ConfigError(f"The script {path} is empty.")
+    return code
+
+
 def last_settings(events: Sequence[ev.Event]) -> dict[str, Any]:
     """Return what the command last logged in a session."""
     past = (e.settings for e in reversed(events) if isinstance(e, ev.RunStarted | ev.RunResumed))

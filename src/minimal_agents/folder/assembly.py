@@ -350,6 +350,8 @@ def gather_tools(
             if name not in tools:
                 fault = f"route_keywords names {name}, which the {source} does not have."
                 box.errors.append(Fault(name, source, f"{fault} {hint(name, tools)}"))
+    if settings.code:
+        box.add([builtin.code_tool()], "built in")
     if _is_offered("delegate", settings):
         box.add([_delegate(settings, box)], "built in")
     for name in settings.tool_routes:

@@ -138,6 +138,7 @@ class Settings(Model, Limits, Permissions):
     menu: Menu | None = None  # unset: "auto", or "short" for an agent folder
     thinking: bool = True
     memory: bool = True
+    code: bool = False  # offer run_code
     prices: dict[str, dict[str, Amount]] = field(default_factory=dict)
     builtin_tools: Texts = ()
     databases: Texts = ()

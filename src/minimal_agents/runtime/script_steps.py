@@ -262,8 +262,9 @@ def _could_change(write: ToolCallStep, read: ToolCallStep) -> bool:
 def _question(calls: list[ev.ListedCall], stopped: str, tool: str, key: str) -> ev.HumanAsked:
     counts = Counter(call.tool for call in calls)
     kinds = ", ".join(f"{count} of {name}" for name, count in counts.items())
+    kinds = f": {kinds}" if len(counts) > 1 else f" of {calls[0].tool}"
     why = "; ".join(dict.fromkeys(call.rule for call in calls if call.rule))
-    question = f"Let the script make these {len(calls)} calls: {kinds}? ({why})"
+    question = f"Let the script make these {len(calls)} calls{kinds}? ({why})"
     lines, seen = list[str](), Counter[str]()
     for number, call in enumerate(calls, 1):
         seen[call.tool] += 1

@@ -8,6 +8,7 @@ from ...contracts.tools import ToolError
 from ...core.session import runner_of
 from ...permission.always import propose_rules, rules_file, save_project_rules
 from ..commands.run import SessionCall, answer_from, wants_words
+from ..output import every_call_in
 from .keyboard import ANSWER_PROMPT
 from .open_chat import Chat
 
@@ -36,6 +37,9 @@ def ask(chat: Chat, asked: ev.HumanAsked) -> str:
     if not is_answer and text.lower() in _SHORT_ANSWERS:
         chat.view.inform(TOO_EARLY.format(text))
         return ""
+    if is_answer and asked.calls and text.lower() in ("l", "list"):
+        chat.view.diff(every_call_in(asked))
+        return ""
     always = is_answer and rules and text.lower() in (*_ALWAYS, *_IN_PROJECT)
     if not (is_answer and (answer := _answer_from(chat, "yes" if always else text, asked))):
         if text.lower() not in _SHORT_ANSWERS:
@@ -56,6 +60,8 @@ def _choices(asked: ev.HumanAsked, rules: list[str]) -> str:
     lines = [f"y  yes{words}", "n  no, and a reason if you like"]
     if asked.kind == "unknown_outcome":
         lines.append("r  it did happen, and its result")
+    if asked.calls:
+        lines.append("l  list every call")
     if rules:
         lines.append(f"a  always in this session: {', '.join(rules)}")
         lines.append("p  always in this project")

@@ -19,10 +19,12 @@ from ...core import AgentBase, Session
 from ...core.session import runner_of
 from ...decoding import decode
 from ...folder.assembly import with_model
+from ...runtime.runner import Start
 from ...threads import block_on
 from ..loading import open_agent
 from ..output import (
     describe_usage,
+    every_call_in,
     print_json,
     print_result,
     print_text,
@@ -30,20 +32,35 @@ from ..output import (
     say,
     showing_progress,
 )
-from ..settings import last_settings, log_of, settings_for, store_for, with_menu
+from ..settings import last_settings, log_of, read_script, settings_for, store_for, with_menu
 
 SessionCall = Callable[[Session], Coroutine[Any, Any, Result]]
 
-_EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130}
+_EXIT_CODES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "cancelled": 130, "refused": 1}
 _MAX_PIPED_MB = 4
 _WAIT_SECONDS = 3  # a parent process often leaves its own stdin open, and never writes to it
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.script:
+        return _run_script(arguments)
     if not (task := _with_piped_input(arguments.task)).strip():
         raise ConfigError("The task is empty; say what you want done.")
     chosen = {"skill": arguments.skill, "skill_args": task} if arguments.skill else {}
     return _advance(arguments, lambda s: s.send(task, images=arguments.image, **chosen), new=True)
+
+
+def _run_script(arguments: Namespace) -> int:
+    if arguments.skill or arguments.image:
+        raise ConfigError("A script runs with no model, so it takes no --skill or --image.")
+    start = Start(read_script(arguments.task), previous="interrupted", is_script=True)
+
+    async def begin(session: Session) -> Result:
+        result = (await runner_of(session).advance(start)).result
+        assert result
+        return result
+
+    return _advance(arguments, begin, new=True)
 
 
 def resume(arguments: Namespace) -> int:
@@ -113,6 +130,11 @@ def open_session(
                 "does not have. Continue it there, through agent.session(id)."
             )
     settings, remembered = settings_for(arguments, events)
+    began = next((e for e in reversed(events) if isinstance(e, ev.RunStarted)), None)
+    if getattr(arguments, "script", False) if new else began and began.is_script:
+        # No model is asked, so none is announced, and there is no reason for a short menu.
+        menu = settings.menu or (None if settings.folder else "full")
+        settings = replace(settings, model=settings.model or "local:", menu=menu)
     if not settings.model:
         settings = with_model(settings, say)
         remembered["model"] = settings.model
@@ -146,14 +168,18 @@ def _advance(arguments: Namespace, begin: SessionCall, new: bool = False) -> int
         except KeyboardInterrupt:
             report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
             raise
-        return report(arguments, result)
+        return report(arguments, result, runner_of(session).state().run.started.is_script)
 
 
 def _ask(asked: ev.HumanAsked) -> SessionCall | None:
     happened = " If it did happen, type r and its result." * (asked.kind == "unknown_outcome")
     choices = f"Type y, or n and a reason if you like.{happened} Enter decides later."
+    choices += " l lists every call." * bool(asked.calls)
     say(f"{question_of(asked)}\n{'Enter decides later.' if wants_words(asked) else choices}")
     word, _, rest = sys.stdin.readline().strip().partition(" ")
+    while asked.calls and word.lower() in ("l", "list"):
+        say(f"{every_call_in(asked)}\n{choices}")
+        word, _, rest = sys.stdin.readline().strip().partition(" ")
     return answer_from(word, rest, asked) or (_ask(asked) if word else None)
 
 
@@ -181,7 +207,7 @@ def session_arguments(session: str, arguments: Namespace) -> str:
     return shlex.join([session, *(["--store", store] if store else [])])
 
 
-def report(arguments: Namespace, result: Result) -> int:
+def report(arguments: Namespace, result: Result, of_script: bool = False) -> int:
     where = session_arguments(result.session, arguments)
     if arguments.json:
         print_json(result.to_dict())
@@ -196,11 +222,17 @@ def report(arguments: Namespace, result: Result) -> int:
                 named = f"{where} --seq {asked.seq}"
                 words = " --answer TEXT" * wants_words(asked)
                 say(f"Answer with: minimal-agents approve {named}{words}  (or deny)")
+                if asked.calls:
+                    say(f"To read every call: minimal-agents show {where}")
                 if asked.kind == "unknown_outcome":
                     say(f"If it did happen: minimal-agents resolve {named} RESULT")
+        case "failed" if of_script:
+            say(f"Error: {result.text}\nSession {result.session}.")
         case "failed":
             say(f"Error: {result.text}")
             say(f"Try again with: minimal-agents resume {where} [--model SPEC] [--base-url URL]")
+        case "refused":
+            say(f"Refused: {result.text}")
         case "cancelled":
             say(f"Interrupted. Go on with: minimal-agents resume {where}")
         case "limit":

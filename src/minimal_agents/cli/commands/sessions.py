@@ -12,9 +12,10 @@ from ...contracts import events as ev
 from ...contracts.errors import ConfigError
 from ...contracts.text import YES
 from ...core import rewind as rewinding
+from ...log import views
 from ...runtime import branches
 from ...runtime.runner import Runner
-from ..output import describe, one_line, print_json, print_result, print_text, say
+from ..output import describe, every_call_in, one_line, print_json, print_result, print_text, say
 from ..settings import log_of, store_for
 
 _LISTED = 30
@@ -36,12 +37,27 @@ def show(arguments: Namespace) -> None:
         from ...evals.cases import as_case
 
         print(as_case(events))
+    elif arguments.script:
+        script = _latest_script(events, arguments.session)
+        print_result(arguments, {"script": script}, script)
     elif arguments.tokens and not arguments.request:
         raise ConfigError("--tokens breaks down one request; say which with --request N.")
     elif arguments.request:
         _show_request(PastRequest(events, arguments.request, arguments.session), arguments)
     else:
         _show_log(events, arguments)
+
+
+def _latest_script(events: list[ev.Event], session: str) -> str:
+    from ...tools.builtin.code.tool import NAME, script_in
+
+    calls = views.tool_calls(views.runs(events))
+    scripts = [call.arguments["code"] for call, step in calls if call.tool == NAME and step.started]
+    if not scripts:
+        raise ConfigError(
+            f"Session {session!r} has run no script. The model needs --code for that."
+        )
+    return script_in(scripts[-1]).rstrip()
 
 
 def _show_log(events: list[ev.Event], arguments: Namespace) -> None:
@@ -55,6 +71,8 @@ def _show_log(events: list[ev.Event], arguments: Namespace) -> None:
             line += f" (request {requests})"
         if traceback := _traceback_in(event):
             line += f"\n{traceback.rstrip()}"
+        if isinstance(event, ev.HumanAsked) and event.calls:
+            line += f"\n{every_call_in(event)}"
         print_result(arguments, event, line)
 
 
@@ -101,7 +119,7 @@ def rewind(arguments: Namespace) -> int:
     seen = runner.state().seq
     report = rewinding.rewind(runner, arguments.to, dry_run=not agreed)
     if not arguments.json:
-        print_text(describe_rewind(report, agreed))
+        print_text(describe_rewind(rewinding.summarised(report), agreed))
     if not agreed and not arguments.json and sys.stdin and sys.stdin.isatty():
         say("Rewind? [y/N]")
         if agreed := sys.stdin.readline().strip().lower() in YES:
@@ -109,7 +127,7 @@ def rewind(arguments: Namespace) -> int:
                 raise ConfigError("The session moved on after this preview. Rewind again.")
             done = rewinding.rewind(runner, report.to, dry_run=False)
             if done != report:
-                print_text(describe_rewind(done, True))
+                print_text(describe_rewind(rewinding.summarised(done), True))
     if arguments.json:
         print_json({"rewound": agreed, **msgspec.to_builtins(report)})
     say(f"Rewound to event {report.to}." if agreed else "Nothing changed. To rewind, add --yes.")
