@@ -146,7 +146,11 @@ class Scheduler:
         """Log a run that ends before its first step. A person can still resume it."""
         start = _start_of(schedule, slot)
         started = ev.RunStarted(
-            self._agent, start.text, dict(start.options), settings=runner.settings, key=start.key
+            self._agent,
+            start.text,
+            settings=runner.settings,
+            key=start.key,
+            is_script=start.is_script,
         )
         with runner.writing() as journal:
             if journal.state.seq:
@@ -158,7 +162,8 @@ class Scheduler:
 
 def _start_of(schedule: Schedule, slot: float) -> Start:
     """Return the command that starts a slot's run. With its key, a second one starts nothing."""
-    return Start(schedule.task, key=schedule.key_of(slot))
+    text = schedule.script or schedule.task
+    return Start(text, key=schedule.key_of(slot), is_script=bool(schedule.script))
 
 
 def _gap(schedule: Schedule, slot: float, now: float) -> tuple[float, str] | None:

@@ -31,7 +31,7 @@ MAX_WINDOW = 24 * 60  # minutes
 _KEY = "scheduled slot "
 # The settings that a worker chooses for itself. Any other must equal the schedule's.
 _WORKERS_OWN = (
-    *("model", "base_url", "calling", "context_window", "max_turns", "memory"),
+    *("model", "base_url", "calling", "context_window", "max_turns", "memory", "code"),
     *("menu", "chosen_menu", "strategy", "began_as", "served", "schedule"),
 )
 

@@ -27,6 +27,7 @@ from ..context.tokens import clip, estimate
 from ..context.tool_selection import VisibleTools
 from ..contracts import events as ev
 from ..contracts.messages import Message, ToolCall
+from ..contracts.scripts import for_script
 from ..contracts.text import REDACTED, as_text, clean
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Halted, Suspended
@@ -418,6 +419,7 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
     inside = contextvars.copy_context()
     inside.run(current_scope.set, context.scope)
     inside.run(tracker.set, threads)
+    inside.run(for_script.set, step.script is not None)
     work = execution.call_tool(step.key, tool, step.call.arguments, context)
     task = asyncio.create_task(work, context=inside)
     try:

@@ -13,7 +13,7 @@ from ...runtime.schedules import (
     remove_schedule,
 )
 from ..output import one_line, print_result, say
-from ..settings import settings_for, store_for
+from ..settings import read_script, settings_for, store_for
 
 # The flags whose names differ from those of their settings.
 _FLAGS = {"folder": "agent", "databases": "db", "domains": "domain", "add_dirs": "add-dir"}
@@ -29,8 +29,10 @@ def add(arguments: Namespace) -> None:
             )
         settings = {}
     when = {"cron": arguments.cron, "time_zone": arguments.tz, "window": arguments.window}
+    script = read_script(arguments.task) if arguments.script else ""
+    task = f"the script {arguments.task}" if script else arguments.task
     schedule = Schedule(
-        arguments.name, task=arguments.task, settings=settings, program=program or "", **when
+        arguments.name, task=task, script=script, settings=settings, program=program or "", **when
     )
     info = add_schedule(store_for(arguments, create=True), schedule)
     print_result(arguments, info, _describe(info, arguments))

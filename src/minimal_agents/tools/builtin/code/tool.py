@@ -19,7 +19,8 @@ Your other tools are already defined in it as plain functions, with the same nam
 Never define or import them. Each returns plain data (text, numbers, lists, dicts), or raises an \
 error. `parallel(tool, [argument, ...])` makes many reads at once.
 You get back only what the script prints, and its last value. Nothing is kept between scripts. If \
-you do not know the shape of a result, print one first.
+you do not know the shape of a result, print one first. The built-in read_file returns a \
+file's whole text, list_files and search return lists, and query_database a dict with "rows".
 It can import json, re, math, datetime, decimal, csv, statistics, collections and itertools. It \
 reaches files and the network only through tools. There is no async, yield or del.
 An example, with other tools than yours:

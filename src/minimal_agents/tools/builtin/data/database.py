@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ....contracts.errors import ConfigError
+from ....contracts.scripts import MOST_FOR_A_SCRIPT, for_script
 from ....contracts.text import as_text
 from ....contracts.tools import ToolError, ToolErrorCode, ToolExample
 from ...base import Tool
@@ -41,6 +42,7 @@ _OVER_A_LIMIT = {  # by SQLite's message
     "disk I/O error": "The disk failed, or the query needs a temporary file of over "
     f"{query_process.MAX_TEMPORARY_BYTES >> 30} GiB.",
     "file too big": f"The file would be over {query_process.MAX_SAVED_BYTES >> 20} MiB.",
+    "result too big": f"The result has more than {MOST_FOR_A_SCRIPT:,} rows, or 10 MB.",
     "sheet too big": f"A sheet holds {query_process.MAX_SHEET_ROWS:,} rows, and "
     f"{query_process.MAX_SHEET_CELL:,} characters in a cell. A .csv file holds more.",
 }
@@ -188,7 +190,7 @@ def remarks_of(table: Table) -> dict[str, str]:
 
 def _run_query(sql: str, uris: list[str], suffix: str, seconds: float) -> Any:
     line = [sys.executable, "-I", "-S", query_process.__file__]
-    request = marshal.dumps((sql, uris, suffix, seconds))
+    request = marshal.dumps((sql, uris, suffix, seconds, MOST_FOR_A_SCRIPT * for_script.get()))
     try:
         done = subprocess.run(line, input=request, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:

@@ -79,14 +79,17 @@ def connect(uris: list[str], wait: float) -> sqlite3.Connection:
     return connection
 
 
-def fetch(cursor: sqlite3.Cursor) -> dict[str, Any]:
+def fetch(cursor: sqlite3.Cursor, all_of: int = 0) -> dict[str, Any]:
+    """Return the first rows. With `all_of`, return every row, or fail if there are more."""
     if cursor.description is None:
         raise sqlite3.OperationalError("there is no query")
     columns = [column[0] for column in cursor.description]
     rows: list[Any] = []
     size, more = 0, {}
     for row in cursor:
-        if len(rows) == _MAX_ROWS or size > _MAX_CHARACTERS:
+        if all_of and (len(rows) == all_of or size > 1000 * all_of):
+            raise sqlite3.DataError("result too big")
+        if not all_of and (len(rows) == _MAX_ROWS or size > _MAX_CHARACTERS):
             more = {"note": "There are more rows. Use COUNT, GROUP BY, WHERE or OFFSET."}
             break
         rows.append([_blob_text(cell) if isinstance(cell, bytes) else cell for cell in row])
@@ -197,7 +200,7 @@ def _strict(sql: str) -> str:
     return _QUOTED.sub(requote, sql)
 
 
-def _answer(sql: str, uris: list[str], suffix: str, seconds: float) -> dict[str, Any]:
+def _answer(sql: str, uris: list[str], suffix: str, seconds: float, all_of: int) -> dict[str, Any]:
     """Return `found` with the columns that were `read`, or else `error`. A suffix exports."""
     refused, read = [], set()
 
@@ -225,7 +228,7 @@ def _answer(sql: str, uris: list[str], suffix: str, seconds: float) -> dict[str,
         connection.execute(f"PRAGMA hard_heap_limit = {MAX_MEMORY}")
         connection.set_authorizer(authorize)
         cursor = connection.execute(_strict(sql))
-        return {"found": _export(cursor, suffix) if suffix else fetch(cursor), "read": read}
+        return {"found": _export(cursor, suffix) if suffix else fetch(cursor, all_of), "read": read}
     except MemoryError:
         return {"error": "out of memory"}
     except (sqlite3.Error, ValueError) as error:

@@ -37,14 +37,14 @@ def compile_pattern(pattern: str) -> list[Any]:
         return [regex.compile(literal, flags)]
 
 
-def matches(matchers: list[Any], text: str, entry: str) -> dict[int, str]:
+def matches(matchers: list[Any], text: str, entry: str, most: int) -> dict[int, str]:
     """The matching lines by their numbers, in order. A long one is cut around its match."""
     found: dict[int, str] = {}
     text = text.replace("\xa0", " ")  # nobody can see the difference, or type it
     deadline = time.monotonic() + _SECONDS_PER_FILE + len(text) / 4e6
     for matcher in matchers:
         position, number, count = 0, 1, 0
-        while position < len(text) and count <= MAX_MATCHES:
+        while position < len(text) and count <= most:
             try:
                 match = matcher.search(
                     text, position, timeout=max(deadline - time.monotonic(), 1e-3)

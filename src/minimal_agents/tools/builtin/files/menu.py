@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ....contracts.scripts import for_script
 from ....contracts.text import as_text as as_json
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ....decoding import Decoded
@@ -79,6 +80,9 @@ def _full_tools(files: Files, databases: Sequence[str | Path]) -> list[Tool]:
                 raise documents.unreadable(path, error) from None
         whole = (start_line, end_line) == (1, -1)
         if whole and holds_tables(real) and not kind and real.stat().st_size > _LARGE_TABLE:
+            if for_script.get():  # its tables can be queried, even if its text is too large
+                tables.open(context, real, encoding)
+                return files.text_of(context, real, path, encoding).text
             start = as_text(first_lines(real, 2**16), path, encoding)
             shown = start.text[:_TABLE_PREVIEW].rpartition("\n")[0]
             context.note(f"file:{real}", None)  # an older version must not block the next write
@@ -152,7 +156,7 @@ def _numbered(
 ) -> str:
     """A page that reaches the model whole, since one that was cut would lose its middle."""
     fits_window = getattr(context, "fits", bool)
-    above += "\n" * bool(above)
+    above = "" if for_script.get() or not above else f"{above}\n"
 
     def fits(page: str) -> bool:
         return len(escaped := as_json([above + page])) <= _PAGE and fits_window(escaped)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
+from ....contracts.scripts import MOST_FOR_A_SCRIPT, for_script
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample, ToolResponse
 from ....decoding import Decoded
 from ...base import Tool
@@ -151,6 +152,10 @@ class Files:
     def list_files(self, path: str = "") -> ToolResponse:
         """List files. path: "." for the workspace, or a subfolder or glob."""
         ignored, generated = list[str](), list[str]()
+        if for_script.get():
+            entries = self._select(path, ignored, generated)
+            files = (entry for entry in entries if not entry.endswith("/"))
+            return _whole_list(sorted(islice(files, MOST_FOR_A_SCRIPT + 1)), "files")
         found = list(islice(self._select(path, ignored, generated), _MAX_ENTRIES + 1))
         shown = found[:_MAX_ENTRIES]
         implied = {entry.rstrip("/").rpartition("/")[0] + "/" for entry in shown}
@@ -171,9 +176,11 @@ class Files:
         matchers = compile_pattern(pattern.replace("\xa0", " "))
         lines, footer, skipped = list[str](), [], []
         ignored, generated, not_text, unopened = list[str](), list[str](), [], []
-        room = MAX_MATCHES
+        room = MOST_FOR_A_SCRIPT + 1 if for_script.get() else MAX_MATCHES
         for entry in self._select(path, ignored, generated, whole_folders=True):
             if time.monotonic() > deadline:
+                if for_script.get():
+                    raise ToolError(ToolErrorCode.TIMEOUT, f"Out of time at {entry}.")
                 footer.append(f"[Out of time at {entry}. Give a folder or glob as path]")
                 break
             if entry.endswith("/"):
@@ -199,13 +206,15 @@ class Files:
             except (OSError, ValueError):
                 skipped.append(entry)
                 continue
-            found = matches(matchers, decoded.text, entry)
+            found = matches(matchers, decoded.text, entry, max(room, MAX_MATCHES))
             lines += with_context(dict(islice(found.items(), room)), decoded.text, entry, around)
             if found and decoded.notice:
                 footer.append(f"[Encoding of {entry}: {decoded.encoding}]")
             if (room := room - len(found)) < 0:
                 footer.append("[There are more. Narrow the pattern or path]")
                 break
+        if for_script.get():
+            return _whole_list(lines, "lines")
         footer += _left_out(skipped, "too large or unreadable, so not searched")
         footer += _left_out(unopened, _NOT_SEARCHED) + _left_out(generated, _GENERATED)
         if not lines:
@@ -274,6 +283,8 @@ def page_of(
     fits: Callable[[str], bool] = bool,
 ) -> str:
     """As many whole lines of a range as `size` characters and `fits` allow, and at least one."""
+    if for_script.get() and ((start_line, end_line) == (1, -1) or not decoded.text):
+        return decoded.text
     if not decoded.text:
         return "[The file is empty]"
     lines = decoded.text.removesuffix("\n").split("\n")
@@ -283,6 +294,8 @@ def page_of(
     if first > last:
         message = f"{path} has lines 1 to {len(lines)}, and that range holds none of them."
         raise ToolError(ToolErrorCode.INVALID_PARAM, message)
+    if for_script.get():
+        return "\n".join(lines[first - 1 : last])
     end, used = first, len(lines[first - 1])
     while end < last and (used := used + len(lines[end]) + 2) <= size:
         end += 1
@@ -294,6 +307,13 @@ def page_of(
         if end == first or fits(page + decoded.notice or " "):
             return page + decoded.notice
         end = first + (end - first) * 4 // 5
+
+
+def _whole_list(items: list[str], noun: str) -> ToolResponse:
+    if len(items) > MOST_FOR_A_SCRIPT:
+        message = f"There are more than {MOST_FOR_A_SCRIPT:,} {noun}. Give a narrower path."
+        raise ToolError(ToolErrorCode.INVALID_PARAM, message)
+    return ToolResponse.success("\n".join(items), {"output": items})
 
 
 def _left_out(entries: list[str], why: str) -> list[str]:
