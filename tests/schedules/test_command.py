@@ -85,6 +85,20 @@ def test_a_slot_runs_once_after_a_kill_and_only_with_its_own_gates(
     assert "Missed since 2030-01-07 11:00 CET" in schedule("list", *asking).split("\n\n")[0]
 
 
+def test_a_scheduled_script_is_kept_as_it_was_and_runs_with_no_model(
+    schedule, serve, clock, tmp_path
+):
+    (tmp_path / "job.py").write_text("write_file('out.txt', 'hello')")
+    flags = "--store", "s.db", "--mode", "auto"
+    schedule("add", "job", "0 * * * *", "--tz", "UTC", "--script", "job.py", *flags)
+    (tmp_path / "job.py").unlink()
+    clock.set("09:00")
+    serve(*flags)
+    store = open_store(tmp_path / "s.db")
+    until(lambda: store.sessions(None, "done"))
+    assert ((tmp_path / "out.txt").read_text(), serve.model.requests) == ("hello", [])
+
+
 def test_the_command_that_list_names_would_run_the_schedule_with_any_model(schedule, tmp_path):
     (tmp_path / "my agent").mkdir()
     (tmp_path / "my agent/config.yaml").write_text("name: shop")

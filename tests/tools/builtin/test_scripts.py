@@ -1,8 +1,10 @@
 """A script's calls pass the same gates as single calls, and one question covers its writes."""
 
 import asyncio
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -394,3 +396,12 @@ def test_a_script_survives_a_crash_at_every_event():
         lambda: scripted([script(code), "ok"], shop.tools())[0], "go", effects=shop.refunds
     )
     assert report.ok and report.cuts > 60
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_a_script_that_is_killed_at_every_write_repeats_no_refund(kind, tmp_path, request):
+    store = "s.db" if kind == "sqlite" else request.getfixturevalue("postgres").new_database()
+    line = [sys.executable, Path(__file__).with_name("killed_script.py"), store, "2"]
+    seen = json.loads(subprocess.check_output(line, cwd=tmp_path))
+    assert seen.pop("kills") > 12
+    assert seen == {"refunds": ["0", "1"], "questions": 1, "replies": 2}
