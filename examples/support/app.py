@@ -128,7 +128,8 @@ async def decide(
     cents: Annotated[PositiveInt | None, Body()] = None,
 ) -> None:
     """Deny a refund, or approve it, for another amount if `cents` is given."""
-    if not id.startswith(f"{who['tenant']}:"):
+    owner = await asyncio.to_thread(lambda: support.session(id).metadata)
+    if owner.get("tenant") != who["tenant"]:
         raise HTTPException(404)
     changed, by = {"cents": cents} if cents else None, who["user"]
     if TEMPORAL and approve:

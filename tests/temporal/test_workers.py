@@ -67,6 +67,15 @@ async def test_a_program_hands_runs_over_and_only_ids_cross(temporal, tmp_path, 
     assert not any(b"secret" in event.SerializeToString() for event in events)
 
 
+async def test_a_run_that_no_workflow_knows_goes_on_after_its_worker_died(temporal, tmp_path):
+    agent, _ = scripted(["Done."], store=tmp_path / "s.db")
+    await runner_of(agent.session("s")).submit(Start("go"))  # as a background call is begun
+    working = asyncio.ensure_future(Workers(agent, temporal.address, queue="lost").work())
+    await asyncio.to_thread(until, lambda: agent.sessions(status="done"))
+    working.cancel()
+    await asyncio.wait([working])
+
+
 def test_serve_hands_runs_to_a_worker_which_can_be_cancelled_and_stopped(
     temporal, start_worker, tmp_path
 ):

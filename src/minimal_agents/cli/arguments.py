@@ -69,7 +69,7 @@ def parser() -> ArgumentParser:
         sub.add_argument("--step", help="the question's step, which unlike a seq can recur")
 
     signal = command("signal", "run:signal", "Send a signal to a run that waits for it.")
-    signal.add_argument("name", metavar="NAME")
+    signal.add_argument("signal", metavar="NAME")
     signal.add_argument("value", metavar="VALUE", nargs="?", help="JSON, or else text")
     command("cancel", "sessions:cancel", "Give up a run that waits, failed or was cut short.")
 

@@ -72,11 +72,18 @@ class Workers:
             max_heartbeat_throttle_interval=timedelta(seconds=5),  # Temporal Cloud bills each one
         ):
             # Temporal has the timers. This finds what other processes have put into an inbox.
-            agent = self._agent
+            agent, woken = self._agent, dict[str, int]()
 
             async def wake(runner: Runner) -> None:
-                if await runner.has_work() and not (await runner.refresh()).is_open:
-                    await self.wake(runner.session)
+                if not await runner.has_work():
+                    return
+                # A run that a worker began by itself, such as a background call, has no workflow
+                # to retry it. It is woken once at each event, in case it can never go on.
+                if (state := await runner.refresh()).is_open:
+                    if woken.get(runner.session) == state.seq:
+                        return
+                    woken[runner.session] = state.seq
+                await self.wake(runner.session)
 
             def is_ours(state: State) -> bool:
                 places = self._settings if state.run.started.settings else {}

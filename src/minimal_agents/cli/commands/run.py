@@ -88,7 +88,7 @@ def signal(arguments: Namespace) -> int:
 
     async def send(session: Session) -> Result:
         stored = Result("done", "The signal is stored, for the run to take.", session.id)
-        return await session.signal(arguments.name, value) or stored
+        return await session.signal(arguments.signal, value) or stored
 
     return _advance(arguments, send)
 
