@@ -220,3 +220,23 @@ async def test_a_wrong_check_is_named():
     session = make(["a"], check_output=[str.upper])[0].session()
     assert "cannot change the value" in (await session.send("go")).text
     assert of_type(session, "checked") == []
+
+
+@pytest.mark.parametrize("place", ["check_input", "check_output"])
+async def test_a_check_that_reaches_a_limit_refuses(place):
+    async def judged(text, run):
+        await run.ask("Is it fine?")
+        await run.ask("Are you sure?")
+
+    config = AgentConfig(max_total_tokens=5)
+    agent, backend = make(["Roses are red."] * 4, config=config, **{place: [judged]})
+    session = agent.session()
+    result = await session.send("Write a poem")
+    assert (result.status, "the limit of 5 tokens" in result.text) == ("refused", True)
+    assert len(backend.calls) == 1 and "Roses" not in repr(session.messages())
+    await session.replay()
+
+
+async def test_a_check_that_returns_false_refuses_the_answer_false():
+    agent, _ = make(["false"], output_type=bool, check_output=[lambda answer: answer is True])
+    assert (await agent.session().send("Is it?")).status == "refused"

@@ -43,10 +43,10 @@ async def _call(
     function: Callable[..., Any], takes_run: bool, name: str, value: Any, scope: Scope
 ) -> None:
     returned = await call_either(function, value, *[Run(scope)] * takes_run)
-    if returned is value or returned is None or returned is True:
-        return
     if returned is False:
         raise Refuse
+    if returned is value or returned is None or returned is True:
+        return
     raise ConfigError(
         f"The check {name} returned {returned!r:.80}. A check cannot change the value: it returns "
         "nothing, or raises Retry or Refuse."

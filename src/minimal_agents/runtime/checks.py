@@ -9,6 +9,7 @@ from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.errors import Refuse, Retry
+from .budget import Limit
 from .scope import Check, Scope, current_scope
 
 
@@ -43,6 +44,9 @@ async def _verdict(scope: Scope, check: Check, value: Any) -> ev.Checked:
         verdict: ev.CheckVerdict = "retry" if isinstance(raised, Retry) else "refuse"
         message = str(raised) or f"It did not pass the check {check.name}."
         return ev.Checked(check.name, verdict, message, step=scope.key)
+    except Limit as limit:  # what could not be checked has not passed
+        message = f"The run reached {limit.reason} before the check {check.name} was done."
+        return ev.Checked(check.name, "refuse", message, step=scope.key)
     finally:
         current_scope.reset(outside)
     return ev.Checked(check.name, "pass", step=scope.key)
