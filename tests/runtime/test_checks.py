@@ -240,3 +240,16 @@ async def test_a_check_that_reaches_a_limit_refuses(place):
 async def test_a_check_that_returns_false_refuses_the_answer_false():
     agent, _ = make(["false"], output_type=bool, check_output=[lambda answer: answer is True])
     assert (await agent.session().send("Is it?")).status == "refused"
+
+
+@pytest.mark.parametrize("partial", ["So far: hunter2", "So far: nothing"])
+async def test_a_handoff_checks_its_partial_answer_at_the_first_agents_limit(partial):
+    look = tool(lambda: "hunter2", name="look", risk="read")
+    other, _ = make([call("look"), partial], tools=[look], check_output=[no_secret])
+    tools, config = [other.as_handoff(name="pass_on")], AgentConfig(max_tool_calls=1)
+    session = make([call("pass_on")], tools=tools, config=config)[0].session()
+    streamed = [item async for item in session.stream("The password?")]
+    assert session.result.status == "limit" and "hunter2" not in repr(streamed)
+    assert (session.result.text == partial) == ("nothing" in partial)
+    assert [d.text for d in streamed if d.type == "text_delta"] == [session.result.text]
+    await session.replay()

@@ -67,6 +67,7 @@ async def run_agent(scope: Scope) -> Outcome:
     At one of its limits it gives a partial answer.
     """
     task, outside = scope.input.input, current_scope.set(scope)
+    authors: Sequence[Scope] = [scope]  # the agents whose checks the answer must pass
     try:
         if call := scope.input.call:
             return await _make_background_call(scope, call)
@@ -85,11 +86,11 @@ async def run_agent(scope: Scope) -> Outcome:
             made = scope.state.run.describe_effects(scope.key)
             return Outcome("limit", f"Stopped at {limit.reason}. {made}".strip())
         text = await _partial_answer(limit, task)
-        outcome = Outcome("limit", text, text)
+        outcome, authors = Outcome("limit", text, text), limit.scope.agents[len(scope.agents) - 1 :]
     finally:
         current_scope.reset(outside)
-    if scope.spec.check_output:
-        outcome = await _release(scope, outcome)
+    if checking := [agent for agent in authors if agent.spec.check_output]:
+        outcome = await _release(scope, outcome, checking)
     if scope.history is not None and scope.history != scope.state.history(scope.key):
         outcome.history = list(map(Message.of, scope.history))
     outcome.other_histories = scope.other_histories
@@ -132,16 +133,14 @@ def _is_past(scope: Scope) -> bool:
     return bool(scope.logged_next) or scope.state.run.finished
 
 
-async def _release(scope: Scope, outcome: Outcome) -> Outcome:
-    """Stream an answer that was held back. A partial one must pass the checks too."""
-    spec, text = scope.spec, _WITHHELD
-    if outcome.status == "limit" and (
-        spec.output
-        or await checks.objection(
-            scope, "partial", spec.check_output, outcome.text, _is_past(scope)
-        )
-    ):
-        outcome, scope.history = Outcome("limit", text, text), None
+async def _release(scope: Scope, outcome: Outcome, checking: Sequence[Scope]) -> Outcome:
+    """Stream an answer that was held back. A partial one must pass these agents' checks too."""
+    for agent in checking if outcome.status == "limit" else ():
+        if agent.spec.output or await checks.objection(
+            agent, "partial", agent.spec.check_output, outcome.text, _is_past(scope)
+        ):
+            outcome, scope.history = Outcome("limit", _WITHHELD, _WITHHELD), None
+            break
     if scope.answers and not (scope.parent and scope.parent.holds_text) and not _is_past(scope):
         scope.journal.notify(TextDelta(outcome.text, scope.upcoming_key, answer=True))
     return outcome
