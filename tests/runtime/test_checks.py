@@ -253,3 +253,24 @@ async def test_a_handoff_checks_its_partial_answer_at_the_first_agents_limit(par
     assert (session.result.text == partial) == ("nothing" in partial)
     assert [d.text for d in streamed if d.type == "text_delta"] == [session.result.text]
     await session.replay()
+
+
+@pytest.mark.parametrize("first", ["Be brief", "Write a poem"])
+async def test_parallel_loops_take_each_steering_message_once(first):
+    class Both(MinimalAgent):
+        async def solve(self, run, task):
+            await run.human("Begin?")
+            return " ".join(await run.parallel(run.loop("a"), run.loop("b")))
+
+    async def slow(text):
+        while text == first and len(of_type(session, "steered")) < 2:
+            await asyncio.sleep(0.001)
+        on_topic(text)
+
+    session = make(["x", "x"], Both, check_input=[slow])[0].session()
+    await session.send("go")
+    for text in (first, "Be kind"):
+        await session.send(text, when_busy="steer")
+    await session.approve()
+    taken = [message.content for message in session.messages()[1:-1]]
+    assert taken == (["Be kind"] if "poem" in first else [first, "Be kind"])

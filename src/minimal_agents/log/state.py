@@ -265,9 +265,10 @@ class State:
         self._step(event).ended = event
         if event.verdict != "pass":
             run.objections[place] = event
-            if place.rpartition(".")[2].startswith("steer"):
+            scope, _, name = place.rpartition(".")
+            if name.startswith("steer"):  # then the number of the model call that it joined
                 run.refused_steering = event
-                next(reversed(run.steers.values())).pop()
+                run.steers[f"{scope}.{name.removeprefix('steer').partition('-')[0]}"].pop()
 
     def _keep_key(self, event: Keyed, run: int) -> None:
         match event:

@@ -139,7 +139,8 @@ async def _take_steering(scope: Scope, key: str) -> None:
     if taken is not None:  # before a crash, or a wait inside a check
         await _check_steering(scope, key, is_past)
     for entry in await journal.inbox() if journal.may_have_mail and not is_past else ():
-        if entry.kind != "queue" and (sent := entry.started):
+        is_new = entry.key not in scope.state.keys  # a parallel loop may take it during a check
+        if entry.kind != "queue" and is_new and (sent := entry.started):
             journal.add(ev.Steered(sent.input, sent.key, sent.images, sent.notice, step=key))
             await _check_steering(scope, key, False)
 
