@@ -80,13 +80,15 @@ async def test_a_slow_call_holds_up_nothing_and_joins_a_run_without_withdrawing_
     assert len(chat.runs()) == 2
 
 
-async def test_an_outcome_that_nobody_has_taken_joins_the_next_message(refund, tmp_path):
+async def test_an_outcome_that_nobody_has_taken_precedes_the_next_message(refund, tmp_path):
     agent, backend = scripted([REFUND, "Soon.", "Done."], [refund], store=tmp_path / "s.db")
     await agent.session("chat").send("Refund me")
     await rest(agent)
     waiting(agent).cancel()  # which wakes nothing
     await agent.session("chat").send("Any news?")
-    assert "was cancelled" in backend.calls[-1]["messages"][-1]["content"]
+    outcome, message = (message["content"] for message in backend.calls[-1]["messages"][-2:])
+    assert ("was cancelled" in outcome, message) == (True, "Any news?")
+    await agent.session("chat").replay()
 
 
 async def test_an_equal_call_is_not_started_until_the_model_has_had_the_outcome(refund, paid):
@@ -122,7 +124,8 @@ async def test_the_model_hears_that_a_call_has_stopped_with_an_error(refund, pai
         agent.session(failed.session).cancel()
         await chat.send("Well?")
     await rest(agent)
-    assert ("paid 9000" if then == "resume" else "was cancelled") in chat.result.text
+    heard = str(backend.calls[-1]["messages"][-2:])
+    assert ("paid 9000" if then == "resume" else "was cancelled") in heard
     assert len(paid) == (then == "resume")
 
 
@@ -229,13 +232,14 @@ async def test_a_notice_reaches_the_model_once_and_starts_no_run(any_store):
         context.notify("It began.", key="began")
         return "started"
 
-    agent, _ = scripted([call("job"), echo, echo], [job], store=any_store)
+    agent, backend = scripted([call("job"), echo, echo], [job], store=any_store)
     chat = agent.session()
     assert "It began." in (await chat.send("go")).text
     contexts[0].notify("It ended.", key="ended")
     contexts[0].notify("It began.", key="began")
     assert [event async for event in chat.follow(chat.events()[-1].seq)] == []
-    assert "It ended." in (await chat.send("And now?")).text
+    assert (await chat.send("And now?")).text == "Heard: And now?"
+    assert "It ended." in backend.calls[-1]["messages"][-2]["content"]
     assert len(of_type(chat, "steered")) == 2
 
 
@@ -267,3 +271,16 @@ async def test_an_outcome_outlasts_a_refused_message_in_the_same_turn(refund):
     assert (await chat.send("A poem", when_busy="steer")).status == "refused"
     await chat.send("Any news?")
     assert str(backend.calls[-1]["messages"]).count("paid 9000") == 1
+
+
+async def test_a_handoff_reads_an_outcome_before_the_message_that_it_preceded(refund):
+    theirs = ScriptedLLMBackend(["Hello."])
+    tools = [refund, MinimalAgent("billing", theirs).as_handoff()]
+    agent, _ = scripted([REFUND, "Soon.", "It is off.", call("transfer_to_billing")], tools)
+    await (chat := agent.session()).send("Refund me")
+    await rest(agent)
+    waiting(agent).cancel()
+    await chat.send("Any news?")
+    await chat.send("Billing, please")
+    outcome, message = (message["content"] for message in theirs.calls[0]["messages"][3:5])
+    assert ("was cancelled" in outcome, message) == (True, "Any news?")

@@ -74,6 +74,7 @@ class RunState:
         self.noted: dict[str, Any] = {}  # what its `noted` events say, so none is logged twice
         self.skill = self.thinking = ""  # the skill that it last activated, and its thought
         self.steers: dict[str, list[Message]] = {}  # by the model call that each one joined
+        self.steered_at_start = False  # the first of them came before the model called any tool
         self.objections: dict[str, ev.Checked] = {}  # by the part of its step before the name
         self.refused_steering: ev.Checked | None = None
         self.patches: set[str] = set()
@@ -118,7 +119,16 @@ class RunState:
     def inputs(self) -> list[Message]:
         """The messages that this run has taken, from the user or from background work."""
         first = Message("user", self.started.input, origin=NOTICE if self.started.notice else "")
-        return [first, *chain(*self.steers.values())]
+        turns = list(self.steers.values())
+        early = turns.pop(0) if self.steered_at_start else []
+        return [*self.in_order([first], early), *chain(*turns)]
+
+    def in_order(self, task: list[Message], taken: list[Message]) -> list[Message]:
+        """Join a task and what was in the inbox when work on it began. Notices came before it."""
+        if not task or self.started.notice:
+            return [*task, *taken]
+        notices = [message for message in taken if message.origin == NOTICE]
+        return [*notices, *task, *(message for message in taken if message.origin != NOTICE)]
 
     def is_agents_own(self, key: str) -> bool:
         """Whether a step is the agent's own, and not inside a tool call, check or summary."""
@@ -315,6 +325,9 @@ class State:
                 message = Message("user", event.text, origin=origin, images=event.images)
                 if event.notice:
                     self._take_notice(event.notice)
+                if not self.run.steers:
+                    slots = (getattr(s.opened, "slot", None) for s in self.run.steps.values())
+                    self.run.steered_at_start = all(slot is None for slot in slots)
                 self.run.steers.setdefault(event.step, []).append(message)
                 self.run.successes.take_message(from_user=not event.notice)
                 self._keep_key(event, self.run.started.seq)

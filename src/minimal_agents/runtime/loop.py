@@ -53,7 +53,8 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
         key = scope.next_key()
         if options.tools is not None and (scope.journal.may_have_mail or scope.state.run.steers):
             await _take_steering(scope, key)
-        new_messages += scope.state.run.steers.get(key, ())
+        if taken := scope.state.run.steers.get(key):
+            new_messages = scope.state.run.in_order(new_messages, taken)
         prompt, tools = prepare(scope, key, task, new_messages, options)
         guard(scope, key, prompt)  # stop if a budget is spent
         reply = await infer(scope, key, prompt)  # the reply joins the conversation
