@@ -284,3 +284,22 @@ async def test_a_handoff_reads_an_outcome_before_the_message_that_it_preceded(re
     await chat.send("Billing, please")
     outcome, message = (message["content"] for message in theirs.calls[0]["messages"][3:5])
     assert ("was cancelled" in outcome, message) == (True, "Any news?")
+
+
+async def test_an_outcome_outlasts_a_cancel_during_the_check_of_a_steering_message(refund):
+    async def check(text):
+        if text == "Any news?":
+            await chat.start("A poem", when_busy="steer")
+        elif text == "A poem":
+            chat.cancel()
+            await asyncio.sleep(30)
+
+    backend = ScriptedLLMBackend([REFUND, "Soon.", "It is off."])
+    agent = MinimalAgent("a", backend, tools=[refund], check_input=[check])
+    await (chat := agent.session()).send("Refund me")
+    await rest(agent)
+    waiting(agent).cancel()
+    assert (await chat.send("Any news?")).status == "cancelled"
+    await chat.send("Hello?")
+    heard = str(backend.calls[-1]["messages"])
+    assert [text in heard for text in ("was cancelled", "Any news?", "poem")] == [True, True, False]

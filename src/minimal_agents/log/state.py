@@ -144,7 +144,8 @@ class RunState:
         for key, taken in self.steers.items():
             if key not in self.steps and taken and taken[-1].origin != NOTICE:
                 taken.pop()
-        return not self.started.notice and all(map(ev.is_named, self.steps))
+        went_on = self.steers or not all(map(ev.is_named, self.steps))
+        return not (self.started.notice or went_on)
 
     def has_scope(self, name: str) -> bool:
         opened = (step.opened for step in self.steps.values())
