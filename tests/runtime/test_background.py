@@ -303,3 +303,28 @@ async def test_an_outcome_outlasts_a_cancel_during_the_check_of_a_steering_messa
     await chat.send("Hello?")
     heard = str(backend.calls[-1]["messages"])
     assert [text in heard for text in ("was cancelled", "Any news?", "poem")] == [True, True, False]
+
+
+@pytest.mark.parametrize("way", ["rewind", "fork"])
+async def test_a_branch_that_lacks_the_outcome_gets_it_and_does_not_pay_again(way, refund, paid):
+    agent, _ = scripted([REFUND, "Soon.", "Paid.", REFUND, echo], [refund])
+    await (chat := agent.session()).send("Refund me")
+    before = chat.events()[-1].seq
+    await waiting(agent).approve()
+    await rest(agent)
+    branch = chat.fork(before) if way == "fork" else chat
+    if way == "rewind":
+        chat.rewind(before)
+    assert "paid 9000" in (await branch.send("Well?")).text
+    await rest(agent)
+    assert (len(paid), agent.sessions(status="waiting")) == (1, [])
+
+
+async def test_a_signal_to_a_fork_does_not_reach_the_call_of_its_original():
+    export = tool(lambda: Deferred("exported"), name="export", background=True)
+    agent, _ = scripted([call("export"), "Soon.", echo], [export])
+    await (chat := agent.session()).send("Export")
+    await rest(agent)
+    await chat.fork().signal("exported", "only a trial")
+    await rest(agent)
+    assert chat.result.text == "Soon."

@@ -261,7 +261,8 @@ class State:
         for effect, attempt in facts.unknown_effects.items():  # a rewound attempt is the later one
             self.unknown_effects[effect] = attempt or self.unknown_effects.get(effect, "")
         for event, run in facts.keyed:
-            self._keep_key(event, run)
+            if not getattr(event, "notice", None):  # the model may need a rewound outcome again
+                self._keep_key(event, run)
         self.run.usage[started.step].tokens = facts.spent[started.seq]
         self.metadata, self.spent = metadata_of(events), facts.total
 

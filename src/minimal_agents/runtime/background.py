@@ -67,21 +67,26 @@ async def already_under_way(journal: Journal, session: str) -> ToolResponse | No
         waiting = await off_loop(store.inbox, session)
         log = await off_loop(store.read, session)
         mail = await journal.inbox()
-    ended = any(isinstance(e, ev.RunEnded) and e.status in ("done", "cancelled") for e in log)
-    has_outcome = any(entry.key in outcomes for entry in mail)
-    if log and isinstance(log[-1], ev.RunEnded) and log[-1].status == "failed":
+    state = State().fold(log, session)
+    status = state.run.ended and state.run.ended.status
+    if status == "failed":
         return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, f"An equal call {_STOPPED}")
-    if has_outcome or ((waiting or log) and not ended):
-        return ToolResponse.success(f"An equal call is already under way, as {session}. {_LATER}")
-    return None
+    if not any(entry.key in outcomes for entry in mail):
+        if not (waiting or log):  # its session was deleted
+            return None
+        if status:  # an outcome has gone to the original of this fork, or was rewound
+            with journal.storing():
+                await off_loop(report, store, session, state, status, journal.session)
+    return ToolResponse.success(f"An equal call is already under way, as {session}. {_LATER}")
 
 
-def report(store: Store, session: str, state: State, status: ev.Status) -> None:
+def report(store: Store, session: str, state: State, status: ev.Status, to: str = "") -> None:
     """Send the outcome to the conversation. Do it before the end is logged, so none is lost."""
     started = state.run.started
     if not (call := started.call) or status not in ("done", "cancelled", "failed"):
         return
-    if not store.read(call.session, call.seq - 1):  # the conversation was deleted
+    to = to or call.session
+    if not store.read(to, call.seq - 1):  # the conversation was deleted
         return
     step = state.run.steps.get(f"{started.step}.1")
     end = step.ended if step and isinstance(step.ended, ev.ToolFinished) else None
@@ -94,7 +99,7 @@ def report(store: Store, session: str, state: State, status: ev.Status) -> None:
         known = "Its outcome is unknown." if unknown else "It did not end."
         kind, outcome = "cancelled", f"was cancelled. {known}"
     if artifact := end.artifact if end else "":
-        store.put_artifact(call.session, artifact, store.get_artifact(session, artifact) or "")
+        store.put_artifact(to, artifact, store.get_artifact(session, artifact) or "")
     message = ev.RunStarted(
         started.agent,
         f"[Not from the user.] The background call {session}, {started.input:.300}, {outcome}",
@@ -102,6 +107,4 @@ def report(store: Store, session: str, state: State, status: ev.Status) -> None:
         metadata=state.metadata,
         notice=ev.Notice(unknown, state.variables.untrusted, bool(artifact)),
     )
-    store.post(
-        call.session, started.agent, Entry(f"start {message.key}", "outcome", started=message)
-    )
+    store.post(to, started.agent, Entry(f"start {message.key}", "outcome", started=message))

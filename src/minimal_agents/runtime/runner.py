@@ -171,7 +171,8 @@ class Runner:
         """Put a signal into the inbox. Return the background calls that have got it too."""
         entry = inbox.signal(name, value, key, self.metadata)
         state = await self.checked_state()
-        calls, wanted = state.background_calls(), False
+        own = f"{self.session[:180]}~"  # a fork also knows of its original's calls
+        calls, wanted = [call for call in state.background_calls() if call.startswith(own)], False
         for session in calls:
             waits = (await Runner(self.store, session).refresh()).run.waits
             wanted |= any(wait.signal == name for wait in waits)
