@@ -116,3 +116,14 @@ async def test_a_delta_says_whether_it_belongs_to_the_answer():
     assert await answer_deltas(planned) == ["answer", "1. Lookaside"]
     finish = call("Finish", answer="answer") | {"content": "aside"}
     assert await answer_deltas(scripted([finish], kind=ReActAgent)[0]) == ["", "aside"]
+
+
+async def test_code_that_calls_a_handoff_is_told_that_nobody_takes_over():
+    class Direct(MinimalAgent):
+        async def solve(self, run, task):
+            response = await run.call("transfer_to_billing")
+            assert not response.ok
+            return response.text
+
+    session = scripted([], [billing([])[0]], Direct)[0].session()
+    assert "as_tool()" in (await session.send("go")).text

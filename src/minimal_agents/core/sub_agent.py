@@ -93,6 +93,13 @@ class HandoffTo(Handoff):
     def spec_for(self, metadata: Mapping[str, Any]) -> AgentSpec:
         return self._agent._spec({}, metadata, nested=True)
 
+    async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
+        scope = context.scope if isinstance(context, CallContext) else None
+        if scope and getattr(scope.state.run.steps[scope.key].opened, "slot", None) is not None:
+            return await super().execute_call(arguments, context)
+        message = "Nobody has taken over: only a model's call in a tool loop can hand over."
+        return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, f"{message} Code needs as_tool().")
+
     async def run(self, parameters: dict[str, Any]) -> str:
         return f"{self._agent.name} has taken over for this message."
 
