@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 
 import pytest
 
@@ -172,3 +173,17 @@ async def test_bad_choices_and_a_full_inbox_are_refused(monkeypatch):
     with pytest.raises(SessionBusy, match="2 messages and signals"):
         await session.signal("x")
     assert len(of_type(session, "run_started")) == 1
+
+
+@pytest.mark.parametrize("when_busy", ["refuse", "queue", "steer"])
+async def test_a_stored_message_keeps_its_output_type_in_this_process(when_busy):
+    @dataclass
+    class Count:
+        n: int
+
+    session = scripted(['{"n": 1}', '{"n": 2}'])[0].session()
+    assert (await session.send("a", when_busy=when_busy, output_type=Count)).output == Count(1)
+    await session.start("b", when_busy=when_busy, output_type=Count)
+    async for _ in session.follow():
+        pass
+    assert session.result.output == Count(2)

@@ -100,6 +100,8 @@ class Runner:
         _runners.add(self)
         # The options and output type of the run that was started here, as objects and not as JSON.
         self._given: tuple[ev.RunStarted, Mapping[str, Any], OutputType | None] | None = None
+        # The same for each typed message that was posted here and has not started, by its key.
+        self._posted: dict[str, tuple[Mapping[str, Any], OutputType]] = {}
 
     def _reset(self) -> None:
         self._state, self._builder = State(), RequestBuilder()
@@ -137,7 +139,6 @@ class Runner:
             if not journal.state.is_open:
                 advanced = Advanced(self.result(journal.state))
             elif isinstance(command, Start) and opening and journal.state.run.started.seq > before:
-                self._given = journal.state.run.started, command.options, opening[1].output
                 advanced = await self._execute(execution, opening[1])
             else:
                 advanced = await self._execute(execution, None)
@@ -162,8 +163,10 @@ class Runner:
         """Put a message into the inbox, and return the key under which the log will have it."""
         if await self.has_taken(start):
             return f"start {clean(start.key)}"
-        started, _ = await self._opening(start)
+        started, spec = await self._opening(start)
         entry = inbox.message(started, steer)
+        if spec.output and "output_type" in start.options:
+            self._posted[entry.key] = start.options, spec.output
         await self._post(started.agent, entry)
         return entry.key
 
@@ -395,6 +398,8 @@ class Runner:
     def _spec_of(self, started: ev.RunStarted) -> AgentSpec:
         """Build a run's spec from the options that this process was given, or else from the log."""
         metadata = self.check_metadata(self._state).metadata
+        if posted := self._posted.pop(f"start {started.key}", None):
+            self._given = started, *posted
         if self._given and self._given[0] == started:
             spec = self._build_spec(_without_images(self._given[1]), metadata)
             return dataclasses.replace(spec, output=self._given[2])
@@ -454,6 +459,7 @@ class Runner:
         else:
             assert opening
             await self._log_start(journal, command, opening[0])
+            self._given = state.run.started, command.options, opening[1].output
         return state.run.started.seq
 
     async def _log_start(self, journal: Journal, start: Start, started: ev.RunStarted) -> None:
