@@ -274,3 +274,28 @@ async def test_parallel_loops_take_each_steering_message_once(first):
     await session.approve()
     taken = [message.content for message in session.messages()[1:-1]]
     assert taken == (["Be kind"] if "poem" in first else [first, "Be kind"])
+
+
+@pytest.mark.parametrize("place", ["check_input", "check_output"])
+@pytest.mark.parametrize("how", ["wait", "human"])
+async def test_a_run_that_waits_in_a_removed_check_goes_on(place, how, tmp_path):
+    async def reviewed(text, run):
+        await getattr(run, how)("review")
+
+    before, _ = make(["Hello."], store=tmp_path / "s.db", **{place: [reviewed]})
+    assert (await before.session("s").send("Hi")).status == "waiting"
+    session = make(["Hello."], store=tmp_path / "s.db")[0].session("s")
+    result = await session.resume()
+    assert (result.status, result.text, result.pending, result.waits) == ("done", "Hello.", [], [])
+    await session.replay()
+
+
+async def test_a_new_input_check_does_not_refuse_a_run_that_began_with_parallel_steps(tmp_path):
+    class Both(MinimalAgent):
+        async def solve(self, run, task):
+            await run.parallel(run.human("Go on?"))
+            return "Done."
+
+    await make([], Both, store=tmp_path / "s.db")[0].session("s").send("Write a poem")
+    later, _ = make([], Both, store=tmp_path / "s.db", check_input=[on_topic])
+    assert (await later.session("s").approve()).text == "Done."

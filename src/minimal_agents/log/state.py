@@ -166,6 +166,13 @@ class RunState:
             if asked.step.startswith(f"{scope}."):
                 self.steps[asked.step].question = None
 
+    def stop_waiting(self, scope: str) -> None:
+        """Withdraw the questions and waits inside a step that has ended."""
+        self.withdraw_questions(scope)
+        for wait in self.waits:
+            if wait.step.startswith(f"{scope}."):
+                self.steps[wait.step].wait = None
+
     def clock(self, now: float) -> float:
         """Return the seconds of work so far. Time spent waiting or crashed does not count."""
         return now - self.idle
@@ -275,6 +282,7 @@ class State:
         """A message that a check refuses never joins the conversation."""
         run, place = self.run, event.step.rpartition(":")[0]
         self._step(event).ended = event
+        run.stop_waiting(event.step)
         if event.verdict != "pass":
             run.objections[place] = event
             scope, _, name = place.rpartition(".")
@@ -520,10 +528,7 @@ class State:
                     effect = step.started.effect if step.started else event.settles
                     self.unknown_effects.pop(effect, None)
                 if f"{event.step}.1" in self.run.steps:
-                    self.run.withdraw_questions(event.step)
-                    for wait in self.run.waits:
-                        if wait.step.startswith(f"{event.step}."):
-                            self.run.steps[wait.step].wait = None
+                    self.run.stop_waiting(event.step)
                 if call.slot is not None:
                     text, images = event.response.to_message(), event.response.images
                     self.transcript(scope).set_result(call.slot, text, images)

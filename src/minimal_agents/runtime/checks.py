@@ -13,6 +13,11 @@ from .budget import Limit
 from .scope import Check, Scope, current_scope
 
 
+def may_object(scope: Scope, checks: Sequence[Check]) -> bool:
+    """Whether `objection` has work: there are checks, or the log may have removed ones."""
+    return bool(checks or scope.state.run.objections or scope.state.run.is_waiting)
+
+
 async def objection(
     scope: Scope, place: str, checks: Sequence[Check], value: Any, is_past: bool
 ) -> ev.Checked | None:
@@ -23,8 +28,12 @@ async def objection(
     run, journal = scope.state.run, scope.journal
     if (logged := run.objections.get(f"{scope.key}.{place}")) or is_past:
         return logged
+    prefix, names = f"{scope.key}.{place}:", [check.name for check in checks]
+    for key in [key for key in run.steps if key.startswith(prefix) and not run.steps[key].ended]:
+        if "." not in (name := key.removeprefix(prefix)) and name not in names:
+            journal.add(ev.Checked(name, "pass", "The check was removed.", step=key))
     for check in checks:
-        key = f"{scope.key}.{place}:{check.name}"
+        key = prefix + check.name
         if (step := run.steps.get(key)) and step.ended:
             continue
         if not journal.look_up(opened := ev.ScopeOpened(f"check {check.name}", step=key)):

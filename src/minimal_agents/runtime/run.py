@@ -98,18 +98,18 @@ async def run_agent(scope: Scope) -> Outcome:
 
 
 async def _solve(scope: Scope, task: str) -> Outcome:
-    spec, run, objections = scope.spec, Run(scope), scope.state.run.objections
+    spec, run = scope.spec, Run(scope)
     if scope.input.notice:  # it is no task, so the model only reads it and tells the user
         value = await run.loop(task, output_type=run.output_type)
     else:
-        if (spec.check_input or objections) and (
+        if checks.may_object(scope, spec.check_input) and (
             found := await checks.objection(scope, "input", spec.check_input, task, _is_past(scope))
         ):
             raise Concluded("refused", found.message)
         value = await spec.solve(run, task)
     for attempt in itertools.count(1):
         outcome = value if isinstance(value, Outcome) else await _answer(scope, value)
-        if outcome.status != "done" or not (spec.check_output or objections):
+        if outcome.status != "done" or not checks.may_object(scope, spec.check_output):
             break
         answer = outcome.text if outcome.value is None else outcome.value
         place = f"output{attempt}"
@@ -130,7 +130,8 @@ async def _solve(scope: Scope, task: str) -> Outcome:
 
 def _is_past(scope: Scope) -> bool:
     """Whether the log has gone on from the point that this agent's code has reached."""
-    return bool(scope.logged_next) or scope.state.run.finished
+    run, inside = scope.state.run, f"{scope.upcoming_key}."  # a parallel job has only inner steps
+    return bool(scope.logged_next) or run.finished or any(k.startswith(inside) for k in run.steps)
 
 
 async def _release(scope: Scope, outcome: Outcome, checking: Sequence[Scope]) -> Outcome:
@@ -371,8 +372,7 @@ class Run:
         """Guard a change to `solve`. It is false for a run that passed here before the change."""
         scope, run = self._scope, self._scope.state.run
         if name not in (known := scope.execution.patches):
-            passed = any(scope.upcoming_key in ev.lineage(key) for key in run.steps)
-            known[name] = name in run.patches or not (passed or run.finished)
+            known[name] = name in run.patches or not _is_past(scope)
             if known[name] and name not in run.patches:
                 scope.journal.annotate(ev.Patched(name, step=scope.key))
         return known[name]
