@@ -1,5 +1,7 @@
 """The guard against repeated effects."""
 
+import asyncio
+
 import pytest
 
 from minimal_agents import AgentConfig, HelloAgentsLLM, MinimalAgent, tool
@@ -8,9 +10,11 @@ from minimal_agents.contracts.tools import ToolResponse
 from minimal_agents.folder import assembly
 from minimal_agents.folder.settings import load_settings
 from minimal_agents.skills import SkillLoader
+from minimal_agents.testing import crash_everywhere
 from minimal_agents.tools.builtin import code_tool
 from tests.support.model_server import ModelServer
 from tests.support.scripts import call, calls, of_type, results, scripted
+from tests.support.ways import OwnBlocking
 
 A, B = call("send", to="a"), call("send", to="b")
 
@@ -99,6 +103,29 @@ async def test_the_agents_own_code_may_repeat():
     sent = []
     await guarded([], sender(sent), kind=Twice)[0].session().send("Go.")
     assert sent == ["a", "a"]
+
+
+def test_a_blocking_agent_that_passes_on_the_models_calls_is_guarded():
+    sent = []
+    guarded([A, A, "Done."], sender(sent), kind=OwnBlocking)[0].run("Go.")
+    assert sent == ["a"]
+
+
+def test_a_crash_anywhere_leaves_the_guard_as_it_was():
+    sent = []
+    report = crash_everywhere(
+        lambda: guarded([A, A, A, "Done."], sender(sent))[0], "Go.", effects=sent
+    )
+    assert report.ok, report
+
+
+async def test_a_background_call_is_started_once():
+    sent = []
+    agent, _ = guarded([A, A, "Started.", "Done."], sender(sent, background=True))
+    await agent.session().send("Go.")
+    while tasks := list(agent._worker.tasks.values()):
+        await asyncio.wait(tasks)
+    assert sent == ["a"]
 
 
 async def test_a_sub_agent_does_not_repeat_its_parents_call():
