@@ -96,3 +96,20 @@ def test_a_workbook_and_a_gbk_file_are_joined_and_saved_with_one_question(work):
     assert (work / "out.csv").read_text("utf-8-sig").split() == ["head,n", "张伟明,5"]
     assert "examples" not in str([request["tools"] for request in server.requests])
     assert in_process("replay", "s").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("mode", "rule"),
+    [
+        ("ask", "--deny=read_file(x)"),
+        ("read-only", "--ask=read_*(x)"),
+        ("ask", "--ask=zone:data"),
+    ],
+)
+def test_a_command_does_not_get_round_a_rule_that_guards_reading(work, mode, rule):
+    (work / "x").write_text("s3cret")
+    result, requests = run(
+        [call("run_command", command="cat x", access="read")], rule, "--mode", mode
+    )
+    assert "s3cret" not in str(requests)
+    assert result["status"] == ("waiting" if mode == "ask" else "done")

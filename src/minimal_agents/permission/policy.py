@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, cast
 
 from ..contracts.events import Action
 from ..contracts.tools import Gated
@@ -16,6 +17,9 @@ Arguments = Mapping[str, Any]
 
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 _VERBS = {"write": "write", "execute": "run commands", "network": "use the network"}
+# The built-in tools that read files, with their zones. A command can read whatever they can.
+_ZONES = {"read_file": "files", "list_files": "files", "search": "files", "query_database": "data"}
+_READERS = [cast(Gated, SimpleNamespace(name=n, zone=z, also_called=())) for n, z in _ZONES.items()]
 
 
 class Verdict(NamedTuple):
@@ -43,13 +47,23 @@ class Policy:
 
     def bars(self, tool: Gated) -> Verdict | None:
         """Return a denial if the tool can never run, so that the model is not shown it."""
-        can_read = tool.risk == "read" or access_of(tool, {"access": "read"}) == "read"
-        if self.mode == "read-only" and not can_read:
-            return Verdict("deny", "read-only mode allows only tools that read")
+        if self.mode == "read-only" and tool.risk != "read":
+            if access_of(tool, {"access": "read"}) != "read":
+                return Verdict("deny", "read-only mode allows only tools that read")
+            if guard := self._guard_of_reading():
+                return Verdict("deny", guard)
         for rule in self.deny:
             if rule.pattern is None and not rule.access and rule.covers(tool):
                 return Verdict("deny", f"the rule deny {rule.text}")
         return None
+
+    def _guard_of_reading(self) -> str:
+        """Say which rule guards a tool that reads files. With one, no command counts as a read."""
+        for kind, rules in (("deny", self.deny), ("ask", self.ask)):
+            for rule in rules:
+                if not rule.access and any(map(rule.covers, _READERS)):
+                    return f"a command could read what the rule {kind} {rule.text} guards"
+        return ""
 
     def judge(self, tool: Gated, arguments: Arguments, untrusted: Sequence[str] = ()) -> Verdict:
         """Decide on one call. `untrusted` names the outside content that the session has read."""
@@ -71,7 +85,8 @@ class Policy:
             return Verdict("ask", "this tool always asks")
         if rule := _matching_any_part(self.ask, tool, arguments):
             return Verdict("ask", f"the rule ask {rule}")
-        if tool.risk == "read" or access == "read":
+        guard = self._guard_of_reading() if access == "read" else ""
+        if tool.risk == "read" or (access == "read" and not guard):
             return Verdict("allow", "reads only")
         if tool.risk is None:
             return Verdict("allow", "no declared risk")
@@ -81,7 +96,7 @@ class Policy:
             return Verdict("allow", f"the rule allow {rule}")
         if access in ELEVATED:
             return Verdict("ask", ELEVATED[access])
-        return Verdict("ask", f"ask mode asks before tools that {_VERBS[tool.risk]}")
+        return Verdict("ask", guard or f"ask mode asks before tools that {_VERBS[tool.risk]}")
 
 
 def _needs_confirming(confirm: Callable[..., object], arguments: Arguments) -> str:
