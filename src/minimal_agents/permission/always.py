@@ -41,9 +41,14 @@ def propose_rules(
     `arguments` come from `tool.meaning_of`. A well-known command gets a prefix, as in
     `run_command(pytest *)` or `run_command:network(pip install *)`. Any other command, and each
     part of a compound one, is allowed only word for word.
+
+    A `full` command gets no rule. It may run hooks and programs from the workspace, so a rule for
+    it would let any sandboxed command run code outside the sandbox.
     """
     if (command := command_of(tool, arguments)) is not None:
         access, parts = access_of(tool, arguments), shell.parse(command).words
+        if access == "full":
+            return []
         name = f"{tool.name}:{access}" if access in ELEVATED else tool.name
         rules = [f"{name}({_pattern(words, alone=len(parts) == 1)})" for words in parts]
     elif tool.zone == "files" and "path" in arguments:

@@ -285,12 +285,12 @@ def test_the_remedy_fits_the_system(root, monkeypatch):
         ("python -m pytest -x", "write", ["(python -m pytest *)"]),
         ("npm run dev -- --port 1", "write", ["(npm run dev *)"]),
         ("pip install six", "network", [":network(pip install *)"]),
-        ("git commit -m 'a b'", "full", [":full(git commit *)"]),
-        ("git -c alias.x=y x", "full", [":full(command=git -c alias.x=y x)"]),
+        ("git commit -m 'a b'", "full", []),
+        ("git -c alias.x=y x", "network", [":network(command=git -c alias.x=y x)"]),
         ("python -c 'print(1 * 2)'", "write", [r"(python -c print(1\ \*\ 2))"]),
         ("bash -c pytest", "write", ["(bash -c pytest)"]),
         ("rm -rf *", "write", [r"(rm -rf \*)"]),
-        ("sudo pip install a", "full", [":full(sudo pip install a)"]),
+        ("sudo pip install a", "network", [":network(sudo pip install a)"]),
         ("pytest -q && rm a", "write", ["(pytest -q)", "(rm a)"]),
         ("pytest $(cat a)", "write", []),
         ("npm test", "write", []),
@@ -313,3 +313,32 @@ def test_a_projects_rules_are_kept_outside_it(root, tmp_path):
     next(home().glob("projects/*")).write_text("{")
     with pytest.raises(ConfigError, match="Correct or delete"):
         save_project_rules(root, ["d"])
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_what_the_workspace_hides_is_hidden_in_the_folders_beside_it(root, added):
+    for name in ("config/linked", "config/a.private", "config/b.own", "app/kept"):
+        put(root / name, "s3cret")
+    put(root / "config/open", "plain")
+    (root / "app/.env").symlink_to("../config/linked")
+    (root / "config/.env").symlink_to("../app/kept")
+    if not added:
+        outside("git init -q", root)
+    hidden = ["../config/*.private", root / "config/*.own"]
+    run = shell(root / "app", hidden=hidden, extra=[root / "config"] * added)
+    text = run("grep -R -e s3cret -e plain . ../config", "read")
+    assert text == "Exit code 0\n../config/open:plain"
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_a_link_on_path_that_a_command_made_shows_nothing_outside(root, monkeypatch, added):
+    put(private := root.parent / "home/diary", "s3cret")
+    for name in ("app/a", ".venv/bin/a"):
+        put(root / name, "")
+    if not added:
+        outside("git init -q", root)
+    monkeypatch.setenv("PATH", f"{root}/.venv/bin:{os.environ['PATH']}")
+    extra = [root / ".venv"] * added
+    link = f"ln -s {private} ../.venv/bin/b"
+    assert shell(root / "app", extra=extra)(link, "network") == "Exit code 0"
+    assert "No such file" in shell(root / "app", extra=extra)(f"cat {private}", "read")

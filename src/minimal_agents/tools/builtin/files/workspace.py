@@ -154,8 +154,16 @@ class Workspace:
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
         return real
 
-    def protected(self) -> tuple[list[Path], list[Path]]:
-        """The existing paths that a command must not see, and those that it must not change."""
+    def protected(self, beside: Sequence[Path] = ()) -> tuple[list[Path], list[Path]]:
+        """The existing paths that a command must not see, and those that it must not change.
+
+        `beside` has the other folders that the command sees, into which a link may lead.
+        """
+        roots = {self.root, *beside}
+
+        def is_inside(real: Path) -> bool:
+            return real not in roots and not roots.isdisjoint(real.parents)
+
         if not _searchable(self.root):
             message = "The workspace cannot be listed, so its secrets cannot be found and hidden."
             advice = "Ask the user to run chmod u+rx on it."
@@ -171,13 +179,13 @@ class Workspace:
                 hidden.append(Path(listing.folder))
                 continue
             locked = map(self._real, listing.locked)
-            read_only += [real for real in locked if self.root in real.parents]
+            read_only += [real for real in locked if is_inside(real)]
             for path in listing.closed:
                 if path.rpartition("/")[2] == ".git":
                     if (real := self._real(path)).is_relative_to(self.root):
                         read_only.append(real)
                         hidden.append(real / "config")
-                elif self.root in (real := self._real(path)).parents:
+                elif is_inside(real := self._real(path)):
                     hidden.append(real)
             hidden += self._files_with_keys(listing)
         return _existing(hidden), _existing(read_only)

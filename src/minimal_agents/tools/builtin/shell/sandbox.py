@@ -60,6 +60,7 @@ class Sandbox:
         self._hidden = [real(self._root / os.path.expanduser(entry)) for entry in workspace.hidden]
         self._repository = repository
         self.folders = [workspace, *workspace.extra, *([repository] if repository else [])]
+        self._roots = [folder.root for folder in self.folders]
 
     @cached_property
     def obstacle(self) -> str:
@@ -82,13 +83,11 @@ class Sandbox:
 
     def _which(self, name: str) -> str:
         """Find a program that no command can have written."""
-        writable = {folder.root for folder in self.folders}
-        folders = [p for p in search_path(self._root) if not _under(real(p), writable)]
-        return shutil.which(name, path=os.pathsep.join(map(str, folders))) or ""
+        return shutil.which(name, path=os.pathsep.join(map(str, search_path(self._roots)))) or ""
 
     @cached_property
     def _toolchains(self) -> tuple[set[Path], set[Path]]:
-        return self._locate([*system_folders(), *installed_programs(self._root)])
+        return self._locate([*system_folders(), *installed_programs(self._roots)])
 
     def _locate(self, wanted: Iterable[Path]) -> tuple[set[Path], set[Path]]:
         """Real paths, so that a mask has one place to cover, and the links that lead to them."""
@@ -150,7 +149,7 @@ class Sandbox:
         home, state = real(Path.home()), paths.home()
         state.mkdir(parents=True, exist_ok=True)
         mask_files = Path(cleanup.enter_context(tempfile.TemporaryDirectory("", "masks-", state)))
-        roots = {folder.root for folder in self.folders}
+        roots = set(self._roots)
         # Installing in one package of a repository changes the lock file and packages at its top.
         wider = self._repository if access != "network" else None
         writable = {f.root for f in self.folders if f is not wider and access != "read"}
@@ -200,7 +199,7 @@ class Sandbox:
     def _protected(self) -> tuple[list[Path], list[Path]]:
         secrets, read_only = [git / "config" for git in self._git], list[Path]()
         for folder in self.folders:
-            found = folder.protected()
+            found = folder.protected(self._roots)
             secrets += found[0]
             read_only += found[1]
         for git in (*self._git, *(path for path in read_only if path.name == ".git")):

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _SYSTEM = "usr bin sbin lib lib32 lib64 nix/store"
@@ -26,10 +26,14 @@ def system_folders() -> list[Path]:
     return [*_matches(Path("/"), _SYSTEM), *_matches(Path("/etc"), _ETC)]
 
 
-def installed_programs(root: Path) -> list[Path]:
-    """Find the folders that Python and the programs on PATH need, and nothing beside them."""
+def installed_programs(roots: Sequence[Path]) -> list[Path]:
+    """Find the folders that Python and the programs on PATH need, and nothing beside them.
+
+    `roots` are the folders that commands can write, with the workspace first.
+    """
+    root = roots[0]
     found = [*_matches(Path.home(), _UNDER_HOME), *python_installation(Path(sys.executable))]
-    folders = {Path(sys.executable).parent, *search_path(root)}
+    folders = {Path(sys.executable).parent, *search_path(roots)}
     for folder in list(folders):
         found.append(folder)
         if real(folder) not in (Path("/usr/bin"), Path("/usr/sbin")):
@@ -48,14 +52,14 @@ def installed_programs(root: Path) -> list[Path]:
     return found
 
 
-def search_path(root: Path) -> list[Path]:
+def search_path(roots: Sequence[Path]) -> list[Path]:
     """The folders on PATH that no command can have written to."""
     folders = [Path(entry) for entry in os.get_exec_path() if os.path.isabs(entry)]
     return [
         folder
         for folder in folders
         if os.path.isdir(folder)
-        and not any(step.is_relative_to(root) for step in (*links_to(folder), real(folder)))
+        and not any(p.is_relative_to(r) for p in (*links_to(folder), real(folder)) for r in roots)
     ]
 
 
