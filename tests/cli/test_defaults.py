@@ -51,7 +51,9 @@ def test_the_users_model_rules_and_servers_join_the_built_in_tools():
 
 def test_each_source_outranks_the_next_and_config_names_it_without_secrets(bot):
     text = "model: home\napi_key: hush-1\ndeny: [a]\nmax_turns: 7\nsystem_prompt: Mine.\n"
-    text += "mcp_servers: [{url: 'https://u:hush-2@x.test/hush-3', headers: {A: hush-4}}]"
+    text += "profile: {options: {token: hush-5}}\nmcp_servers:\n- {command: npx s --key hush-6}\n"
+    text += "- {url: 'https://u:a@hush-2@x.test/hush-3', headers: {A: hush-4}}\n"
+    text += "- {url: 'u:hush-7@x.test'}"
     (mine := home() / "config.yaml").write_text(text)
     assert config()["model"] == ("home", str(mine))
     assert "hush" not in in_process("config").stdout + str(config())

@@ -18,7 +18,8 @@ from ..settings import Layer, layers_for, log_of, settings_for, store_for
 
 _HIDDEN = "(hidden)"
 _SECRET_FIELDS = ("api_key", "env", "headers", "args")  # any of their values may be a key
-_URL = re.compile(r"(\w+://)(?:[^/@]*@)?([^/?#]*)(.*)", re.DOTALL)
+_SECRET_NAME = re.compile("(?i)(key|token|secret|password|authorization)$")  # as in model options
+_URL = re.compile(r"(\w+://|)(?:[^/]*@)?([^/?#]*)(.*)", re.DOTALL)
 
 
 def show(arguments: Namespace) -> None:
@@ -59,6 +60,10 @@ def _values(settings: Settings, layers: list[Layer]) -> Iterator[tuple[str, Any,
 def _without_secrets(name: str, value: Any) -> Any:
     if name in _SECRET_FIELDS and value:
         return dict.fromkeys(value, _HIDDEN) if isinstance(value, dict) else _HIDDEN
+    if isinstance(value, str) and _SECRET_NAME.search(name):
+        return _HIDDEN
+    if name == "command" and value and (words := value.split(" ", 1))[1:]:
+        value = f"{words[0]} {_HIDDEN}"  # it has arguments
     if isinstance(value, dict):
         given = ((key, item) for key, item in value.items() if item or item == 0)
         return {key: _without_secrets(key, item) for key, item in given if item is not False}
