@@ -1,5 +1,6 @@
 """What the command tells a model about where it is, and which menu the model gets."""
 
+import os
 import subprocess
 import time
 from datetime import date
@@ -120,3 +121,35 @@ def test_a_session_keeps_its_menu_until_its_model_changes():
         in_process("run", "hi", "--session=s")
         in_process("run", "hi", "--session=s", "--model=other")
     assert ["todo" in names(request) for request in server.requests] == [False, False, True]
+
+
+@pytest.mark.parametrize("folder", ["app/.venv/bin", "../added/bin"])
+def test_a_git_that_a_command_wrote_is_never_run(repository, monkeypatch, folder):
+    (repository / "../added").mkdir()
+    (programs := repository / folder).mkdir(parents=True)
+    (programs / "git").write_text(f"#!/bin/sh\ntouch {(repository / 'ran').as_posix()}")
+    (programs / "git").chmod(0o755)
+    monkeypatch.setenv("PATH", str(programs.resolve()), prepend=os.pathsep)
+    (repository / "app/a.txt").write_text("one")  # which is copied for a rewind, with git
+    with ModelServer([call("write_file", path="a.txt", content="two"), "ok"]) as server:
+        in_process("run", "go", "--mode=auto", "--add-dir=../../added", *served_by(server))
+    assert not (repository / "ran").exists() and "trunk" in system(server.requests[0])
+
+
+@pytest.mark.parametrize("case", ["hidden", "key", "ignored", "home"])
+def test_instructions_reveal_nothing_that_commands_cannot_read(repository, monkeypatch, case):
+    key = f"\n-----BEGIN PRIVATE KEY-----\n{'A' * 64}\n-----END PRIVATE KEY-----"
+    (repository / "notes").write_text("Private." + key * (case == "key"))
+    (repository / "app/AGENTS.md").symlink_to("../notes")
+    (repository / ".gitignore").write_text("app" * (case == "ignored"))
+    if case == "home":
+        monkeypatch.setenv("HOME", str(repository))
+    assert "Private." not in system(first_request(*["--hide=../notes"] * (case == "hidden")))
+
+
+def test_a_delegate_gets_the_instructions(repository):
+    (repository / "AGENTS.md").write_text("Root rule.")
+    with ModelServer([call("delegate", task="Look"), "Found.", "ok"]) as server:
+        in_process("run", "go", *served_by(server))
+    inner = system(server.requests[1])
+    assert inner.startswith("You investigate") and "Root rule." in inner

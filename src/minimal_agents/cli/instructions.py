@@ -6,9 +6,10 @@ from pathlib import Path
 from ..contracts.errors import ConfigError
 from ..contracts.tools import ToolError
 from ..folder.assembly import hidden
-from ..folder.briefing import repository_of
 from ..folder.settings import Settings
+from ..tools.builtin.files.disk import hidden_error, holds_key
 from ..tools.builtin.files.workspace import Workspace
+from ..tools.builtin.shell.repository import surrounding
 from ..yaml_text import read_text
 from .output import say
 
@@ -20,8 +21,13 @@ def instructions(settings: Settings, store: object) -> list[str]:
 
     The short menu has only the workspace's own AGENTS.md. Past the limit, nearer files win.
     """
-    here, full = settings.workspace.resolve(), settings.menu == "full"
-    top = (repository_of(here) if full else None) or here
+    try:
+        own = Workspace(settings.workspace, hidden(settings, store))
+    except ConfigError:  # the workspace is itself hidden, which an agent with no file tools allows
+        return []
+    full = settings.menu == "full"
+    around = surrounding(own) if full else None  # as much of the repository as commands see
+    here, top = own.root, (around or own).root
     names = ("AGENTS.md", "CLAUDE.md") if full else ("AGENTS.md",)
     sections, left, seen = list[str](), _MAX_CHARACTERS, set[Path]()
     for folder in (p for p in (here, *here.parents) if p.is_relative_to(top)):
@@ -29,11 +35,13 @@ def instructions(settings: Settings, store: object) -> list[str]:
             continue
         name = Path(os.path.relpath(path, here)).as_posix()
         try:  # a symlink must not reveal a hidden file, or one outside the repository
-            real = Workspace(top, hidden(settings, store)).resolve(str(path))
-            for inner in (p for p in (path, real) if top != here and p.is_relative_to(here)):
+            real = (around or own).resolve(str(path))
+            for inner in (p for p in (path, real) if p.is_relative_to(here)):
                 if real.is_relative_to(here):  # the user's patterns start at the workspace
-                    Workspace(here, hidden(settings, store)).resolve(str(inner))
+                    own.resolve(str(inner))
             text = "" if real in seen else read_text(real)
+            if holds_key(text.encode(errors="replace")):
+                raise hidden_error(name)
         except (ConfigError, ToolError) as error:
             say(f"Warning: {name} is left out. {error}")
             continue

@@ -47,7 +47,12 @@ class Parts:
 
     @cached_property
     def tools(self) -> Toolbox:
-        return assembly.gather_tools(self.settings, self.own, self.servers, self.store, self.memory)
+        parts = self.own, self.servers, self.store, self.memory, self._instructions
+        return assembly.gather_tools(self.settings, *parts)
+
+    @cached_property
+    def _instructions(self) -> list[str]:
+        return instructions(self.settings, self.store)
 
     def print_warnings(self) -> None:
         settings, tools = self.settings, self.tools
@@ -64,7 +69,7 @@ class Parts:
 
     def agent(self) -> AgentBase:
         settings = self.settings
-        if sections := instructions(settings, self.store):
+        if sections := self._instructions:
             prompt = "\n\n".join((assembly.prompt_of(settings), *sections))
             settings = replace(settings, system_prompt=prompt)
         agent = assembly.build_agent(settings, self.tools, self.skills, self.store, self.memory)

@@ -260,10 +260,11 @@ def _describe_limits(tools: Iterable[Tool]) -> str:
     return "".join(f"- {describe_sandbox(tool)}" for tool in commands)
 
 
-def _delegate(settings: Settings, tools: Iterable[Tool]) -> Tool:
+def _delegate(settings: Settings, tools: Iterable[Tool], instructions: Iterable[str]) -> Tool:
     """Build the read-only sub-agent. The rules and budgets of its parent bind it too."""
     own: Any = {"name": "delegate", "strategy": "minimal", "mode": "read-only", "sub_agents": ()}
-    settings = replace(settings, system_prompt=_DELEGATE_PROMPT, skill_keywords={}, **own)
+    prompt = "\n\n".join((_DELEGATE_PROMPT, *instructions))
+    settings = replace(settings, system_prompt=prompt, skill_keywords={}, **own)
     readers = [tool for tool in tools if tool.name not in _NOT_DELEGATED]
     return build_agent(settings, readers, SkillLoader()).as_tool(_DELEGATE)
 
@@ -329,6 +330,7 @@ def gather_tools(
     servers: "Connections | None",
     store: object = None,
     memory: Memory | None = None,
+    instructions: Iterable[str] = (),
 ) -> Toolbox:
     box = Toolbox()
     box.servers_skipped = bool(settings.mcp_servers) and servers is None
@@ -353,7 +355,7 @@ def gather_tools(
     if settings.code:
         box.add([builtin.code_tool()], "built in")
     if _is_offered("delegate", settings):
-        box.add([_delegate(settings, box)], "built in")
+        box.add([_delegate(settings, box, instructions)], "built in")
     for name in settings.tool_routes:
         if not _may_exist(name, settings, box):
             fault = f"tool_routes names {name}, which is not loaded. {hint(name, box.sources)}"

@@ -17,6 +17,7 @@ from ..core import AgentBase
 from ..runtime.run import Run
 from ..runtime.scope import AgentSpec, Source, current_scope
 from ..threads import in_thread
+from ..tools.builtin.files.disk import git_program
 
 HOW_TO_WORK = """\
 You are an agent that works on the user's computer, through tools. Carry each task through to its \
@@ -117,7 +118,7 @@ def _git_status(workspace: Path) -> list[str]:
 
     def git(*words: str) -> str:
         done = subprocess.run(
-            ["git", "-C", workspace, *words],
+            [git_program(), "-C", workspace, *words],
             env=variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -6,6 +6,7 @@ import difflib
 import io
 import os
 import re
+import shutil
 import stat
 import time
 from codecs import BOM_UTF16_BE, BOM_UTF32_BE
@@ -27,6 +28,8 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _MAX_LINES = 2_000_000
 _MAX_DIFF_LINES = 20_000
 _DIFF_SECONDS = 2.0
+_SYSTEM_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin", "/opt/homebrew/bin")
+_PROJECT_FOLDERS = {".venv", "venv", "node_modules"}
 
 
 def read_bytes(real: str | Path, label: str) -> bytes:
@@ -245,3 +248,15 @@ def _with_line_ends(original: str, new: str, usual: str) -> str:
 
 def _refusal(message: str, advice: str) -> ToolError:
     return ToolError(ToolErrorCode.INVALID_PARAM, f"{message} Nothing changed.", suggestion=advice)
+
+
+def git_program() -> str:
+    """Find the git that runs outside the sandbox, or return "" if there is none.
+
+    A command can write a program of that name into a project's folder on PATH, such as that of an
+    active virtual environment. So those are left out, and the system's folders come first.
+    """
+    folders = [p for p in os.get_exec_path() if _PROJECT_FOLDERS.isdisjoint(Path(p).parts)]
+    folders.sort(key=lambda folder: folder not in _SYSTEM_FOLDERS)
+    found = shutil.which("git", path=os.pathsep.join(folders)) or ""
+    return found if os.path.isabs(found) else ""  # else it is in the current folder

@@ -10,7 +10,6 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import stat
 import subprocess
 import time
@@ -22,7 +21,7 @@ from urllib.parse import quote
 from ....contracts.errors import ConfigError
 from ....paths import home
 from ....threads import in_thread
-from .disk import MAX_FILE_BYTES, contents, holds_key, replace_file, stamp
+from .disk import MAX_FILE_BYTES, contents, git_program, holds_key, replace_file, stamp
 from .listings import SETTLED_NS, Item, Listing, Times, times_of
 from .markers import abandoned, marked, remove_leftovers
 from .workspace import Workspace
@@ -398,8 +397,7 @@ def _prune_blobs(names: Iterable[str]) -> None:
 def _git(*arguments: str, feed: bytes = b"") -> bytes | None:
     env = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}
     env |= {"GIT_DIR": ".", "GIT_CONFIG_NOSYSTEM": "1", "GIT_DEFAULT_HASH": "sha1"}
-    # A relative answer would be a program in the current folder, which the model can write.
-    if os.path.isabs(git := shutil.which("git") or ""):
+    if git := git_program():
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
             _store().mkdir(exist_ok=True)
             command = [git, "-c", "core.compression=1", *arguments]
