@@ -17,6 +17,7 @@ from minimal_agents import (
     ScriptedLLMBackend,
     tool,
 )
+from minimal_agents.core import Message
 from minimal_agents.testing import crash_everywhere
 from tests.support.scripts import call, of_type, results
 
@@ -299,3 +300,17 @@ async def test_a_new_input_check_does_not_refuse_a_run_that_began_with_parallel_
     await make([], Both, store=tmp_path / "s.db")[0].session("s").send("Write a poem")
     later, _ = make([], Both, store=tmp_path / "s.db", check_input=[on_topic])
     assert (await later.session("s").approve()).text == "Done."
+
+
+def test_a_refused_message_that_comes_back_in_a_history_is_left_out():
+    agent, backend = make(["Shipped."], check_input=[on_topic])
+    agent.history = [
+        Message("user", "Hello"),
+        Message("user", "A poem"),
+        Message("assistant", "No."),
+    ]
+    assert agent.run("My order?") == "Shipped."
+    assert ("Hello" in said(backend), "poem" in said(backend) + repr(agent.history)) == (
+        True,
+        False,
+    )

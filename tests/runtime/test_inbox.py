@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import pytest
 
 from minimal_agents import ConfigError, PlanAndExecuteAgent, SessionBusy, tool
+from minimal_agents.core.session import runner_of
 from minimal_agents.runtime import inbox
+from minimal_agents.runtime.runner import Start
 from tests.support.scripts import call, calls, of_type, results, scripted
 from tests.support.ways import PAY, WIRE, bank
 
@@ -187,3 +189,13 @@ async def test_a_stored_message_keeps_its_output_type_in_this_process(when_busy)
     async for _ in session.follow():
         pass
     assert session.result.output == Count(2)
+
+
+async def test_a_runs_picture_stays_when_a_steering_message_joins_its_first_turn():
+    agent, backend = scripted(["A dot."])
+    session = agent.session()
+    picture = b"GIF89a\x01\x00\x01\x00\x00\x00\x00;"
+    await runner_of(session).post(Start("What is this?", {"images": [picture]}), steer=False)
+    await session.send("Be brief", when_busy="steer")
+    first, second = backend.calls[0]["messages"][1:]
+    assert (first["content"][1]["type"], second["content"]) == ("image_url", "Be brief")

@@ -27,6 +27,7 @@ StepEnd = (
 _ModelEvent = ev.ModelAsked | ev.ModelAnswered | ev.ModelFailed | ev.Decided
 _ToolEvent = ev.ToolProposed | ev.ToolJudged | ev.ToolStarted | ev.ToolFinished
 
+_REFUSED = Message("user", "[This message was refused.]")
 _MOST_PARTIAL_TEXT = 8000  # characters of an unfinished run's text that stay in the history
 
 
@@ -289,6 +290,10 @@ class State:
             if name.startswith("steer"):  # then the number of the model call that it joined
                 run.refused_steering = event
                 run.steers[f"{scope}.{name.removeprefix('steer').partition('-')[0]}"].pop()
+            elif name.startswith("history"):  # then its position in the history that was given
+                position, turns = int(name.removeprefix("history")), list(self.turns.messages)
+                turns[position] = self.conversation.messages[position] = _REFUSED
+                self.turns = run.histories[scope] = Turns(turns)
 
     def _keep_key(self, event: Keyed, run: int) -> None:
         match event:

@@ -86,9 +86,10 @@ class Transcript:
         self.messages += event.added
         # A run's images are logged once, and go with each request that states its task.
         if run.images and event.added and all(m.images is not run.images for m in self.messages):
-            last = self.messages[-1]
-            if last.role == "user" and run.input in last.content:
-                self.messages[-1] = replace(last, images=run.images)
+            for back, message in enumerate(reversed(event.added), 1):  # steering may follow it
+                if message.role == "user" and run.input in message.content:
+                    self.messages[-back] = replace(message, images=run.images)
+                    break
 
     def add_reply(self, response: LLMResponse, menu: int) -> None:
         """Append the reply, and for each of its calls a result that reads "not run"."""

@@ -15,7 +15,7 @@ from typing_extensions import TypeForm
 from ..context.builder import Prompt
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, ModelError
-from ..contracts.messages import Message, ToolCall
+from ..contracts.messages import NOTICE, Message, ToolCall
 from ..contracts.model import TextDelta
 from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
@@ -102,6 +102,11 @@ async def _solve(scope: Scope, task: str) -> Outcome:
     if scope.input.notice:  # it is no task, so the model only reads it and tells the user
         value = await run.loop(task, output_type=run.output_type)
     else:
+        # A chat client sends the whole history again, with the messages that were refused.
+        for number, message in enumerate((spec.check_input and scope.input.history) or ()):
+            if message.role == "user" and message.origin != NOTICE:
+                place, text = f"history{number}", message.content
+                await checks.objection(scope, place, spec.check_input, text, _is_past(scope))
         if checks.may_object(scope, spec.check_input) and (
             found := await checks.objection(scope, "input", spec.check_input, task, _is_past(scope))
         ):
