@@ -55,10 +55,13 @@ REFUSALS = (ConfigError, SessionBusy)
 
 
 class History:
+    operations, new_process = OPERATIONS, Process
+
     def __init__(self, seed, stores):
         self.random, self.bank, self.stores = random.Random(seed), Bank(), stores
-        self.processes = [Process(self.bank, store) for store in stores]
+        self.processes = [self.new_process(self.bank, store) for store in stores]
         self.id, self.trace = uuid.uuid4().hex, [f"seed {seed}"]
+        self.observer = None
         self.sessions = {}  # those that a process keeps open between operations
         self.inputs, self.answers, self.acknowledged = [], [], {}
         self.posted = []  # the key of each message that an inbox has accepted, and if it steers
@@ -67,7 +70,7 @@ class History:
         self.loop = asyncio.get_running_loop()
         try:
             for _ in range(length):
-                await self.step(self.choose(OPERATIONS), self.choose(FAULTS))
+                await self.step(self.choose(self.operations), self.choose(FAULTS))
             await self.finish()
         except BaseException as error:
             error.add_note("\n".join(self.trace))
@@ -83,7 +86,7 @@ class History:
     async def step(self, operation, fault):
         number = self.random.randrange(len(self.stores))
         if not self.processes[number].alive:
-            self.processes[number] = Process(self.bank, self.stores[number])
+            self.processes[number] = self.new_process(self.bank, self.stores[number])
         self.process, self.other = self.processes[number], self.processes[number - 1]
         self.session = self.process.agent.session(self.id)
         self.sessions[number] = self.session if self.random.random() < 0.5 else None
@@ -116,7 +119,7 @@ class History:
         assert summary(reopened) == summary(whole)
 
     def reopen(self):
-        self.observer = getattr(self, "observer", None) or Process(self.bank, self.stores[0])
+        self.observer = self.observer or self.new_process(self.bank, self.stores[0])
         return self.observer.agent.session(self.id)
 
     async def finish(self):
@@ -171,7 +174,8 @@ class History:
 
     async def approve(self):
         if asked := self.question():
-            self.bank.consents[self.id, asked.seq] = asked.tool, asked.arguments["order"]
+            for n, call in enumerate([one for one in asked.calls if one.rule] or [asked]):
+                self.bank.consents[self.id, asked.seq, n] = call.tool, call.arguments["order"]
             await self.answer(asked, True)
 
     async def deny(self):
@@ -180,7 +184,7 @@ class History:
 
     async def resolve(self):
         if asked := self.question():
-            await self.session.resolve(f"paid {asked.arguments['order']}", seq=asked.seq)
+            await self.session.resolve(f"paid {asked.arguments.get('order')}", seq=asked.seq)
 
     async def answer_again(self):
         if self.answers:

@@ -18,7 +18,7 @@ class Bank:
     def __init__(self):
         self.lock = threading.RLock()
         self.landed = Counter()  # by (tool, order)
-        self.consents = {}  # the (tool, order) of each question that was approved
+        self.consents = {}  # the (tool, order) of each call that was approved
         self.excused = Counter()  # a fork from an earlier event does not know of later calls
         self.hanging = []  # an event for each thread that has not made its payment yet
 
@@ -58,13 +58,13 @@ class Shop(AgentBase):
 class Process:
     """An agent with its own connection to the store. After a crash it can change nothing."""
 
-    def __init__(self, bank, store):
+    def __init__(self, bank, store, model=None, more_tools=()):
         self.bank, self.alive = bank, True
         self.store = _Connection(store, self)
         self.in_tool = self.at_append = None  # what the simulation wants to happen there
         self.tools = [self._tool(name) for name in FREE]
-        config = AgentConfig(max_tool_iterations=50)
-        self.agent = Shop("a", Model(), tools=self.tools, store=self.store, config=config)
+        config, tools = AgentConfig(max_tool_iterations=50), [*self.tools, *more_tools]
+        self.agent = Shop("a", model or Model(), tools=tools, store=self.store, config=config)
 
     def crash(self):
         with self.bank.lock, self.store.lock:
