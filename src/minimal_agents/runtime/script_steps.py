@@ -26,7 +26,16 @@ from ..tools.delegation import Delegation
 from . import budget, repeats, waits
 from .loop import together
 from .scope import Scope
-from .tool_call import Handoff, ToolCallStep, call_tool, judge, preview_of
+from .tool_call import (
+    CallResult,
+    Handoff,
+    ToolCallStep,
+    call_tool,
+    judge,
+    observe,
+    preview_of,
+    propose,
+)
 
 _READS_AT_ONCE = 16
 _MOST_IN_A_QUESTION = 1000  # calls
@@ -113,15 +122,11 @@ class ScriptSteps:
     async def _make_one(self, call: Call, rehearse: Rehearse) -> ToolResponse:
         step = self._step(self._scope, call)
         asked = self._scope.state.run.steps.get(f"{step.key}:rehearsal")
-        if asked and asked.question and asked.answer:
-            self._approved, self._question = deque(asked.question.calls), asked.question.seq
-            if asked.answer.text:
-                self._remarks.append(f"A person approved the calls, and said: {asked.answer.text}")
+        if asked and asked.question:
+            await self._take_answer(step, asked.question)
         step.ask_for_all = partial(self._ask_for_all, step, rehearse)
         response = await call_tool(step)
         action = step.logged.verdict and step.logged.verdict.action
-        if asked and asked.answer is not None and not asked.answer.approved:
-            raise ScriptStopped(response.text)
         if self._approved and self._is_next(step):
             self._approved.popleft()
         elif action == "ask" or (action == "allow" and not step.reads_only):
@@ -131,6 +136,20 @@ class ScriptSteps:
         if response.warning and step.logged.approval:
             self._remarks.append(f"{_line(call.tool, call.arguments)}: {response.warning}")
         return response
+
+    async def _take_answer(self, step: ToolCallStep, question: ev.HumanAsked) -> None:
+        """Wait for the answer, and keep to it, even if today's rules would not ask."""
+        propose(step)
+        answer = await waits.wait_for_human(self._scope, question)
+        if not answer.approved:
+            reason = f" Their reason: {answer.text}" if answer.text else ""
+            text = f"The user denied its {len(question.calls)} calls.{reason}"
+            denial = ToolResponse.error(ToolErrorCode.PERMISSION_DENIED, text)
+            await observe(step, CallResult(denial))
+            raise ScriptStopped(text)
+        self._approved, self._question = deque(question.calls), question.seq
+        if answer.text:
+            self._remarks.append(f"A person approved the calls, and said: {answer.text}")
 
     def _is_next(self, step: ToolCallStep) -> bool:
         listed, call = self._approved[0], step.proposal
@@ -142,21 +161,17 @@ class ScriptSteps:
             return self._question
         key = f"{step.key}:rehearsal"
         logged = self._scope.state.run.steps.get(key)
-        if not (question := logged and logged.question):
-            rehearsal, stopped = _Rehearsal(self, self._scope.inner(key)), ""
-            try:
-                await rehearse(rehearsal.make)
-            except ScriptStopped as stop:
-                stopped = f"It may ask again after these calls, because {stop}."
-            if len(rehearsal.listed) < 2:
-                return 0
-            question = _question(rehearsal.listed, stopped, self._outer.call.name, key)
-        answer = await waits.wait_for_human(self._scope, question)
-        if answer.approved:  # for another call than the one that the script now makes
+        if logged and logged.question:  # it listed another call than the script now makes
             return 0
-        reason = f" Their reason: {answer.text}" if answer.text else ""
-        denial = f"The user denied its {len(question.calls)} calls.{reason}"
-        raise ToolError(ToolErrorCode.PERMISSION_DENIED, denial)
+        rehearsal, stopped = _Rehearsal(self, self._scope.inner(key)), ""
+        try:
+            await rehearse(rehearsal.make)
+        except ScriptStopped as stop:
+            stopped = f"It may ask again after these calls, because {stop}."
+        if len(rehearsal.listed) > 1:
+            question = _question(rehearsal.listed, stopped, self._outer.call.name, key)
+            await waits.wait_for_human(self._scope, question)  # it suspends the run
+        return 0
 
 
 async def _after(made: int, rehearse: Rehearse, make: Any) -> None:

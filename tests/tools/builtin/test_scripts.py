@@ -346,6 +346,15 @@ async def test_a_no_ends_the_script_even_if_it_catches_errors():
     assert "denied its 3 calls. Their reason: Not today" in results(backend)[0]["text"]
 
 
+@pytest.mark.parametrize(("how", "status"), [("deny", "done"), ("resume", "waiting")])
+async def test_looser_rules_do_not_answer_a_question_or_outrank_a_no(how, status, tmp_path):
+    session, _, shop = await start(REFUND_ALL, store=tmp_path / "s.db")
+    later, _ = scripted(["ok"], shop.tools(), store=tmp_path / "s.db", mode="auto")
+    result = await getattr(later.session(session.id), how)()
+    assert (result.status, shop.refunds) == (status, [])
+    await session.replay()
+
+
 async def test_the_model_is_told_of_changed_arguments():
     session, backend, shop = await start("refund('o0', 900)")
     await session.approve(arguments={"cents": 2})
