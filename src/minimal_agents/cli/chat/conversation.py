@@ -9,6 +9,8 @@ from ...contracts.errors import AgentError, ConfigError
 from ...contracts.result import Result
 from ...core.session import runner_of
 from ...paths import resolved
+from ...threads import block_on
+from ..background_calls import asking, calls_of, finish_calls
 from ..commands.run import report, session_arguments
 from ..output import say
 from ..settings import store_for
@@ -28,7 +30,12 @@ def run(arguments: Namespace) -> int:
     with contextlib.closing(Chat(arguments, slash_commands.meanings, _is_message)) as chat:
         _greet(chat)
         code = _talk(chat)
-        if (result := chat.session.result) and result.pending:
+        sessions = *calls_of(chat.agent, chat.session), chat.session
+        if any(runner_of(session).is_writing for session in sessions):
+            chat.view.inform("Waiting for a background call. Ctrl-C leaves it unfinished.")
+            with chat.keyboard.interruptible():
+                block_on(finish_calls(chat.agent, chat.session))
+        if (waiting := asking(chat.agent, chat.session)) and (result := waiting.result):
             return report(chat.arguments, result)
         if runner_of(chat.session).state().seq:
             where = session_arguments(chat.session.id, chat.arguments)
@@ -75,9 +82,15 @@ def _next_line(chat: Chat) -> str:
     try:
         if chat.has_work():
             chat.turn()
-        if not (pending := runner_of(chat.session).state().run.pending):
+        if pending := runner_of(chat.session).state().run.pending:
+            return ask(chat, chat.session, pending[0]) if chat.keyboard.live else "exit"
+        if not chat.keyboard.live:
             return chat.keyboard.message(chat.has_work)
-        return ask(chat, pending[0]) if chat.keyboard.live else "exit"
+        if (call := asking(chat.agent, chat.session)) and (result := call.result):
+            return ask(chat, call, result.pending[0]) if result.pending else ""
+        return chat.keyboard.message(
+            lambda: chat.has_work() or bool(asking(chat.agent, chat.session))
+        )
     except AgentError as error:  # wait for the person, since trying again could fail for ever
         say(f"Error: {error}")
         return chat.keyboard.message(lambda: False)

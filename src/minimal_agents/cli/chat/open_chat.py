@@ -1,6 +1,7 @@
 """An open chat, and how it runs a turn while the person goes on typing."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import uuid
@@ -12,12 +13,13 @@ from ...contracts import events as ev
 from ...contracts.errors import AgentError, ConfigError, SessionBusy
 from ...contracts.model import Delta
 from ...contracts.result import Result
+from ...core import Session
 from ...core.session import runner_of
 from ...folder.assembly import hidden
 from ...permission.policy import Policy
 from ...runtime import inbox
 from ...runtime.runner import Start
-from ...threads import block_on, in_thread
+from ...threads import background_loop, block_on, in_thread
 from ...tools.builtin.shell.command import watch_output
 from ...tools.builtin.shell.jobs import running_jobs, stop_jobs
 from ..commands.run import SessionCall, open_session
@@ -45,7 +47,7 @@ class Chat:
         self._own_commands: list[str] = []  # accounts of them, for the next message
         self._notices: set[str] = set()  # the keys of those that were shown
         self._has_begun = False  # the turn's first event is stored
-        self.last_question = 0  # the seq of the one on the screen
+        self.last_question: ev.HumanAsked | None = None  # the one on the screen
         plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
         self.view = LiveView() if answers().isatty() and not plain else View()
         self.reload()
@@ -136,12 +138,20 @@ class Chat:
 
     def turn(self, begin: SessionCall | None = None) -> Result | None:
         """Make this call, and go on until the session has nothing more to do."""
-        self._has_begun = begin is None
+        self._has_begun, self.last_question = begin is None, None
         try:
             block_on(self._attend(begin))
         finally:
             self.view.settle()
         return self.session.result
+
+    def answer_call(self, call: Session, asked: ev.HumanAsked, answer: SessionCall) -> None:
+        """Answer the question of a background call, which then goes on beside the chat."""
+        work = asyncio.run_coroutine_threadsafe(answer(call), background_loop())
+        while not work.done() and asked in runner_of(call).state().run.pending:
+            concurrent.futures.wait([work], _POLL_SECONDS)
+        if work.done():
+            work.result()
 
     async def _attend(self, begin: SessionCall | None) -> None:
         """Pass the person's messages and stops to the run."""

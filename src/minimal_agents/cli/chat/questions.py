@@ -5,6 +5,7 @@ import re
 from ...contracts import events as ev
 from ...contracts.text import NO, YES
 from ...contracts.tools import ToolError
+from ...core import Session
 from ...core.session import runner_of
 from ...permission.always import propose_rules, rules_file, save_project_rules
 from ..commands.run import SessionCall, answer_from, wants_words
@@ -18,21 +19,24 @@ _ALWAYS, _IN_PROJECT = ("a", "always", "总是"), ("p", "project")
 _SHORT_ANSWERS = (*YES, *NO, *_ALWAYS, *_IN_PROJECT)
 
 
-def ask(chat: Chat, asked: ev.HumanAsked) -> str:
-    """Go on with the person's answer. If they enter anything else, return that line."""
-    if chat.last_question != asked.seq:
-        chat.last_question = asked.seq
+def ask(chat: Chat, session: Session, asked: ev.HumanAsked) -> str:
+    """Go on with the person's answer. If they enter anything else, return that line.
+
+    `session` is the chat's own, or that of one of its background calls.
+    """
+    if chat.last_question != asked:
+        chat.last_question = asked
         chat.view.question(asked)
-    rules = _rules_for(chat, asked)
+    rules = _rules_for(chat, session, asked)
 
     def is_over() -> bool:  # its time has run out, or another process has answered
-        return chat.has_work() or asked not in runner_of(chat.session).state().run.pending
+        return chat.has_work() or asked not in runner_of(session).state().run.pending
 
     try:
         text, is_answer = chat.keyboard.answer(_choices(asked, rules), is_over)
     except KeyboardInterrupt:
         chat.view.inform("The question is withdrawn, and nothing was approved.")
-        chat.session.cancel()
+        session.cancel()
         return ""
     if not is_answer and text.lower() in _SHORT_ANSWERS:
         chat.view.inform(TOO_EARLY.format(text))
@@ -49,7 +53,10 @@ def ask(chat: Chat, asked: ev.HumanAsked) -> str:
     chat.echo(text, ANSWER_PROMPT)
     if always:
         _allow(chat, rules, in_project=text.lower() in _IN_PROJECT)
-    chat.turn(answer)
+    if session is chat.session:
+        chat.turn(answer)
+    else:
+        chat.answer_call(session, asked, answer)
     return ""
 
 
@@ -78,9 +85,9 @@ def _answer_from(chat: Chat, text: str, asked: ev.HumanAsked) -> SessionCall | N
     return answer_from(word, text if is_sentence else rest, asked)
 
 
-def _rules_for(chat: Chat, asked: ev.HumanAsked) -> list[str]:
+def _rules_for(chat: Chat, session: Session, asked: ev.HumanAsked) -> list[str]:
     """Return the rules that "always" would add, or none if they would not spare this question."""
-    state, tool = runner_of(chat.session).state(), chat.agent.tool_registry.get_tool(asked.tool)
+    state, tool = runner_of(session).state(), chat.agent.tool_registry.get_tool(asked.tool)
     is_of_a_gate = isinstance(state.run.steps[asked.step].opened, ev.ToolProposed)
     if asked.kind != "approval" or tool is None or not is_of_a_gate:
         return []

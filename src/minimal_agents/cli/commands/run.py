@@ -21,6 +21,7 @@ from ...decoding import decode
 from ...folder.assembly import with_model
 from ...runtime.runner import Start
 from ...threads import block_on
+from ..background_calls import asking, calls_of, finish_calls
 from ..loading import open_agent
 from ..output import (
     describe_usage,
@@ -158,17 +159,48 @@ def open_service(arguments: Namespace) -> Iterator[tuple[AgentBase, dict[str, An
 
 def _advance(arguments: Namespace, begin: SessionCall, new: bool = False) -> int:
     """Run `begin` on the session. On a terminal, also ask the user its pending questions."""
-    with open_session(arguments, new) as (_, session), showing_progress(session):
+    with open_session(arguments, new) as (agent, session), showing_progress(session):
+        call = runner_of(session).state().run.started.call
+        conversation = agent.session(call.session) if call else session
         try:
-            result = block_on(begin(session))
+            result = _with_calls(arguments, agent, conversation, block_on(begin(session)))
             while result.pending and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
                 if (answer := _ask(result.pending[0])) is None:
                     break
-                result = block_on(answer(session))
+                answered = block_on(answer(agent.session(result.session)))
+                result = _with_calls(arguments, agent, conversation, answered)
         except KeyboardInterrupt:
             report(arguments, session.result or Result("cancelled", "Interrupted.", session.id))
             raise
         return report(arguments, result, runner_of(session).state().run.started.is_script)
+
+
+def _with_calls(
+    arguments: Namespace, agent: AgentBase, conversation: Session, result: Result
+) -> Result:
+    """Wait for the background calls, which would end with this process. Return what to report.
+
+    That is a call's question, or else the conversation's last result. Earlier answers are printed.
+    """
+
+    def replies_to_an_outcome() -> bool:
+        return bool(runner_of(conversation).state().run.started.notice)
+
+    is_own = result.session == conversation.id
+    has_calls = calls_of(agent, conversation) or replies_to_an_outcome()
+    if is_own and not (result.status == "done" and has_calls):
+        return result
+    block_on(finish_calls(agent, conversation))
+    results, latest = [result] * is_own, conversation.result
+    if latest and replies_to_an_outcome() and result.status != "waiting":
+        results += [latest] * (latest.to_dict() != result.to_dict())
+    if (call := asking(agent, conversation)) and call is not conversation and call.result:
+        results.append(call.result)
+    *earlier, last = results or [result]
+    for answer in earlier:
+        if answer.status == "done" and not arguments.json:
+            print_text(answer.text)
+    return last
 
 
 def _ask(asked: ev.HumanAsked) -> SessionCall | None:
