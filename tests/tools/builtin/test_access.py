@@ -342,3 +342,12 @@ def test_a_link_on_path_that_a_command_made_shows_nothing_outside(root, monkeypa
     link = f"ln -s {private} ../.venv/bin/b"
     assert shell(root / "app", extra=extra)(link, "network") == "Exit code 0"
     assert "No such file" in shell(root / "app", extra=extra)(f"cat {private}", "read")
+
+
+def test_a_read_cannot_act_through_a_socket_or_a_pipe(root, monkeypatch):
+    monkeypatch.chdir(root)  # a socket's path must be short
+    os.mkfifo("pipe")
+    with socket.create_server("db.sock", family=socket.AF_UNIX):
+        run, look = shell(root), "test -S db.sock && echo socket; test -p pipe && echo pipe; true"
+        assert run(look, "read") == "Exit code 0"
+        assert run(look) == "Exit code 0\nsocket\npipe"

@@ -39,6 +39,7 @@ class Listing:
     inside: list[Place] = field(default_factory=list)  # the folders to enter
     closed: list[str] = field(default_factory=list)
     locked: list[str] = field(default_factory=list)  # matched by a read-only glob
+    special: list[str] = field(default_factory=list)  # such as sockets and named pipes
     may_hold_keys: list[str] = field(default_factory=list)
     keys: tuple[Times | None, list[Path]] = (None, [])  # those that did, and the times then
 

@@ -154,10 +154,13 @@ class Workspace:
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)
         return real
 
-    def protected(self, beside: Sequence[Path] = ()) -> tuple[list[Path], list[Path]]:
+    def protected(
+        self, beside: Sequence[Path] = (), hide_special: bool = False
+    ) -> tuple[list[Path], list[Path]]:
         """The existing paths that a command must not see, and those that it must not change.
 
         `beside` has the other folders that the command sees, into which a link may lead.
+        `hide_special` also hides sockets and named pipes, which work even on a read-only mount.
         """
         roots = {self.root, *beside}
 
@@ -188,6 +191,7 @@ class Workspace:
                 elif is_inside(real := self._real(path)):
                     hidden.append(real)
             hidden += self._files_with_keys(listing)
+            hidden += [self.root / path for path in listing.special if hide_special]
         return _existing(hidden), _existing(read_only)
 
     def find(self, path: str) -> Path:
@@ -290,6 +294,8 @@ class Workspace:
                 listing.locked.append(path)
             if closed:
                 listing.closed.append(path)
+            elif not (slash or entry.is_symlink() or entry.is_file()):
+                listing.special.append(path)
             elif not slash:
                 listing.may_hold_keys += [] if ignored and installed else [entry.path]
             elif entry.path != self._inner and (os.name != "nt" or self._is_real(path)):

@@ -153,7 +153,7 @@ class Sandbox:
         # Installing in one package of a repository changes the lock file and packages at its top.
         wider = self._repository if access != "network" else None
         writable = {f.root for f in self.folders if f is not wider and access != "read"}
-        secrets, read_only = self._protected()
+        secrets, read_only = self._protected(access)
         named = [*secrets, *self._hidden, *open_files(), state, *map(Path, _NOT_TOOLCHAINS)]
         # A hidden folder around the workspace hides only the neighbours.
         around = {p for p in map(real, named) if any(p in top.parents for top in roots)}
@@ -196,10 +196,10 @@ class Sandbox:
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
         return mounts, folders
 
-    def _protected(self) -> tuple[list[Path], list[Path]]:
+    def _protected(self, access: Access) -> tuple[list[Path], list[Path]]:
         secrets, read_only = [git / "config" for git in self._git], list[Path]()
         for folder in self.folders:
-            found = folder.protected(self._roots)
+            found = folder.protected(self._roots, hide_special=access == "read")
             secrets += found[0]
             read_only += found[1]
         for git in (*self._git, *(path for path in read_only if path.name == ".git")):
