@@ -8,11 +8,14 @@ import signal
 import time
 
 import aiohttp
+import httpx2
 import jsonschema_rs
 import uvicorn
 
-from minimal_agents import HelloAgentsLLM, MinimalAgent
+from minimal_agents import AgentConfig, HelloAgentsLLM, MinimalAgent, ScriptedLLMBackend
 from minimal_agents.server import create_app
+from minimal_agents.server.app import app_for
+from minimal_agents.server.service import Service
 from tests.support.command import as_json, command, served_by
 
 ONE = "/api/sessions/s"
@@ -217,6 +220,20 @@ def test_replies_on_a_kept_connection_are_not_delayed(served):
             kept.getresponse().read()
             times.append(time.monotonic() - began)
     assert min(times[4:]) < 0.03  # a new connection's first packets are acknowledged at once
+
+
+async def test_an_attached_file_is_not_written_in_read_only_mode(tmp_path):
+    agent = MinimalAgent("a", ScriptedLLMBackend([]), config=AgentConfig(mode="read-only"))
+    app = app_for(Service(agent, {"workspace": str(tmp_path)}), "secret", ())
+    options = {"base_url": "http://localhost", "headers": {"Authorization": "Bearer secret"}}
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), **options) as http:
+        text, other = [
+            await http.post("/api/page/files", json={"name": "a", "data": data})
+            for data in ("b2Fr", "AAEC")
+        ]
+    assert not list(tmp_path.iterdir())
+    assert "\noak\n" in text.json()["text"]
+    assert other.status_code == 400 and "read-only" in other.text
 
 
 def test_an_attached_file_replaces_nothing_and_stays_in_its_folder(served, model, tmp_path):

@@ -197,7 +197,8 @@ class PageApi:
     async def upload(self, request: Request) -> Response:
         """Take an attached file, and reply with the text that stands for it in the message."""
         given = await read(request, Upload)
-        attach = partial(uploads.attach, given.name, given.data, self._service.workspace)
+        read_only = self._service.agent.config.mode == "read-only"
+        attach = partial(uploads.attach, given.name, given.data, self._service.workspace, read_only)
         return reply({"text": await in_thread(attach)})
 
     def _observe(self, session: str, item: ev.Event | Delta) -> None:

@@ -13,24 +13,26 @@ _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*]')  # on any of the three system
 _MAX_NAME_BYTES = 200
 
 
-def attach(name: str, data: bytes, workspace: str | None) -> str:
+def attach(name: str, data: bytes, workspace: str | None, read_only: bool) -> str:
     """Return the text that joins the message: the file's path in the workspace, or its content."""
     name = _UNSAFE.sub("_", name).strip(". ") or "file"
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise ConfigError(f"A file's name may have {_MAX_NAME_BYTES} bytes at most. Rename it.")
     if workspace is None:
-        return _quoted(name, data)
+        return _quoted(name, data, "has no workspace to save a file in")
+    if read_only:
+        return _quoted(name, data, "is in read-only mode and saves no file")
     try:
         return f"[Attached file: {FOLDER}/{_save(Path(workspace, FOLDER), Path(name), data)}]"
     except OSError as error:
         raise ConfigError(f"Cannot save {name} in {FOLDER}/: {error.strerror}.") from error
 
 
-def _quoted(name: str, data: bytes) -> str:
+def _quoted(name: str, data: bytes, why: str) -> str:
     decoded = decode(data)
     if decoded is None or len(decoded.text) > MAX_QUOTED:
         raise ConfigError(
-            f"Cannot attach {name}. This agent has no workspace to save a file in, so it takes "
+            f"Cannot attach {name}. This agent {why}, so it takes "
             f"only pictures, and text of up to {MAX_QUOTED:,} characters."
         )
     return f"[Attached file: {name}]\n{decoded.text}\n[End of {name}]"
