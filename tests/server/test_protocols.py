@@ -9,12 +9,15 @@ import httpx2
 import mcp
 import openai
 import pytest
+from markdown_it import MarkdownIt
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from minimal_agents import MinimalAgent, RoutedAgent, ScriptedLLMBackend, tool
+from minimal_agents import MinimalAgent, Refuse, RoutedAgent, ScriptedLLMBackend, tool
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.server import create_app
+from minimal_agents.server.adapters import mcp_server
+from minimal_agents.server.service import Service
 from minimal_agents.stores.opening import open_store
 from tests.support.command import COMMAND, served_by
 from tests.support.services import until
@@ -56,20 +59,62 @@ def test_an_openai_client_talks_to_the_agent(client, model):
         complete(client, [{"type": "image_url", "image_url": {"url": "secret.png"}}])
 
 
+def in_process(agent):
+    http = httpx2.AsyncClient(transport=httpx2.ASGITransport(create_app(agent, token="secret")))
+    return openai.AsyncOpenAI(base_url="http://localhost/v1", api_key="secret", http_client=http)
+
+
 async def test_the_second_model_has_no_tools_or_routes_and_makes_no_session():
     backend, ran = ScriptedLLMBackend(["Title", "Tags"]), []
     refund = tool(lambda: ran.append(1), name="refund")
     agent = RoutedAgent("shop", backend, tools=[refund], tool_routes={"refund": ["refund"]})
-    http = httpx2.AsyncClient(transport=httpx2.ASGITransport(create_app(agent, token="secret")))
     asked = {"model": "shop-no-tools", "messages": [{"role": "user", "content": "Title: refund"}]}
-    async with openai.AsyncOpenAI(
-        base_url="http://localhost/v1", api_key="secret", http_client=http
-    ) as client:
+    async with in_process(agent) as client:
         assert (await client.chat.completions.create(**asked)).choices[0].message.content == "Title"
         chunks = await client.chat.completions.create(**asked, stream=True)
         assert [chunk.choices[0].delta.content async for chunk in chunks] == ["Tags", None]
     assert [call["messages"] for call in backend.calls] == [asked["messages"]] * 2
     assert not (ran or agent.sessions() or any(call["tools"] for call in backend.calls))
+
+
+async def reviewed(answer, run):
+    return (await run.human(f"May this go out? {answer}")).approved
+
+
+def is_number(answer):
+    float(answer)  # its error quotes the answer
+
+
+@pytest.mark.parametrize(("check", "said"), [(reviewed, "waiting"), (is_number, "failed")])
+async def test_an_answer_that_has_not_passed_its_check_reaches_no_caller(check, said):
+    agent = MinimalAgent("shop", ScriptedLLMBackend(["Card 4242."] * 3), check_output=[check])
+    async with in_process(agent) as client, mcp.Client(mcp_server(Service(agent))) as caller:
+        replies = [str(await caller.call_tool("ask", {"task": "hi"}))]
+        for stream in (False, True):
+            try:
+                reply = await complete(client, "hi", stream=stream)
+                replies.append(str([chunk async for chunk in reply] if stream else reply))
+            except openai.APIError as error:
+                replies.append(str(error))
+    assert all(said in reply and "Card" not in reply for reply in replies), replies
+    assert all("Card" in str(agent.session(info.id).result) for info in agent.sessions())
+
+
+async def test_a_refused_message_does_not_reach_the_model_as_history():
+    def no_card(text):
+        if "4242" in text:
+            raise Refuse("Leave the card out.")
+
+    backend = ScriptedLLMBackend(["Soon.", "Today."])
+    async with in_process(MinimalAgent("shop", backend, check_input=[no_card])) as client:
+        chat, endings = [], []
+        for text in ("Where is it?", "My card is 4242", "When?"):
+            (choice,) = (await complete(client, text, *chat)).choices
+            endings.append(choice.finish_reason)
+            chat += [{"role": "user", "content": text}, choice.message.to_dict()]
+    seen = [m["content"] for m in backend.calls[-1]["messages"] if m["role"] != "system"]
+    assert seen == ["Where is it?", "Soon.", "When?"]
+    assert endings == ["stop", "content_filter", "stop"]
 
 
 def test_hanging_up_a_stream_stops_its_run_unless_it_has_a_key(client, served, model):
@@ -111,7 +156,9 @@ def test_a_run_that_must_wait_says_so_with_its_session(client, served):
     assert "waiting for a person" in (text := reply.choices[0].message.content)
     assert f"<{served.url}/#session={reply.session}>" in text
     assert served.ask(f"/api/sessions/{reply.session}")[1]["status"] == "waiting"
-    assert "waiting for a person" in "".join(streamed(client, "write oak"))
+    text = "".join(streamed(client, "write ``` ![](https://example.com/a.png) <!--"))
+    shown = MarkdownIt().render(text)
+    assert "<img" not in shown and "&lt;!--" in shown and shown.count("<a ") == 1
 
 
 def test_the_clients_own_retries_never_start_a_second_run(client, served, model):

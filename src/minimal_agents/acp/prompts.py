@@ -1,7 +1,6 @@
 """Reads an editor's prompt: its text, pictures, and the files that it attaches or names."""
 
 import base64
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,6 +10,7 @@ from acp import schema
 
 from ..contracts.errors import ConfigError
 from ..contracts.messages import Image
+from ..contracts.text import fenced
 from ..decoding import decode
 
 
@@ -41,12 +41,6 @@ def read_prompt(blocks: Sequence[object], workspace: Path) -> tuple[str, list[Im
     if not text:
         raise ConfigError("The message is empty.")
     return text, images
-
-
-def fenced(text: str, language: str = "") -> str:
-    """Put text into a Markdown code block that nothing in it can close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.rstrip(chr(10))}\n{fence}"
 
 
 def _joined(before: str, after: str) -> str:

@@ -12,9 +12,8 @@ from ..agents.plan import read_list
 from ..contracts import events as ev
 from ..contracts.messages import Image
 from ..contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
-from ..contracts.text import redact
+from ..contracts.text import fenced, redact
 from ..log.variables import THINKING
-from .prompts import fenced
 
 Update = (
     schema.UserMessageChunk

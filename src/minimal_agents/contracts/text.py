@@ -19,6 +19,12 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else _encoder.encode(value)
 
 
+def fenced(text: str) -> str:
+    """Put text into a Markdown code block that nothing in it can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text.rstrip(chr(10))}\n{fence}"
+
+
 def repair_surrogates(text: str) -> str:
     """Join the halves of each surrogate pair, and replace a lone half, which UTF-8 cannot hold."""
     if text.isascii():

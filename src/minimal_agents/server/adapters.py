@@ -8,6 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Annotated, Any, Literal, TypedDict
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.transport_security import TransportSecuritySettings
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -27,10 +29,11 @@ from ..contracts.errors import AgentError, ModelError
 from ..contracts.messages import Image, Message
 from ..contracts.model import TextDelta
 from ..contracts.result import Result
-from ..contracts.text import redact
+from ..contracts.text import clean, fenced, redact
 from ..core import Session
 from ..core.llm import as_llm
 from ..core.session import runner_of
+from ..stores.nonblocking import off_loop
 from ..threads import in_thread
 from .http import data, idempotency_key, read, reply, stream
 from .service import Service, Stopping
@@ -39,6 +42,7 @@ _RECENT = 1000
 _NO_TOOLS = "-no-tools"  # ends the second model's name
 _PROGRESS_SECONDS = 5
 _MCP_SESSION = "mcp-session-id"
+_FINISH_REASONS = {"limit": "length", "refused": "content_filter"}
 
 
 class _Url(Struct):
@@ -83,6 +87,7 @@ class OpenAIRoute:
     def __init__(self, service: Service) -> None:
         self._service, self._agent = service, service.agent
         self._keys: dict[bytes, str] = {}  # of recent requests, by their bodies
+        self._refused: dict[bytes, None] = {}  # recent messages that `check_input` refused
 
     async def models(self, request: Request) -> Response:
         """The agent, and its model without tools, for a client's titles and tags."""
@@ -96,7 +101,7 @@ class OpenAIRoute:
         *earlier, last = (message.as_ours() for message in given.messages)
         if last.role != "user":
             raise HTTPException(400, "The last message must be the user's.")
-        history = [message for message in earlier if message.role != "tool" and message.content]
+        history = self._history(earlier)
         if given.model == self._agent.name + _NO_TOOLS:
             return await self._without_tools(given, [*history, last])
         session, options = self._service.opened_by(key), {"images": last.images}
@@ -111,6 +116,16 @@ class OpenAIRoute:
                 await _stop(self._service, session, started)
 
         return _AndThen(stream(self._chunks(session, started, answer)), stop_if_hung_up)
+
+    def _history(self, earlier: list[Message]) -> list[Message]:
+        """A client sends a refused message again as history. Leave it out, with its reply."""
+        history, is_refused = [], False
+        for message in earlier:
+            if message.role != "assistant":
+                is_refused = _digest(message.content) in self._refused
+            if message.role != "tool" and message.content and not is_refused:
+                history.append(message)
+        return history
 
     async def _without_tools(self, given: Completion, messages: list[Message]) -> Response:
         """Make one model call. It has no effect, so it needs no session."""
@@ -141,7 +156,15 @@ class OpenAIRoute:
         return key
 
     async def _outcome(self, session: Session, started: ev.RunStarted) -> Result:
-        result = await self._service.outcome(session, started)
+        result = await _outcome_for_caller(self._service, session, started)
+        self._refused.pop(digest := _digest(started.input), None)
+        if result.status == "refused" and any(
+            isinstance(event, ev.Checked) and event.verdict != "pass" and ".input:" in event.step
+            for event in await _events_of(session, started)
+        ):
+            self._refused[digest] = None
+            if len(self._refused) > _RECENT:
+                del self._refused[next(iter(self._refused))]
         if result.status in ("failed", "cancelled"):
             raise HTTPException(502, f"{result.text} (Session {session.id})")
         return result
@@ -221,8 +244,30 @@ async def _stop(service: Service, session: Session, started: ev.RunStarted) -> N
             await service.cancel(session)
 
 
+async def _events_of(session: Session, started: ev.RunStarted) -> list[ev.Event]:
+    later = await off_loop(session.events, started.seq)
+    return list(takewhile(lambda event: not isinstance(event, ev.RunStarted), later))
+
+
+async def _outcome_for_caller(service: Service, session: Session, started: ev.RunStarted) -> Result:
+    """Wait for a run. An error or a question may quote text that `check_output` holds back."""
+    result = await service.outcome(session, started)
+    if result.status in ("failed", "waiting") and any(
+        (isinstance(event, ev.ModelAnswered) and event.held) or ".output" in event.step
+        for event in await _events_of(session, started)
+    ):
+        state = "has failed" if result.status == "failed" else "is waiting"
+        pending = [ev.HumanAsked(ask.kind, "", seq=ask.seq) for ask in result.pending]
+        return replace(result, text=f"This run {state}. The page has the reason.", pending=pending)
+    return result
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(clean(text).strip().encode()).digest()
+
+
 def _finish(result: Result) -> str:
-    return "length" if result.status == "limit" else "stop"
+    return _FINISH_REASONS.get(result.status, "stop")
 
 
 def _usage(result: Result) -> dict[str, int]:
@@ -303,7 +348,7 @@ def mcp_server(service: Service, calls: _Calls | None = None) -> MCPServer:
                 under_way[call] = partial(_stop, service, opened, started)
             try:
                 await _report_progress(service, opened, started, context)
-                result = await service.outcome(opened, started)
+                result = await _outcome_for_caller(service, opened, started)
             except asyncio.CancelledError:
                 with anyio.CancelScope(shield=True):
                     if not key and (not request or await request.is_disconnected()):
@@ -346,6 +391,7 @@ def reply_text(result: Result, request: Request | None) -> str:
     questions = "\n".join(
         f"- [seq {ask.seq}] {ask.question}\n{ask.preview}".strip() for ask in result.pending
     )
+    questions = fenced(questions)  # as Markdown, a preview could hide a part, or load a picture
     page = f"at <{request.base_url}#session={quote(result.session, '')}>, or " if request else ""
     return (
         f"This run is waiting for a person.\n{questions}\n\n"
