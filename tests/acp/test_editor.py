@@ -12,7 +12,7 @@ import acp
 import pytest
 from acp import schema
 
-from minimal_agents import AgentBase, ScriptedLLMBackend
+from minimal_agents import AgentBase, ScriptedLLMBackend, tool
 from minimal_agents.acp.agent import serve
 from minimal_agents.acp.conversation import Opened
 from minimal_agents.cli.arguments import parser
@@ -303,3 +303,25 @@ async def test_the_codes_own_question_takes_words_and_never_guesses_consent(edit
             await zed.say(reply, choose=["reject_once"] * reply.startswith("wait"))
             assert zed.text().endswith(f"{answer}: {reply}")
         assert [asked.title for asked in zed.asked] == ["Ship it?"]
+
+
+class Packer(AgentBase):
+    async def solve(self, run, task):
+        await run.call(tool(lambda: "Packed", name="pack", confirm=True), {})
+        return f"Shipped: {(await run.human('Ship it?')).approved}"
+
+
+async def test_a_message_never_answers_a_question_that_came_after_it(editor, store):
+    agent = Packer("packer", ScriptedLLMBackend([]), store=store)
+    await agent.session("s").send("go")
+    async with editor(agent) as zed:
+        await zed.load("s")
+        await until(lambda: zed.asked)
+        turn = asyncio.create_task(zed.say("yes"))
+        await asyncio.sleep(0)  # it is sent, and so comes before the reply to the approval
+        zed.choices.put_nowait("allow_once")
+        await turn
+        assert "Shipped" not in zed.text() and "was not taken" in zed.text()
+        assert zed.text().count("Ship it?") == 1
+        await zed.say("no")
+        assert zed.text().strip() == "Shipped: False"

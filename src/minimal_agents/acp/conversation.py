@@ -31,6 +31,7 @@ from .updates import Translator, Update
 _GRACE_SECONDS = 5  # for the step in flight, when the editor closes
 _AFTER_LOAD_SECONDS = 0.1  # an editor may ignore a session until it has the reply to its load
 _STOP_REASONS: dict[str, Any] = {"limit": "max_turn_requests", "refused": "refusal"}
+_NOT_TAKEN = "Your last message was not taken. Send it again later."
 _FIRST_WORD = re.compile(r"(?s)(\w*)[\s,.!:;，。！：]*(.*)")
 
 
@@ -80,8 +81,9 @@ class Conversation:
         if self._prompting:
             raise SessionBusy("This session is still working on a message. Wait, or cancel it.")
         self._prompting, self._prompt_cancelled = True, False
+        shown = set(self._translator.already_shown)  # a later question is not what this answers
         try:
-            self._turn = asyncio.create_task(self._take(text, images, self._turn))
+            self._turn = asyncio.create_task(self._take(text, images, self._turn, shown))
             await asyncio.shield(self._turn)
         finally:
             self._prompting = False
@@ -126,7 +128,11 @@ class Conversation:
             await self._say(f"Error: {error}")
 
     async def _take(
-        self, text: str, images: Sequence[Image], earlier: asyncio.Task[None] | None
+        self,
+        text: str,
+        images: Sequence[Image],
+        earlier: asyncio.Task[None] | None,
+        shown: set[int],
     ) -> None:
         if earlier:
             await asyncio.wait([earlier])
@@ -136,15 +142,17 @@ class Conversation:
         await self._catch_up()
         state = await self._runner.refresh()
         if (asked := next(iter(state.run.pending), None)) and asked.kind != "approval":
-            if images:
-                raise ConfigError("The answer to a question cannot hold a picture.")
-            if asked.seq in self._translator.already_shown and not await self._runner.has_work():
+            if asked.seq in shown and not await self._runner.has_work():
+                if images:
+                    raise ConfigError("The answer to a question cannot hold a picture.")
                 await self._reply_to(asked, text)
                 return await self._go_on()
+            if asked.seq in self._translator.already_shown - shown:
+                return await self._say(_NOT_TAKEN)
         if state.run.is_waiting or (not state.is_open and await self._runner.has_work()):
             await self._go_on()  # earlier work comes first
             if (await self._runner.refresh()).run.is_waiting or self._cancelled:
-                return await self._say("Your last message was not taken. Send it again later.")
+                return await self._say(_NOT_TAKEN)
         if self._cancelled or self._closing:
             return None
         start = Start(text, {"images": images} if images else {}, previous="interrupted")
