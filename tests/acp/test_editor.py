@@ -288,6 +288,17 @@ async def test_only_a_typed_answer_repeats_a_call_whose_outcome_is_unknown(edito
     assert ledger.read_text() == "x\n" and not zed.asked
 
 
+async def test_a_command_that_exits_with_an_error_has_failed(editor):
+    lines = "true", "false", "seq 30000; false"
+    with ModelServer([calls(*(call("run_command", command=c) for c in lines)), "Done"]) as model:
+        async with editor(model, "--mode", "auto") as zed:
+            await zed.new()
+            await zed.say("work")
+    ends = [update for update in zed.of("tool_call_update") if update.content]
+    assert [end.status for end in ends] == ["completed", "failed", "failed"]
+    assert "cut" in ends[-1].content[0].content.text
+
+
 class Shipper(AgentBase):
     async def solve(self, run, task):
         answer = await run.human("Ship it?")

@@ -14,6 +14,7 @@ from ..contracts.messages import Image
 from ..contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
 from ..contracts.text import fenced, redact
 from ..log.variables import THINKING
+from ..log.views import has_failed
 
 Update = (
     schema.UserMessageChunk
@@ -216,7 +217,7 @@ class Translator:
             diffs = self._diffs(call, self._diff) if result.ok else []
             content = diffs or [_content(fenced(result.text))]
             content += [schema.ContentToolCallContent(content=_picture(i)) for i in result.images]
-            status: Any = "completed" if result.ok else "failed"
+            status: Any = "failed" if has_failed(event) else "completed"
             yield schema.ToolCallProgress(tool_call_id=_id(call), status=status, content=content)
             if diffs:
                 self._diff = ""

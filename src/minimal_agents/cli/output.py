@@ -18,6 +18,7 @@ from ..contracts.messages import Usage
 from ..contracts.model import Delta, Retrying
 from ..contracts.result import Result
 from ..contracts.text import as_text, redact
+from ..log.views import has_failed, text_of
 
 if TYPE_CHECKING:
     from ..core import Session
@@ -25,9 +26,6 @@ if TYPE_CHECKING:
 # Control characters and direction overrides, with which a file or a model could redraw the screen.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _DIFF_LINES, _OUTPUT_LINES = 40, 200
-_BAD_EXIT = re.compile(
-    r"Exit code -?[1-9]|Job \d+ \(.*\) (ended with exit code -?[1-9]|could not start)"
-)
 
 _reserved: list[TextIO] = []
 
@@ -96,17 +94,6 @@ def report_error(error: AgentError, arguments: Namespace) -> None:
 
 def call_line(tool: str, arguments: dict[str, object]) -> str:
     return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
-
-
-def text_of(finished: ev.ToolFinished) -> str:
-    """Return a result's text. A long one begins with a line for the model, which is left out."""
-    text = finished.response.text
-    return text.partition("\n")[2] if finished.artifact else text
-
-
-def has_failed(finished: ev.ToolFinished) -> bool:
-    """Whether a call failed. To the model, a command that exits with an error is a result."""
-    return not finished.response.ok or bool(_BAD_EXIT.match(text_of(finished)))
 
 
 def _code_of(finished: ev.ToolFinished) -> str:

@@ -3,6 +3,7 @@
 The server sends these structs as JSON, so they only ever gain fields.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from typing import cast
 
@@ -23,6 +24,9 @@ _Ending = (
 )
 _Opening = ev.ModelAsked | ev.ToolProposed | ev.ScopeOpened | ev.HumanAsked | ev.WaitStarted
 _Instant = ev.Recorded | ev.LimitReached  # one event both opens and ends the step
+_BAD_EXIT = re.compile(
+    r"Exit code -?[1-9]|Job \d+ \(.*\) (ended with exit code -?[1-9]|could not start)"
+)
 
 
 class StepView(Struct):
@@ -180,3 +184,14 @@ def successful_calls(runs: Iterable[RunView]) -> list[tuple[ev.ToolProposed, ev.
     ends = ((call, step.outcome) for call, step in tool_calls(runs))
     finished = ((call, end) for call, end in ends if isinstance(end, ev.ToolFinished))
     return [(call, end) for call, end in finished if end.response.ok]
+
+
+def text_of(finished: ev.ToolFinished) -> str:
+    """Return a result's text. A long one begins with a line for the model, which is left out."""
+    text = finished.response.text
+    return text.partition("\n")[2] if finished.artifact else text
+
+
+def has_failed(finished: ev.ToolFinished) -> bool:
+    """Whether a call failed. To the model, a command that exits with an error is a result."""
+    return not finished.response.ok or bool(_BAD_EXIT.match(text_of(finished)))

@@ -27,7 +27,7 @@ from ..contracts.text import clean
 from ..core import Session
 from ..core.agent_base import add_observer
 from ..core.session import runner_of
-from ..log.views import RunChanges, RunView, SessionView
+from ..log.views import RunChanges, RunView, SessionView, has_failed
 from ..runtime import schedules
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
@@ -152,6 +152,7 @@ class PageApi:
                 "status": status,
                 "parent": view.parent,
                 "changes": changes,
+                "failed": _failed_calls(changes),
                 "queued": queued,
                 "output": output,
                 "jobs": await in_thread(running_jobs, session.id),
@@ -285,6 +286,12 @@ def _without_known_pictures(changes: RunChanges, since: int) -> RunChanges:
         return replace(run, started=started, steers=steers)
 
     return changes if changes.complete else replace(changes, runs=list(map(lighter, changes.runs)))
+
+
+def _failed_calls(changes: RunChanges) -> list[int]:
+    """Return the seq of each result that is a failure, such as a command's bad exit code."""
+    ends = (step.outcome for run in changes.runs for step in run.steps)
+    return [end.seq for end in ends if isinstance(end, ev.ToolFinished) and has_failed(end)]
 
 
 def _parsed(changes: RunChanges, replies: dict[str, _Reply]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
 from ...contracts.text import redact
 from ...log.state import RunState, Step
+from ...log.views import has_failed, text_of
 from ..output import (
     Progress,
     answers,
@@ -26,14 +27,12 @@ from ..output import (
     diff_lines,
     escape_controls,
     first_lines,
-    has_failed,
     heading_of,
     indent_of,
     one_line,
     print_text,
     question_of,
     say,
-    text_of,
 )
 from .keyboard import Status
 from .markdown import complete_blocks, rendered, tail

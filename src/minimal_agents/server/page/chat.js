@@ -77,7 +77,7 @@ function call(session, step, run) {
   const [given, outcome] = [argumentsOf(step), resultOf(step)];
   const isRunning = step.started && !run.ended && !(step.question && !step.answer);
   const background = step.started?.background;
-  const mark = background ? "clock" : outcome ? (outcome.status === "error" ? "close" : "check") : isRunning ? "busy" : "circle";
+  const mark = background ? "clock" : outcome ? (step.failed ? "close" : "check") : isRunning ? "busy" : "circle";
   const summary = h(
     "summary",
     icon(mark),
@@ -88,7 +88,7 @@ function call(session, step, run) {
     outcome && step.started && h("small", preciseDuration(step.outcome.time - step.started.time)),
   );
   const props = { key: step.key, style: { "--depth": Math.ceil(depthOf(step.key) / 2) } };
-  return h(`details.call.${outcome?.status ?? "open"}`, props, summary, h("div", argumentList(Object.entries(given)), outcome && result(session, step)));
+  return h(`details.call.${step.failed ? "error" : (outcome?.status ?? "open")}`, props, summary, h("div", argumentList(Object.entries(given)), outcome && result(session, step)));
 }
 
 function stepOf(session, step, run) {
@@ -138,7 +138,7 @@ function ending(session, { ended, usage }) {
 function leftOut(run) {
   const inner = run.ordered.filter((step) => step.opened.type === "tool_proposed" && !step.key.includes(":") && !isAgentsOwn(step, run));
   const rows = [...Map.groupBy(inner, ({ key }) => key.split(".", 2).join(".")).values()].filter((row) => row.length > INNER_CALLS);
-  const earlier = rows.map((row) => row.slice(0, -3).filter((step) => resultOf(step)?.status === "success"));
+  const earlier = rows.map((row) => row.slice(0, -3).filter((step) => resultOf(step)?.status === "success" && !step.failed));
   return new Map(earlier.flatMap((row) => row.map((step, at) => [step, at === 0 && h("p.aside.folded", word("earlierCalls", row.length))])));
 }
 

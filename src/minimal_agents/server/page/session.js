@@ -61,13 +61,14 @@ export class Session {
       this.missing = true;
       return this.poller.stop();
     }
-    const { status, parent, queued, output, jobs, background, replies, changes, prose, now } = reply;
+    const { status, parent, queued, output, jobs, background, replies, changes, failed, prose, now } = reply;
     const news = JSON.stringify([changes.seq, queued, output, Object.values(replies).map((one) => one.heard)]);
     if (news !== this.#news.text) this.#news = { text: news, time: performance.now() };
     Object.assign(this, { status, parent, queued, output, jobs, background, replies, seq: changes.seq });
     this.#clockLead = now - Date.now() / 1000;
     if (changes.complete) (this.runs.clear(), this.prose.clear());
     for (const [seq, tree] of Object.entries(prose)) this.prose.set(+seq, tree);
+    for (const step of changes.runs.flatMap((run) => run.steps)) step.failed = failed.includes(step.outcome?.seq);
     for (const run of changes.runs) this.#merge(run, this.runs.get(run.key));
     const isMoving = this.isRunning || (!this.isBusy && queued.some(({ kind }) => kind !== "notice"));
     return !isMoving ? 1 : performance.now() - this.#news.time < 2000 ? 0.12 : 0.5;

@@ -16,7 +16,7 @@ const isChosen = ({ chosen }, step) => chosen?.key === step.key && chosen.time =
 function labelOf(step) {
   const { opened, decision, verdict: judged, answer } = step;
   const kind = { model_asked: "model", tool_proposed: "tool" }[opened.type] ?? "scope";
-  const failed = resultOf(step)?.status === "error" || step.outcome?.type === "model_failed";
+  const failed = step.failed || step.outcome?.type === "model_failed";
   const waited = opened.type === "wait_started" && (opened.signal ? word("awaitsSignal", opened.signal) : word("timer"));
   const name = kind === "tool" ? `${opened.tool}(${argumentLine(argumentsOf(step))})` : waited || (opened.model ?? opened.name ?? opened.question ?? opened.reason);
   const verdict = judged && (judged.action === "deny" ? "denied" : judged.action);
