@@ -19,6 +19,8 @@ class Shop(AgentBase):
         if task == "order":
             paid = await run.wait("paid", timeout=7200)
             await run.sleep(86400 * paid["days"])
+        if task == "confirm":
+            return f"Approved: {(await run.human('Ship it?')).approved}"
         return await run.loop(task)
 
 
@@ -107,4 +109,9 @@ class Site:
             """Return a report."""
             return "\n".join(f"line {number:014}" for number in range(lines))
 
-        return refund, close_account, ship, report
+        @tool(risk="read")
+        def build(lines: int) -> str:
+            """Fail as a command does."""
+            return "Exit code 2\n" + "error\n" * lines
+
+        return refund, close_account, ship, report, build

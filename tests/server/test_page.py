@@ -115,6 +115,14 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def choose(page, name):
+    """Press a card's button. Between a wait and a click, the card could move and refuse it."""
+    button(page, name).evaluate("""async button => {
+      while (button.ariaDisabled) await new Promise((done) => setTimeout(done, 20));
+      button.click();
+    }""")
+
+
 def centre(locator):
     expect(locator).to_be_enabled()
     box = locator.bounding_box()
@@ -153,6 +161,30 @@ def test_one_click_answers_one_question(site, visit):
     expect(page.locator(".answer")).to_have_text("Done.")
     assert [answer["seq"] for answer in answers] == [first.seq, second.seq]
     assert site.ledger == [("a", 100)]
+
+
+def test_enter_gives_no_consent_to_the_codes_own_question(site, visit):
+    begin(site, "confirm", "confirm")
+    page = visit("confirm")
+    page.get_by_label("Your answer").fill("no, wait")
+    page.keyboard.press("Enter")
+    choose(page, "No, with my reply")
+    expect(page.locator(".answer")).to_have_text("Approved: False")
+
+
+def test_characters_without_width_are_spelt_out_on_a_card(site, visit):
+    begin(site, "hidden", "refund", refund("a\u200fb\U000e0041\x85"))
+    shown = visit("hidden").locator(".question dd").first
+    expect(shown).to_have_text("a\\u200fb\\u{e0041}\\u0085")
+
+
+def test_a_command_that_exits_with_an_error_is_marked(site, visit):
+    results = call("report", lines=1), call("build", lines=1), call("build", lines=20_000)
+    begin(site, "exit", "build", calls(*results))
+    page = visit("exit")
+    expect(page.locator(".call")).to_have_class(["call success", "call error", "call error"])
+    page.get_by_role("tab", name="Timeline").click()
+    expect(page.locator(".step.failed")).to_have_count(2)
 
 
 def test_a_double_click_on_send_lets_the_run_go_on_and_stop_keeps_the_text(site, visit):
@@ -220,6 +252,8 @@ x = 1
 <script>alert(1)</script>
 
 ![a cat](https://example.com/cat.png) [bad](javascript:alert(1)) [here](#token=x)
+
+[https://bank.example](https://bank.example@other.example/) <https://example.com>
 """
 
 
@@ -234,8 +268,13 @@ def test_an_answer_is_commonmark_and_never_markup(site, visit):
     expect(answer.locator("td")).to_have_text(["1", '<img src=x onerror="alert(1)">'])
     for text in ("<script>alert(1)</script>", "a cat [bad](javascript:alert(1)) here", "b deep b"):
         expect(answer).to_contain_text(text)
-    links = answer.locator("a").evaluate_all("all => all.map(a => a.href)")
-    assert links == ["https://example.com/a_b", "https://example.com/cat.png"]
+    shown = "all => all.map(a => [a.href, getComputedStyle(a, '::after').content])"
+    assert answer.locator("a").evaluate_all(shown) == [
+        ["https://example.com/a_b", '"(example.com)"'],
+        ["https://example.com/cat.png", '"(example.com)"'],
+        ["https://bank.example@other.example/", '"(other.example)"'],
+        ["https://example.com/", "none"],
+    ]
     assert not answer.locator("img, script").count()
     button(answer, "Copy").click()
     expect(button(answer, "Copy")).to_have_attribute("data-said", "Copied")
@@ -614,8 +653,11 @@ def test_the_commands_own_tools_and_a_restart(visit, tmp_path):
         expect(page.locator("#todo summary")).to_have_text("To-do: 0 of 2 donePart in_progress")
         assert (tmp_path / "attachments/a.bin").read_bytes() == b"\0\1"
         assert model.requests[0]["messages"][-1]["content"].endswith("attachments/a.bin]")
-        button(page, "Oak").click()
+        page.fill("#message", "typed before")
+        choose(page, "Oak")
         expect(page.locator(".question")).to_contain_text("How much?")
+        page.press("#message", "Enter")
+        expect(page.locator("#notice")).to_contain_text("asked a question while you wrote")
         send(page, "a little")
         expect(page.locator(".question .added")).to_have_text("+oak")
         served.restart()

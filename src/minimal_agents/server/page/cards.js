@@ -29,12 +29,12 @@ function formOf(session, { seq }) {
   return session.forms.get(seq);
 }
 
-async function submit(session, action, body) {
-  if (session.answering) return;
-  session.answering = true;
+async function submit(session, form, action, body) {
+  if (form.answering) return;
+  form.answering = true;
   byId("pending").focus({ preventScroll: true }); // the card is about to go, and Tab goes on from here
   await session.act(action, body);
-  session.answering = false;
+  form.answering = false;
 }
 
 function field(form, label, onEnter) {
@@ -180,15 +180,15 @@ function question(asked, form, answer) {
     title: asked.question,
     body: asked.preview && preview(asked.preview),
     actions: [
-      field(form, word("words"), say("approve")),
-      button(".deny", word("deny"), say("deny")),
-      button(".approve.primary", word(form.text.trim() ? "answer" : "approve"), say("approve")),
+      field(form, word("words")), // Enter does nothing: the agent's code may take an approval for consent
+      button(".deny", word(form.text.trim() ? "noWithReply" : "deny"), say("deny")),
+      button(".approve.primary", word(form.text.trim() ? "yesWithReply" : "approve"), say("approve")),
     ],
   };
 }
 
 function wait(session, { signal, until }, form) {
-  const send = () => submit(session, "signal", { name: signal, value: form.text.trim() ? valueOf(form.text) : null });
+  const send = () => submit(session, form, "signal", { name: signal, value: form.text.trim() ? valueOf(form.text) : null });
   if (!signal) return { mark: "clock", title: word("sleeping", moment(until)) };
   return { mark: "clock", title: word("awaitsSignal", signal), actions: [field(form, word("signalValue")), button(".signal", word("sendSignal"), send)] };
 }
@@ -209,7 +209,7 @@ function card(session, spec, event, { mark, title, why, body, actions }) {
 export function cards(session) {
   const { pending, waits } = session.status;
   const asking = pending.map((asked) => {
-    const answer = (action, body) => submit(session, action, { seq: asked.seq, ...body });
+    const answer = (action, body) => submit(session, formOf(session, asked), action, { seq: asked.seq, ...body });
     const build = asked.calls ? script : ({ approval, unknown_outcome: unknownOutcome }[asked.kind] ?? question);
     return card(session, "question", asked, build(asked, formOf(session, asked), answer));
   });

@@ -20,9 +20,9 @@ function draftOf(id) {
   return drafts.get(id);
 }
 
-function save({ id, text, unsent }) {
+function save({ id, text, unsent, answers }) {
   try {
-    text ? localStorage.setItem(`draft ${id}`, JSON.stringify({ text, unsent })) : localStorage.removeItem(`draft ${id}`);
+    text ? localStorage.setItem(`draft ${id}`, JSON.stringify({ text, unsent, answers })) : localStorage.removeItem(`draft ${id}`);
   } catch {
     connection.notice = word("draftTooLong");
   }
@@ -90,8 +90,12 @@ function setText(draft, text) {
 async function send(session, whenBusy) {
   const [draft, asked] = [draftOf(session.id), whenBusy === "answer" && askedInWords(session)];
   await draft.reading;
+  if (!draft.text.trim() && !draft.files.length) return;
+  if (asked && draft.text && draft.answers !== asked.seq) {
+    [draft.answers, connection.notice] = [asked.seq, word("askedMeanwhile")];
+    return redraw();
+  }
   const [text, files] = [draft.text.trim(), draft.files.splice(0)];
-  if (!text && !files.length) return;
   setText(draft, "");
   session.wantsEnd = true;
   redraw();
@@ -132,7 +136,11 @@ export function composer(session) {
     "data-session": session.id,
     "aria-label": word("message"),
     placeholder: word(usually === "answer" ? "words" : session.isRunning ? "steerHint" : canSteer ? "insteadHint" : isBusy ? "queueHint" : "message"),
-    oninput: (event) => ((draft.text = event.target.value), save(draft)),
+    oninput({ target }) {
+      if (!draft.text) draft.answers = askedInWords(session)?.seq; // the question that was shown when it was begun
+      draft.text = target.value;
+      save(draft);
+    },
     onpaste({ clipboardData: pasted }) {
       if (!pasted.types.includes("text/plain")) attach(session, pasted.files); // copied cells come with a picture of them
     },
@@ -140,7 +148,7 @@ export function composer(session) {
       const composing = event.isComposing || event.keyCode === 229; // Enter also ends Chinese input
       if (event.key !== "Enter" || event.shiftKey || composing || hasTouchKeyboard) return;
       event.preventDefault();
-      send(session, event.altKey ? "queue" : usually);
+      if (!event.repeat) send(session, event.altKey ? "queue" : usually);
     },
   };
   const onchange = ({ target }) => (attach(session, target.files), (target.value = ""));
@@ -155,7 +163,7 @@ export function composer(session) {
       iconButton("#attach", "attach", word("attach"), () => byId("files").click()),
       h("small.keys", word(canSteer ? "busyKeys" : "keys")),
       isBusy && button("#stop", [icon("stop"), word("stop")], () => (byId("message").focus(), session.act("cancel"))),
-      canSteer && button("#queue", word("queue"), sendAs("queue")),
+      (canSteer || usually === "answer") && button("#queue", word("queue"), sendAs("queue")),
       button("#send.primary", word("send"), sendAs(usually)),
     ),
   );

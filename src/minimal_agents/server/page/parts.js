@@ -54,8 +54,12 @@ export const pictures = (images = []) =>
   h("div.pictures", images.map(({ url }) => (url.startsWith("data:image/") ? h("img", { src: url, alt: word("picture") }) : h("small", url))));
 
 // Direction overrides and characters without width could make a command read as another.
+const HIDDEN = /(?![\t\n]|\r\n|\u200d\p{Extended_Pictographic})[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu; // a joiner is part of some emoji
 export const visible = (text) =>
-  text.replace(/[\0-\x08\x0b\x0c\x0e-\x1f\u200b\u202a-\u202e\u2060\u2066-\u2069]|\r(?!\n)/g, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  text.replace(HIDDEN, (c) => {
+    const digits = c.codePointAt(0).toString(16).padStart(4, "0");
+    return c.length > 1 ? `\\u{${digits}}` : `\\u${digits}`;
+  });
 
 export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 

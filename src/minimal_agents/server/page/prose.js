@@ -7,12 +7,19 @@ const PLAIN = new Set("p h1 h2 h3 h4 h5 h6 ul li blockquote em strong s code br 
 
 export const prose = (tree = []) => tree.map(element);
 
+// A link's words can name another site than it leads to, and a phone shows no tooltip.
+function hostOf(href, [words, ...more]) {
+  const host = URL.canParse(href) && new URL(href).host;
+  const isPlain = !more.length && words === href && href.split("/")[2] === host;
+  return !isPlain && (host || href);
+}
+
 function element(node) {
   if (typeof node === "string") return node;
   const [tag, { href, title, start, align, language }, ...children] = node;
   if (tag === "pre") return code(children[0], language);
   const inside = prose(children);
-  if (tag === "a") return h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, inside);
+  if (tag === "a") return h("a", { href, title: href, "data-host": hostOf(href, children), target: "_blank", rel: "noopener noreferrer" }, inside);
   if (tag === "ol") return h("ol", { start }, inside);
   if (tag === "table") return h("div.table", h("table", inside));
   if (tag === "th" || tag === "td") return h(`${tag}.${align ?? ""}`, inside);
