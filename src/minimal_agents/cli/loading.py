@@ -86,6 +86,16 @@ class Parts:
                 _warn_once(problem)
         return agent
 
+    def start(self) -> AgentBase:
+        """Print the warnings, and build an agent that sends spans if tracing is set up."""
+        self.print_warnings()
+        agent = self.agent()
+        if provider := _tracer_provider():
+            from ..telemetry import instrument
+
+            instrument(agent, provider)
+        return agent
+
 
 @cache
 def _warn_once(problem: str) -> None:
@@ -110,13 +120,7 @@ def load(
 @contextlib.contextmanager
 def open_agent(settings: Settings, store: Store, connect: bool = True) -> Iterator[AgentBase]:
     with load(settings, store, connect) as parts:
-        parts.print_warnings()
-        agent = parts.agent()
-        if provider := _tracer_provider():
-            from ..telemetry import instrument
-
-            instrument(agent, provider)
-        yield agent
+        yield parts.start()
 
 
 @cache

@@ -3,7 +3,7 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,6 +78,26 @@ def with_menu(
     kept = logged and earlier["for"] == basis
     menu = earlier["menu"] if kept else menu_for(replace(settings, model=model))
     return replace(settings, menu=menu), {"chosen_menu": {"menu": menu, "for": basis}}
+
+
+def settled(
+    settings: "Settings",
+    flags: dict[str, Any],
+    events: Sequence[ev.Event],
+    announce: Callable[[str], None],
+    resumes: bool,
+) -> tuple["Settings", dict[str, Any]]:
+    """Choose a session's model, menu and strategy. Return them with the flags to log."""
+    from ..folder.assembly import with_model
+
+    if not settings.model:
+        settings = with_model(settings, announce)
+        flags = flags | {"model": settings.model}
+    settings, chosen = with_menu(settings, last_settings(events))
+    if resumes:  # a run must resume with its original strategy, whatever config.yaml says now
+        began = last_settings([event for event in events if isinstance(event, ev.RunStarted)])
+        settings = replace(settings, strategy=began.get("began_as", settings.strategy))
+    return settings, flags | chosen | {"began_as": settings.way_of_working}
 
 
 class Layer(NamedTuple):

@@ -17,14 +17,13 @@ from typing import TYPE_CHECKING, get_args
 from ...contracts.errors import ConfigError
 from ...contracts.store import Store
 from ...core.session import runner_of
-from ...folder.assembly import with_model
 from ...folder.settings import Server
 from ...paths import resolved
 from ...permission.policy import Mode
 from ...runtime.runner import Runner
-from ..loading import _tracer_provider, load
+from ..loading import load
 from ..output import answers, stdout_reserved
-from ..settings import last_settings, settings_for, store_for, with_menu
+from ..settings import last_settings, settings_for, settled, store_for
 
 if TYPE_CHECKING:
     from ...acp.conversation import Opened
@@ -65,13 +64,8 @@ def open_for_editor(
         raise ConfigError(f"Session {id!r} was started {where}. Continue it there.")
     settings, flags = settings_for(arguments, events)
     warnings: list[str] = []
-    if not settings.model:
-        settings = with_model(settings, warnings.append)
-        flags["model"] = settings.model
-    settings, chosen = with_menu(settings, before)
-    if run and not run.finished:  # it must go on with its own strategy
-        settings = replace(settings, strategy=before.get("began_as", settings.strategy))
-    flags |= chosen | {"began_as": settings.way_of_working}
+    resumes = bool(run and not run.finished)
+    settings, flags = settled(settings, flags, events, warnings.append, resumes)
     own = {server.name for server in settings.mcp_servers}
     added = (replace(server, cwd=str(cwd)) for server in servers if server.name not in own)
     settings = replace(settings, mcp_servers=(*settings.mcp_servers, *added))
@@ -82,14 +76,9 @@ def open_for_editor(
 
     # Sub-agents get no mode of their own, so that the agent's binds them whenever it changes.
     with load(replace(settings, mode=None), store) as parts:
-        parts.print_warnings()
         for tool in parts.own:  # a background call would ask in a session that no editor shows
             tool.background = False
-        agent = parts.agent()
-        if provider := _tracer_provider():
-            from ...telemetry import instrument
-
-            instrument(agent, provider)
+        agent = parts.start()
         session = agent.session(id)
 
         def set_mode(mode: Mode) -> None:

@@ -18,7 +18,6 @@ from ...contracts.text import NO, YES, redact
 from ...core import AgentBase, Session
 from ...core.session import runner_of
 from ...decoding import decode
-from ...folder.assembly import with_model
 from ...runtime.runner import Start
 from ...threads import block_on
 from ..background_calls import asking, calls_of, finish_calls
@@ -33,7 +32,7 @@ from ..output import (
     say,
     showing_progress,
 )
-from ..settings import last_settings, log_of, read_script, settings_for, store_for, with_menu
+from ..settings import log_of, read_script, settings_for, settled, store_for
 
 SessionCall = Callable[[Session], Coroutine[Any, Any, Result]]
 
@@ -136,16 +135,10 @@ def open_session(
         # No model is asked, so none is announced, and there is no reason for a short menu.
         menu = settings.menu or (None if settings.folder else "full")
         settings = replace(settings, model=settings.model or "local:", menu=menu)
-    if not settings.model:
-        settings = with_model(settings, say)
-        remembered["model"] = settings.model
-    settings, chosen = with_menu(settings, last_settings(events))
-    if not new:  # a run must resume with its original strategy, whatever config.yaml says now
-        began = next(e for e in reversed(events) if isinstance(e, ev.RunStarted) and e.settings)
-        settings = replace(settings, strategy=began.settings.get("began_as", settings.strategy))
+    settings, logged = settled(settings, remembered, events, say, resumes=not new)
     with open_agent(settings, store, connect) as agent:
         session = agent.session(arguments.session)
-        runner_of(session).settings = remembered | chosen | {"began_as": settings.way_of_working}
+        runner_of(session).settings = logged
         yield agent, session
 
 
