@@ -18,6 +18,7 @@ from ..contracts.tools import ToolSpec
 from ..stores.codec import metadata_of
 from .loop_detection import Repeats, Successes, got_earlier_result
 from .rewinds import Keyed, outlasting
+from .script_effects import result_if_cut_short
 from .transcript import DEFERRED, INTERRUPTED, Transcript, Turns
 from .variables import BACKGROUND, SKILL, THINKING, Variables
 
@@ -456,6 +457,10 @@ class State:
         if run.drop_unchecked():
             return
         self._append_input()
+        for key, step in () if run.finished else run.steps.items():
+            slot = getattr(step.opened, "slot", None)
+            if slot is not None and (result := result_if_cut_short(key, run.steps)):
+                self.transcript(parent_of(key)).set_result(slot, result)
         effects = "" if run.finished else run.describe_effects(run.started.step)
         if not (keep or effects):
             return

@@ -19,6 +19,7 @@ from ..contracts.messages import ToolCall
 from ..contracts.scripts import Call, Rehearse, ScriptStopped
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.loop_detection import got_earlier_result
+from ..log.script_effects import BEGUN, call_line, effects_of
 from ..log.state import Step
 from ..stores.codec import as_stored
 from ..tools.base import Tool
@@ -40,7 +41,6 @@ from .tool_call import (
 _READS_AT_ONCE = 16
 _MOST_IN_A_QUESTION = 1000  # calls
 _SHOWN_WHOLE, _SHOWN_OF_A_TOOL = 12, 5  # calls in a question's preview
-_EFFECTS_NAMED = 100
 
 
 class ScriptSteps:
@@ -66,7 +66,7 @@ class ScriptSteps:
     async def begin(self) -> tuple[str, str]:
         journal = self._scope.journal
         value = [datetime.now().astimezone().isoformat(), secrets.token_hex(8)]
-        wanted = ev.Recorded("clock and seed", value, step=self._scope.next_key())
+        wanted = ev.Recorded(BEGUN, value, step=self._scope.next_key())
         logged = step.opened if (step := journal.look_up(wanted)) else journal.add(wanted)
         assert isinstance(logged, ev.Recorded)
         return logged.value[0], logged.value[1]
@@ -92,23 +92,12 @@ class ScriptSteps:
         return results
 
     def report(self, failed: bool) -> str:
-        lines, inside = list(self._remarks), f"{self._scope.key}."
-        effects = [
-            f"- {_line(call.tool, call.arguments | (s.approval.arguments if s.approval else {}))}"
-            f": {_how_it_ended(s)}"
-            for key, s in (self._scope.state.run.steps.items() if failed else ())
-            if key.startswith(inside) and s.started and not s.started.reads_only
-            if isinstance(call := s.opened, ev.ToolProposed)
-        ]
-        if (left_out := len(effects) - _EFFECTS_NAMED) > 0:
-            effects[:left_out] = [f"- {left_out:,} earlier calls, and then:"]
+        lines = list(self._remarks)
         if self._not_repeated:
             shown = ", ".join(self._not_repeated[:_SHOWN_WHOLE])
             lines.append(repeats.IN_A_SCRIPT.format(count=len(self._not_repeated), calls=shown))
         if failed:
-            lines += (
-                ["These calls were already made:", *effects] if effects else ["Nothing changed."]
-            )
+            lines.append(effects_of(self._scope.key, self._scope.state.run.steps))
         return "\n".join(lines)
 
     def _step(self, scope: Scope, call: Call) -> ToolCallStep:
@@ -132,9 +121,9 @@ class ScriptSteps:
         elif action == "ask" or (action == "allow" and not step.reads_only):
             self._approved.clear()  # the script has left the path that was approved
         if got_earlier_result(step.logged.verdict):
-            self._not_repeated.append(_line(call.tool, call.arguments))
+            self._not_repeated.append(call_line(call.tool, call.arguments))
         if response.warning and step.logged.approval:
-            self._remarks.append(f"{_line(call.tool, call.arguments)}: {response.warning}")
+            self._remarks.append(f"{call_line(call.tool, call.arguments)}: {response.warning}")
         return response
 
     async def _take_answer(self, step: ToolCallStep, question: ev.HumanAsked) -> None:
@@ -294,7 +283,7 @@ def _question(calls: list[ev.ListedCall], stopped: str, tool: str, key: str) -> 
 
 
 def describe(number: int, call: ev.ListedCall) -> str:
-    return f"{number}. {_line(call.tool, call.arguments)}\n{call.preview}".strip()
+    return f"{number}. {call_line(call.tool, call.arguments)}\n{call.preview}".strip()
 
 
 def _totals(calls: list[dict[str, Any]]) -> str:
@@ -307,15 +296,3 @@ def _totals(calls: list[dict[str, Any]]) -> str:
                 total = round(sum(values), 9)
                 text += f" Of all, {name} is {min(values)} to {max(values)}, and sums to {total}."
     return text
-
-
-def _line(tool: str, arguments: dict[str, Any]) -> str:
-    shown = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"{tool}({shown if len(shown) <= 300 else shown[:300] + '...'})"
-
-
-def _how_it_ended(step: Step) -> str:
-    end = step.ended
-    if not isinstance(end, ev.ToolFinished) or end.unknown:
-        return "outcome unknown"
-    return "done" if end.response.ok else "failed"

@@ -183,6 +183,18 @@ async def test_after_a_failure_the_model_is_told_what_has_happened():
     ]
 
 
+async def test_after_a_cancel_the_model_is_told_what_has_happened():
+    session, backend, _ = await start("refund('o0', 1)\nif refund('o1', 1): refund('o2', 1)")
+    await session.approve()
+    session.cancel()
+    await session.send("Go on")
+    assert results(backend)[0]["text"].splitlines()[1:] == [
+        "These calls were already made:",
+        "- refund(order='o0', cents=1): done",
+        "- refund(order='o1', cents=1): done",
+    ]
+
+
 async def test_a_script_reaches_no_file_or_environment(tmp_path, monkeypatch):
     (secret := tmp_path / "secret").write_text("hunter2")
     monkeypatch.setenv("PASSWORD", "hunter2")

@@ -1,0 +1,51 @@
+"""Tells a model what a script had already done when it stopped."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..contracts import events as ev
+from ..contracts.tools import ToolErrorCode, ToolResponse
+
+if TYPE_CHECKING:
+    from .state import Step
+
+BEGUN = "clock and seed"  # the name of the value that a script records as its first step
+_EFFECTS_NAMED = 100
+
+
+def effects_of(script: str, steps: Mapping[str, "Step"]) -> str:
+    """List the calls inside the step `script` that may have changed something."""
+    effects = [
+        f"- {call_line(call.tool, call.arguments | (s.approval.arguments if s.approval else {}))}"
+        f": {_how_it_ended(s)}"
+        for key, s in steps.items()
+        if key.startswith(f"{script}.") and s.started and not s.started.reads_only
+        if isinstance(call := s.opened, ev.ToolProposed)
+    ]
+    if (left_out := len(effects) - _EFFECTS_NAMED) > 0:
+        effects[:left_out] = [f"- {left_out:,} earlier calls, and then:"]
+    return "\n".join(
+        ["These calls were already made:", *effects] if effects else ["Nothing changed."]
+    )
+
+
+def result_if_cut_short(key: str, steps: Mapping[str, "Step"]) -> str:
+    """Return the result for a step that is a script which never ended, or "" for any other."""
+    first = steps.get(f"{key}.1")
+    if steps[key].ended or not first or getattr(first.opened, "name", "") != BEGUN:
+        return ""
+    text = f"The script was interrupted.\n{effects_of(key, steps)}"
+    advice = "Do not repeat what has already happened."
+    return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, text, suggestion=advice).to_message()
+
+
+def call_line(tool: str, arguments: dict[str, Any]) -> str:
+    shown = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
+    return f"{tool}({shown if len(shown) <= 300 else shown[:300] + '...'})"
+
+
+def _how_it_ended(step: "Step") -> str:
+    end = step.ended
+    if not isinstance(end, ev.ToolFinished) or end.unknown:
+        return "outcome unknown"
+    return "done" if end.response.ok else "failed"
