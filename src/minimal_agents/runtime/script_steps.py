@@ -80,16 +80,28 @@ class ScriptSteps:
 
     async def _make(self, calls: Sequence[Call], rehearse: Rehearse) -> Sequence[ToolResponse]:
         results = list[ToolResponse]()
-        if len(calls) > 1 and self._only_reads(calls[0]):
-            for start in range(0, len(calls), _READS_AT_ONCE):
-                steps = [self._step(self._scope, c) for c in calls[start : start + _READS_AT_ONCE]]
+        reads = len(calls) > 1 and self._only_reads(calls[0])
+        at_once = _READS_AT_ONCE if reads else 1
+        for start in range(0, len(calls), at_once):
+            steps = [self._step(self._scope, call) for call in calls[start : start + at_once]]
+            if reads and not any(map(self._needs_a_person, steps)):
                 results += await together(map(call_tool, steps))
-            return results
-        for call in calls:
-            results.append(await self._make_one(call, partial(_after, len(results), rehearse)))
-            if not results[-1].ok:
+                continue
+            for step in steps:
+                results.append(await self._make_one(step, partial(_after, len(results), rehearse)))
+            if not (reads or results[-1].ok):
                 break
         return results
+
+    def _needs_a_person(self, step: ToolCallStep) -> bool:
+        steps = self._scope.state.run.steps
+        logged = steps.get(step.key)
+        verdict = (
+            logged.verdict
+            if logged and logged.ended
+            else judge(_trial(step), step.scope.state.variables)[0]
+        )
+        return f"{step.key}:rehearsal" in steps or bool(verdict and verdict.action == "ask")
 
     def report(self, failed: bool) -> str:
         lines = list(self._remarks)
@@ -108,8 +120,8 @@ class ScriptSteps:
         tool = self._outer.tools.by_name[call.tool]
         return tool.risk == "read" and not isinstance(tool, Delegation)
 
-    async def _make_one(self, call: Call, rehearse: Rehearse) -> ToolResponse:
-        step = self._step(self._scope, call)
+    async def _make_one(self, step: ToolCallStep, rehearse: Rehearse) -> ToolResponse:
+        call = step.call
         asked = self._scope.state.run.steps.get(f"{step.key}:rehearsal")
         if asked and asked.question:
             await self._take_answer(step, asked.question)
@@ -121,9 +133,9 @@ class ScriptSteps:
         elif action == "ask" or (action == "allow" and not step.reads_only):
             self._approved.clear()  # the script has left the path that was approved
         if got_earlier_result(step.logged.verdict):
-            self._not_repeated.append(call_line(call.tool, call.arguments))
+            self._not_repeated.append(call_line(call.name, call.arguments))
         if response.warning and step.logged.approval:
-            self._remarks.append(f"{call_line(call.tool, call.arguments)}: {response.warning}")
+            self._remarks.append(f"{call_line(call.name, call.arguments)}: {response.warning}")
         return response
 
     async def _take_answer(self, step: ToolCallStep, question: ev.HumanAsked) -> None:
@@ -163,6 +175,14 @@ class ScriptSteps:
         return 0
 
 
+def _trial(step: ToolCallStep) -> ToolCallStep:
+    """Return a copy of a step that can be judged, and is never logged."""
+    trial = dataclasses.replace(step)
+    proposal = as_stored(ev.ToolProposed(step.call.name, step.call.arguments))
+    trial.logged = Step(proposal, step.scope.state.variables)
+    return trial
+
+
 async def _after(made: int, rehearse: Rehearse, make: Any) -> None:
     """Rehearse from the middle of a `parallel`, whose first calls are already made."""
 
@@ -200,9 +220,7 @@ class _Rehearsal:
             raise ScriptStopped(f"a question lists {_MOST_IN_A_QUESTION:,} calls at most")
         if not budget.allows_calls(scope, len(self.listed) + 1):
             raise ScriptStopped("it then comes near the run's limit on calls or time")
-        trial = dataclasses.replace(step)  # it is judged, and never logged
-        proposal = as_stored(ev.ToolProposed(call.tool, call.arguments))
-        trial.logged = Step(proposal, scope.state.variables)
+        trial = _trial(step)
         verdict, refusal = judge(trial, scope.state.variables)
         if not refusal:
             verdict, refusal = repeats.judge(trial, verdict, after_write=bool(self._writes))
@@ -227,8 +245,8 @@ class _Rehearsal:
                 raise ScriptStopped(f"{call.tool} could then send out what they return")
             logged = scope.state.run.steps.get(step.key)
             if logged and (logged.opened.tool, logged.opened.arguments) != (  # type: ignore[attr-defined]
-                proposal.tool,
-                proposal.arguments,
+                trial.proposal.tool,
+                trial.proposal.arguments,
             ):
                 raise ScriptStopped("the rules have changed since it was last rehearsed")
             return await call_tool(step)

@@ -340,6 +340,15 @@ async def test_a_rehearsal_stops_where_it_would_have_to_guess(line, why):
     assert (await session.approve()).status == "done"
 
 
+@pytest.mark.parametrize("before", ["", "refund('o0', 1)"])
+async def test_one_question_covers_parallel_reads_that_ask(before):
+    look = tool(lambda n: n, name="look", risk="read", confirm=True)
+    session, backend, _ = await start(f"{before}\nsum(parallel(look, range(20)))", extra=[look])
+    assert listed(session)[-20:] == list(range(20))
+    assert ((await session.approve()).status, results(backend)[0]["text"]) == ("done", "190")
+    await session.replay()
+
+
 async def test_a_call_that_differs_from_the_list_asks_again():
     code = "for n in range(4):\n    refund(f'o{n}', price(f'item{n}'))"
     prices = dict.fromkeys(["item0", "item1", "item2", "item3"], 5)
