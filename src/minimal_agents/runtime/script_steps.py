@@ -4,6 +4,7 @@ A rehearsal and its question have the step "N:rehearsal", where N is the call th
 So they take no number, and a script's steps are the same with or without them.
 """
 
+import asyncio
 import contextlib
 import dataclasses
 import posixpath
@@ -199,6 +200,7 @@ class _Rehearsal:
 
     def __init__(self, steps: ScriptSteps, scope: Scope) -> None:
         self._steps, self._scope = steps, scope
+        scope.call_lock = asyncio.Lock()  # the call that needs a person holds the outer lock
         self.listed: list[ev.ListedCall] = []
         self._writes: list[ToolCallStep] = []
         self._untrusted = False  # a held-back call would bring in outside content
@@ -216,6 +218,9 @@ class _Rehearsal:
         scope.execution.stop_if_cancelled()
         if isinstance(step.tool, Delegation):
             raise ScriptStopped(f"it then hands a task to {call.tool}")
+        if step.tool and step.reads_only and (step.tool.polling or step.tool.lasting):
+            # These count as reads, but can stop a job, use up its output or activate a skill.
+            raise ScriptStopped(f"it then calls {call.tool}, which cannot be rehearsed")
         if len(self.listed) == _MOST_IN_A_QUESTION:
             raise ScriptStopped(f"a question lists {_MOST_IN_A_QUESTION:,} calls at most")
         if not budget.allows_calls(scope, len(self.listed) + 1):

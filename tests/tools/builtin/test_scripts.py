@@ -13,6 +13,8 @@ from minimal_agents.mcp import InMemoryMCPClient, register_mcp_tools
 from minimal_agents.testing import crash_everywhere
 from minimal_agents.tools import Deferred
 from minimal_agents.tools.builtin import code_tool, file_tools
+from minimal_agents.tools.builtin.shell.command import command_tools
+from minimal_agents.tools.builtin.shell.jobs import stop_jobs
 from minimal_agents.tools.response import ToolResponse
 from tests.support.scripts import call, calls, of_type, results, scripted
 
@@ -347,6 +349,24 @@ async def test_one_question_covers_parallel_reads_that_ask(before):
     assert listed(session)[-20:] == list(range(20))
     assert ((await session.approve()).status, results(backend)[0]["text"]) == ("done", "190")
     await session.replay()
+
+
+async def test_a_rehearsal_stops_no_job(tmp_path):
+    shell = command_tools(tmp_path, sandbox=False)
+    code = (
+        "run_command('sleep 60', background=True)\nrefund('o0', 1)\nrefund('o1', 1)\njob(1, 'stop')"
+    )
+    session, _, _ = await start(code, extra=shell, allow=["run_command"])
+    assert (listed(session), len(stop_jobs(session.id))) == (["o0", "o1"], 1)
+
+
+async def test_a_rehearsal_runs_a_command_that_reads_while_another_asks(tmp_path):
+    shell = command_tools(tmp_path)
+    if not shell[0].only_reads({"access": "read"}):
+        pytest.skip("There is no sandbox.")
+    code = "for line in ['pwd', 'ls', 'pwd -P']: run_command(line, access='read')"
+    session, _, _ = await start(code, extra=shell, ask=["run_command(pwd*)"])
+    assert listed(session) == ["pwd", "pwd -P"]
 
 
 async def test_a_call_that_differs_from_the_list_asks_again():
