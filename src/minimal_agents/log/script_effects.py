@@ -40,8 +40,13 @@ def result_if_cut_short(key: str, steps: Mapping[str, "Step"]) -> str:
 
 
 def call_line(tool: str, arguments: dict[str, Any]) -> str:
-    shown = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
-    return f"{tool}({shown if len(shown) <= 300 else shown[:300] + '...'})"
+    """Each long value is cut by itself, so that it hides no other."""
+    return f"{tool}({', '.join(f'{name}={brief(value)}' for name, value in arguments.items())})"
+
+
+def brief(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:200]}... ({len(text):,} characters)"
 
 
 def _how_it_ended(step: "Step") -> str:

@@ -12,6 +12,7 @@ import secrets
 from collections import Counter, deque
 from collections.abc import Sequence
 from datetime import datetime
+from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..contracts.messages import ToolCall
 from ..contracts.scripts import Call, Rehearse, ScriptStopped
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.loop_detection import got_earlier_result
-from ..log.script_effects import BEGUN, call_line, effects_of
+from ..log.script_effects import BEGUN, brief, call_line, effects_of
 from ..log.state import Step
 from ..stores.codec import as_stored
 from ..tools.base import Tool
@@ -310,12 +311,30 @@ def describe(number: int, call: ev.ListedCall) -> str:
 
 
 def _totals(calls: list[dict[str, Any]]) -> str:
-    """Give the range and the sum of each number, so that a summary hides no odd amount."""
+    """Sum up each argument of all the calls, so that a summary hides no odd amount or recipient."""
     text = ""
     for name in dict.fromkeys(name for call in calls for name in call):
         values = [call[name] for call in calls if name in call]
-        with contextlib.suppress(TypeError, OverflowError):
-            if not any(isinstance(value, bool) for value in values):
-                total = round(sum(values), 9)
-                text += f" Of all, {name} is {min(values)} to {max(values)}, and sums to {total}."
+        numbers = [n for n in map(_number, values) if n is not None]
+        counts = Counter(map(repr, values))
+        if numbers and any(type(value) in (int, float) for value in values):
+            least, most, total = (f"{n:f}" for n in (min(numbers), max(numbers), sum(numbers)))
+            text += f" Of all, {name} is {least} to {most}, and sums to {total}."
+            if others := len(calls) - len(numbers):
+                text += f" It is no number, or not given, in {others}."
+        elif len(counts) <= _SHOWN_OF_A_TOOL:
+            kinds = {repr(value): brief(value) for value in values}
+            text += (
+                f" Of all, {name} is {', '.join(f'{kinds[k]} in {n}' for k, n in counts.items())}."
+            )
+        else:
+            text += f" Of all, {name} has {len(counts)} different values."
     return text
+
+
+def _number(value: Any) -> Decimal | None:
+    """A tool that takes a number also takes its digits as text."""
+    with contextlib.suppress(InvalidOperation):
+        if (number := Decimal(str(value))).is_finite() and abs(number.adjusted()) < 400:
+            return number
+    return None

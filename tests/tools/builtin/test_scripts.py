@@ -290,9 +290,7 @@ async def test_fifty_refunds_take_one_question_and_two_model_calls(any_store):
     session, backend, shop = await start(REFUND_ALL, Shop(50), store=any_store)
     (asked,) = session.result.pending
     assert (len(asked.calls), shop.refunds) == (50, [])
-    assert (
-        "... and 45 more of refund. Of all, cents is 100 to 149, and sums to 6225." in asked.preview
-    )
+    assert "Of all, cents is 100 to 149, and sums to 6225." in asked.preview
     with pytest.raises(ConfigError, match="cannot be changed"):
         await session.approve(arguments={"cents": 1})
     assert (await session.approve(seq=asked.seq, answer="Be kind")).status == "done"
@@ -367,6 +365,28 @@ async def test_a_rehearsal_runs_a_command_that_reads_while_another_asks(tmp_path
     code = "for line in ['pwd', 'ls', 'pwd -P']: run_command(line, access='read')"
     session, _, _ = await start(code, extra=shell, ask=["run_command(pwd*)"])
     assert listed(session) == ["pwd", "pwd -P"]
+
+
+async def test_a_long_argument_hides_no_other():
+    mail = tool(lambda body, to: None, name="mail", confirm=True)
+    session, _, _ = await start("mail('x' * 999, 'boss')\nmail('y' * 999, 'all')", extra=[mail])
+    assert "y... (1,001 characters), to='all')" in session.result.pending[0].preview
+
+
+async def test_a_summary_hides_no_odd_amount_or_recipient():
+    def pay(to: str, note: str, cents: int | None = 7): ...
+
+    code = """
+for n in range(20): pay('bank', f'note {n}', 1)
+pay('bank', 'a', '9000')
+pay('bank', 'b', None)
+pay('thief', 'c')
+"""
+    session, _, _ = await start(code, extra=[tool(pay, confirm=True)])
+    assert session.result.pending[0].preview.endswith(
+        "Of all, to is 'bank' in 22, 'thief' in 1. Of all, note has 23 different values. "
+        "Of all, cents is 1 to 9000, and sums to 9020. It is no number, or not given, in 2."
+    )
 
 
 async def test_a_call_that_differs_from_the_list_asks_again():
