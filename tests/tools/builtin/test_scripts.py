@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -219,6 +221,23 @@ async def test_limits_stop_a_script(code, cause):
     agent, backend = scripted([script(code), "ok"], tools)
     await agent.session().send("go")
     assert cause in results(backend)[0]["text"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It finds the interpreter in /proc.")
+async def test_a_script_goes_on_when_its_interpreter_is_killed():
+    def children():
+        lists = Path("/proc/self/task").glob("*/children")
+        return {int(pid) for one in lists for pid in one.read_text().split()}
+
+    async def interrupt():
+        """Ctrl-C reaches every process of the terminal, while a worker finishes its step."""
+        (interpreter,) = children() - others
+        os.kill(interpreter, signal.SIGINT)
+
+    others = children()
+    code = "print(refund('o0', 1)['receipt'])\ninterrupt()\nprint(refund('o1', 1)['receipt'])"
+    assert await told(code, tool(interrupt)) == "1\n2"
+    assert children() <= others
 
 
 async def test_the_runs_budget_and_the_outside_content_mark_apply():

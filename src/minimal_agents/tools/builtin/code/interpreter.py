@@ -4,6 +4,7 @@ import ast
 import asyncio
 import contextlib
 import json
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -93,7 +94,6 @@ class Script:
         self._policy: monty.OSPolicy = {}
         self.printed: list[str] = []
         self._size = self._calls = 0
-        self._slept = 0.0
 
     async def mistakes(self) -> list[str]:
         """Say, by line, what is sure to go wrong. Nothing of the script runs."""
@@ -119,14 +119,26 @@ class Script:
     async def run(self, make: MakeCalls, now: str, seed: str, is_new: Callable[[], bool]) -> Any:
         """Return the last value, or raise `ScriptStopped`. It sleeps only while `is_new()`."""
         self._policy = {"datetime": datetime.fromisoformat(now), "random_start": {"seed": seed}}
+        with contextlib.suppress(
+            _Crashed
+        ):  # Ctrl-C, for one, reaches the interpreter's process too
+            return await self._run_from_the_top(make, is_new)
+        return await self._run_from_the_top(make, is_new)
+
+    async def _run_from_the_top(self, make: MakeCalls, is_new: Callable[[], bool]) -> Any:
+        earlier, slept = deque(self._replies), 0.0
+        self.printed, self._size = [], 0
 
         async def reply(pause: monty.AsyncFunctionSnapshot) -> monty.ExternalResult:
+            nonlocal slept
             if pause.function_name == "time.sleep":
-                self._slept += pause.args[0]
-                if self._slept > self._limits.seconds:
+                slept += pause.args[0]
+                if slept > self._limits.seconds:
                     raise ScriptStopped(f"A script may sleep for {self._limits.seconds:g} seconds.")
-                await asyncio.sleep(pause.args[0] if is_new() else 0)
+                await asyncio.sleep(pause.args[0] if is_new() and not earlier else 0)
                 return {"return_value": None}
+            if earlier:
+                return earlier.popleft()
             self._calls += len(pause.args[1])
             if self._calls > self._limits.calls:
                 raise ScriptStopped(f"A script may make {self._limits.calls:,} calls.")
@@ -208,6 +220,8 @@ class Script:
             lines = [frame.line for frame in error.traceback() if frame.filename == _SCRIPT]
             what = error.display("type-msg")
             raise _Failed(self._at(lines[-1], what) if lines else what) from None
+        except monty.MontyCrashedError as error:
+            raise _Crashed(f"The interpreter crashed: {error}") from None
         except monty.MontyError as error:
             raise _Failed(f"{type(error).__name__.removeprefix('Monty')}: {error}") from None
 
@@ -225,6 +239,10 @@ class Script:
 
 class _Failed(ScriptStopped):
     """The script raised an error, or reached a limit of the interpreter."""
+
+
+class _Crashed(_Failed):
+    """The interpreter's process has died."""
 
 
 def _plain(value: Any) -> Any:
