@@ -175,6 +175,29 @@ total(late_orders())
     assert await told(code) == "303"
 
 
+async def test_a_script_may_use_any_name_of_its_own():
+    code = """
+_type, _list, _tools, _known = "gold", ["o0", "o1"], None, None
+def _call(id):
+    return refund(id, 1)
+for id in _list:
+    if _type: _call(id)
+"""
+    session, _, shop = await start(code)
+    assert listed(session) == ["o0", "o1"]
+    assert ((await session.approve()).status, len(shop.refunds)) == ("done", 2)
+
+
+async def test_a_function_may_have_a_variable_with_a_tools_name():
+    code = "def f(o):\n    customer = o['by']\n    return customer\ncustomer(f(late_orders()[0]))"
+    assert await told(code) == '{"gold": true}'
+
+
+async def test_a_tool_keeps_its_name_if_another_would_get_the_same():
+    tools = [tool(lambda n=n: n, name=n, risk="read") for n in ("get_it", "get-it")]
+    assert await told("get_it(), get_it_()", *tools) == '["get_it", "get-it"]'
+
+
 async def test_after_a_failure_the_model_is_told_what_has_happened():
     text = await told("print('begun')\nrefund('o0', 1)\nrefund('o1', 5000)\nrefund('o2', 1)")
     assert text.splitlines() == [

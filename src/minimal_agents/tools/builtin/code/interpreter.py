@@ -28,7 +28,7 @@ _ERRORS: dict[str, type[Exception]] = {
     ToolErrorCode.TIMEOUT: TimeoutError,
     ToolErrorCode.INVALID_PARAM: ValueError,
 }
-_PRELUDE = f"""
+_PRELUDE = source.with_own_names(f"""
 _type, _list, _dict, _tuple, _str, _isinstance = type, list, dict, tuple, str, isinstance
 _VIEWS = [_type(view) for view in (range(0), {{}}.keys(), {{}}.values(), {{}}.items())]
 _tools = {{}}
@@ -74,7 +74,8 @@ def parallel(tool, items):
         else (item if _isinstance(item, _tuple) else (item,), {{}})
         for item in items
     ])
-"""
+""")
+_CALL, _USED, _CAUGHT = map(source.with_own_names, ("_call", "_used", "_caught"))
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Script:
 
     def __init__(self, pool: monty.AsyncMonty, code: str, tools: Sequence[Tool], limits: Limits):
         self._pool, self._code, self._limits = pool, code, limits
-        self._tools = {source.function_name(tool.name): tool for tool in tools}
+        self._tools = source.as_functions(tools)
         self._replies: list[monty.ExternalResult] = []  # to each pause for calls so far
         self._policy: monty.OSPolicy = {}
         self.printed: list[str] = []
@@ -155,7 +156,7 @@ class Script:
 
         async def reply(pause: monty.AsyncFunctionSnapshot) -> monty.ExternalResult:
             nonlocal last, is_live, calls
-            if pause.function_name == "_call":
+            if pause.function_name == _CALL:
                 if not (last := next(earlier, None)):
                     calls += len(pause.args[1]) * is_live  # the first are already counted
                     is_live = True
@@ -165,7 +166,7 @@ class Script:
                         raise ScriptStopped("it passes the result of one to another call")
                     last = await self._reply(make, *pause.args)
                 return last
-            caught_a_tools_error = pause.function_name == "_caught" and last and "exception" in last
+            caught_a_tools_error = pause.function_name == _CAUGHT and last and "exception" in last
             if is_live and pause.function_name != "time.sleep" and not caught_a_tools_error:
                 raise ScriptStopped(f"line {pause.args[0]} depends on the result of one")
             return {"return_value": None}
@@ -196,7 +197,7 @@ class Script:
             "max_suspensions": 10 * self._limits.calls + 1000,
         }
         policy: monty.OSPolicy = {**self._policy, "sleep": "call_host"}
-        functions = "".join(f"{name} = _tool({name!r})\n" for name in self._tools)
+        functions = "".join(f"{name} = {source.OWN}tool({name!r})\n" for name in self._tools)
         async with self._pool.checkout(limits=limits, os_policy=policy) as box:
             await box.feed_run(_PRELUDE + functions)
             yield box
@@ -207,9 +208,9 @@ class Script:
                 pause = await box.feed_start(code, print_callback=printer)
                 while not isinstance(pause, monty.MontyComplete):
                     if isinstance(pause, monty.AsyncFunctionSnapshot) and pause.function_name in (
-                        "_call",
-                        "_used",
-                        "_caught",
+                        _CALL,
+                        _USED,
+                        _CAUGHT,
                         "time.sleep",
                     ):
                         pause = await pause.resume(await reply(pause))

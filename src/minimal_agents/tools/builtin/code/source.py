@@ -14,7 +14,24 @@ from ...base import Tool
 MAX_CHARACTERS = 100_000
 Mistake = tuple[int, str]  # a line, and what is wrong there
 
+OWN = "_run_code_"  # begins each name that we add to a script, so that the script has none of them
 _CALL_BACK = ("map", "filter", "reduce", "sorted", "min", "max", "sort")
+
+
+def with_own_names(code: str) -> str:
+    """Replace the underscore that begins a name by `OWN`."""
+    return re.sub(r"\b_(?=[A-Za-z])", OWN, code)
+
+
+def as_functions(tools: Sequence[Tool]) -> dict[str, Tool]:
+    """Give each tool a function name of its own. A name that is valid as it is stays."""
+    functions: dict[str, Tool] = {}
+    for tool in sorted(tools, key=lambda tool: function_name(tool.name) != tool.name):
+        name = function_name(tool.name)
+        while name in functions:
+            name += "_"
+        functions[name] = tool
+    return functions
 
 
 def function_name(tool: str) -> str:
@@ -42,11 +59,17 @@ def signature(tool: Tool) -> str:
 def mistakes(tree: ast.Module, tools: Mapping[str, Tool]) -> Iterator[Mistake]:
     """Find what is wrong with the script's use of tools, which are given by function name."""
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    called = {call.func.id for call in calls if isinstance(call.func, ast.Name)}
+    called = dict[ast.AST, set[str]]()  # for each node, the names that its function calls
+    for scope in ast.walk(tree):  # the outer ones come first
+        if isinstance(scope, ast.Module | ast.FunctionDef):
+            inside = list(ast.walk(scope))
+            names = {getattr(node.func, "id", "") for node in inside if isinstance(node, ast.Call)}
+            if not any(isinstance(node, ast.Global) for node in inside) or scope is tree:
+                called |= dict.fromkeys(inside, names)
     for node in ast.walk(tree):
         if isinstance(node, ast.Await | ast.AsyncFunctionDef):
             yield node.lineno, "Do not use async or await: tools are plain functions."
-        elif (name := _defined_by(node, called)) in tools:
+        elif (name := _defined_by(node, called[node])) in tools:
             line = getattr(node, "lineno", 0)
             yield line, f"{name} is a tool and is already defined. Call it; do not define it."
     for call in calls:
@@ -57,13 +80,13 @@ def mistakes(tree: ast.Module, tools: Mapping[str, Tool]) -> Iterator[Mistake]:
         elif name in _CALL_BACK:
             given = [k.value for k in call.keywords if k.arg == "key"]
             given += call.args[:1] if name in _CALL_BACK[:3] else []
-            names = (getattr(node, "id", "") for one in given for node in ast.walk(one))
-            if tool := next((used for used in names if used in tools), None):
+            passed = (getattr(node, "id", "") for one in given for node in ast.walk(one))
+            if tool := next((used for used in passed if used in tools), None):
                 yield call.lineno, f"{name}() cannot call the tool {tool}. Use a for loop."
 
 
 def _defined_by(node: ast.AST, called: set[str]) -> str | None:
-    """A variable may have a tool's name, as long as the script does not call that name."""
+    """A variable may have a tool's name, as long as that name is not called in its scope."""
     match node:
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
             return name
@@ -160,7 +183,7 @@ class _Guard(ast.NodeTransformer):
             case ast.Call(func=ast.Name(id="bool" | "isinstance" | "type"), args=[first, *_]):
                 node.args[0] = _known(first)
             case ast.ExceptHandler():
-                node.body[:0] = ast.parse(f"_caught({node.lineno})").body
+                node.body[:0] = ast.parse(f"{OWN}caught({node.lineno})").body
             case ast.Expr(value=ast.Call(func=ast.Name(id="print"))):  # it may fail to format one
                 ignore = ast.parse("try: pass\nexcept (TypeError, ValueError): pass").body[0]
                 assert isinstance(ignore, ast.Try)
@@ -171,4 +194,4 @@ class _Guard(ast.NodeTransformer):
 
 def _known(value: ast.expr) -> ast.expr:
     line = ast.Constant(getattr(value, "lineno", 0))
-    return ast.Call(ast.Name("_known", ast.Load()), [value, line], [])
+    return ast.Call(ast.Name(f"{OWN}known", ast.Load()), [value, line], [])
