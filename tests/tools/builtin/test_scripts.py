@@ -18,6 +18,7 @@ from minimal_agents.tools.builtin import code_tool, file_tools
 from minimal_agents.tools.builtin.shell.command import command_tools
 from minimal_agents.tools.builtin.shell.jobs import stop_jobs
 from minimal_agents.tools.response import ToolResponse
+from tests.support.programs import require
 from tests.support.scripts import call, calls, of_type, results, scripted
 
 REFUND_ALL = """
@@ -402,8 +403,7 @@ async def test_a_rehearsal_stops_no_job(tmp_path):
 
 async def test_a_rehearsal_runs_a_command_that_reads_while_another_asks(tmp_path):
     shell = command_tools(tmp_path)
-    if not shell[0].only_reads({"access": "read"}):
-        pytest.skip("There is no sandbox.")
+    require(not shell[0].confirm, "bubblewrap is missing or cannot start")
     code = "for line in ['pwd', 'ls', 'pwd -P']: run_command(line, access='read')"
     session, _, _ = await start(code, extra=shell, ask=["run_command(pwd*)"])
     assert listed(session) == ["pwd", "pwd -P"]
