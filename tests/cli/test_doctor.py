@@ -13,6 +13,8 @@ def only_obeys_a_schema(body):
     last = body["messages"][-1]["content"]
     if "Result" in last or not (number := re.search(r"\d+", last)):
         return json.dumps({"answer": f"{last} Rome"})
+    if "script" in last:
+        return json.dumps({"answer": "About 400."})
     name, key = ("find_tenant", "flat") if "flat" in last else ("track_parcel", "number")
     return json.dumps({"tool": name, "arguments": {key: int(number[0])}})
 
@@ -26,6 +28,20 @@ def test_doctor_measures_the_three_ways_and_names_the_best(tmp_path):
     assert details["advice"] == "use --calling constrained"
     assert details["context"].startswith("32,000 tokens")
     assert "sandbox" in details
+
+
+def test_doctor_ends_with_the_flags_to_use_and_scripts_only_if_they_work(tmp_path):
+    def writes_scripts(body):
+        last = body["messages"][-1]["content"]
+        if "response_format" in body and last.startswith("Use a script"):
+            code = "print(sum(weigh_parcel(n) for n in range(1, 31)))"
+            return json.dumps({"tool": "run_code", "arguments": {"code": code}})
+        return only_obeys_a_schema(body)
+
+    for model, flag in ((writes_scripts, "--code"), (only_obeys_a_schema, "--no-code")):
+        with ModelServer(model) as server:
+            done = command("doctor", "--code", *served_by(server), cwd=tmp_path)
+        assert done.stdout.endswith(f"advice: use --calling constrained {flag}\n")
 
 
 def test_doctor_names_a_dead_server_and_a_wrong_key(tmp_path):

@@ -1,4 +1,4 @@
-"""Checks a setup from end to end, and measures which way of calling tools suits its model."""
+"""Checks a setup from end to end, and measures how its model should call tools and use scripts."""
 
 import time
 from argparse import Namespace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...agents import MinimalAgent
 from ...context.tokens import estimate, estimate_tools
-from ...contracts.errors import AgentError
+from ...contracts.errors import AgentError, ConfigError
 from ...contracts.text import redact
 from ...core import AgentConfig, HelloAgentsLLM
 from ...core.llm import fallback_models, model_of
@@ -16,9 +16,11 @@ from ...folder import assembly
 from ...folder.settings import Settings
 from ...log import views
 from ...providers.calling import CALLINGS
+from ...providers.connect import widen
 from ...runtime.budget import price_of
 from ...threads import block_on
 from ...tools import Tool, ToolExample, tool
+from ...tools.builtin import code_tool
 from ...tools.builtin.files.workspace import Workspace
 from ...tools.builtin.shell.explanations import remedy
 from ...tools.builtin.shell.sandbox import Sandbox
@@ -33,6 +35,8 @@ _PROBES: tuple[tuple[str, list[str], str], ...] = (
     ("包裹 9052 现在在哪里？", ["track_parcel"], "Lyon"),
     ("What is the capital of Italy?", [], "Rome"),
 )
+_SCRIPT_PROBE = "Use a script to add up the weights of parcels 1 to 30."
+_WEIGHTS = {number: number**3 % 29 + 1 for number in range(1, 31)}  # a guess cannot pass
 _PROBE_SECONDS = 120
 
 
@@ -65,7 +69,7 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
             specs = [made.to_spec() for made in parts.tools]
         yield _sandbox(settings)
         name = "endpoint"
-        llm = assembly.llm_for(settings.overridden({"fallbacks": ()}))  # they would hide an outage
+        llm = _first_choice(settings)
         yield _ping(name, llm)
         for fallback in fallback_models(assembly.llm_for(settings)):
             try:
@@ -80,6 +84,13 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
     fixed = estimate(assembly.prompt_of(settings)) + estimate_tools(specs)
     yield _context(settings.context_window, block_on(model_of(llm).window()), fixed)
     yield from _callings(settings)
+
+
+def _first_choice(settings: Settings) -> HelloAgentsLLM:
+    """Return the model as a run would load it, but without fallbacks, which hide an outage."""
+    llm = assembly.llm_for(settings.overridden({"fallbacks": ()}))
+    widen(model_of(llm), settings.context_window)
+    return llm
 
 
 def _ping(name: str, llm: HelloAgentsLLM) -> Finding:
@@ -130,7 +141,7 @@ def _context(given: int | None, reported: int | None, fixed: int) -> Finding:
 def _callings(settings: Settings) -> Iterator[Finding]:
     scores = {}
     for calling in CALLINGS:
-        llm = assembly.llm_for(settings.overridden({"calling": calling, "fallbacks": ()}))
+        llm = _first_choice(settings.overridden({"calling": calling}))
         began = time.monotonic()
         solved, failures = zip(*(block_on(_try(llm, *probe)) for probe in _PROBES), strict=True)
         scores[calling] = sum(solved)
@@ -138,20 +149,49 @@ def _callings(settings: Settings) -> Iterator[Finding]:
         status = "ok" if scores[calling] > 1 else "warning"  # one task needs no tool
         yield Finding(f"{calling} calls", status, "; ".join(filter(None, (detail, max(failures)))))
     best = max(scores, key=scores.__getitem__)  # on a tie, the first, which is the simplest
-    if scores[best] > 1:
-        yield Finding("advice", "ok", f"use --calling {best}")
-    else:
+    if scores[best] <= 1:
         yield Finding("advice", "error", "this model used no tool well in any way; try another")
+        return
+    yield (scripts := block_on(_try_script(_first_choice(settings.overridden({"calling": best})))))
+    code = " --code" if scripts.status == "ok" else " --no-code" * settings.code
+    yield Finding("advice", "ok", f"use --calling {best}{code}")
+
+
+async def _try_script(llm: HelloAgentsLLM) -> Finding:
+    """Check whether the model can solve a task of many calls with a script."""
+
+    @tool(risk="read")
+    def weigh_parcel(number: int) -> int:
+        """The weight of a parcel in kilograms."""
+        return _WEIGHTS[number]
+
+    try:
+        tools = [weigh_parcel, run_code := code_tool()]
+    except ConfigError as error:
+        return Finding("scripts", "warning", f"not tried. {error}")
+    called, answer, failure = await _converse(llm, _SCRIPT_PROBE, tools)
+    if run_code.name in called and str(sum(_WEIGHTS.values())) in answer:
+        return Finding("scripts", "ok", "solved a task of 30 calls with a script")
+    detail = "did not solve a task of 30 calls with a script"
+    return Finding("scripts", "warning", "; ".join(filter(None, (detail, failure))))
 
 
 async def _try(llm: HelloAgentsLLM, task: str, needs: list[str], answer: str) -> tuple[bool, str]:
     """Whether the model solved the task, and the error if the run failed."""
+    called, said, failure = await _converse(llm, task, _probe_tools())
+    return called == needs and answer.lower() in said.lower(), failure
+
+
+async def _converse(
+    llm: HelloAgentsLLM, task: str, tools: list[Tool]
+) -> tuple[list[str], str, str]:
+    """Return the tools that a run called, its answer if it was done, and its error if it failed."""
     config = AgentConfig(max_tool_iterations=3, max_seconds=_PROBE_SECONDS)
-    session = MinimalAgent("doctor", llm, tools=_probe_tools(), config=config).session()
+    session = MinimalAgent("doctor", llm, tools=tools, config=config).session()
     result = await session.send(task)
     called = [call.tool for call, _ in views.tool_calls(views.runs(session.events()))]
-    solved = result.status == "done" and called == needs and answer.lower() in result.text.lower()
-    return solved, result.text if result.status == "failed" else ""
+    answer, failure = (result.text if result.status == end else "" for end in ("done", "failed"))
+    return called, answer, failure
 
 
 def _probe_tools() -> list[Tool]:
