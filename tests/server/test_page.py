@@ -22,6 +22,7 @@ from minimal_agents import (
 )
 from minimal_agents.events import RunStarted
 from minimal_agents.runtime.schedules import Schedule, add_schedule
+from minimal_agents.server import markdown
 from minimal_agents.stores.opening import open_store
 from tests.server.page_site import Site
 from tests.support.command import served_by
@@ -31,7 +32,14 @@ from tests.support.scripts import call, calls
 from tests.support.serving import Served
 
 expect.set_options(timeout=30_000)
-CHEAPLY = ["--disable-gpu", "--disable-software-rasterizer"]  # or it imitates a graphics card
+CHEAPLY = [
+    "--disable-gpu",
+    "--disable-software-rasterizer",  # or it imitates a graphics card
+    # Each window would load pages for its address bar. This list replaces Playwright's own.
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,InitialWebUI,"
+    "WebUIReloadButton,PreloadTopChromeWebUI,AimEnabled,PreconnectToSearch,MediaRouter,"
+    "OptimizationHints,NetworkTimeServiceQuerying,PaintHolding",
+]
 PHONE = 390, 760
 
 
@@ -133,16 +141,20 @@ def refund(order, cents=100):
     return call("refund", order=order, cents=cents)
 
 
-# It is made in the page, so that it is 0.3 s after the card however slow this machine is.
-CLICK_ON_THE_NEXT_CARD = """place => new MutationObserver((_, observer) => {
-  if (document.querySelectorAll(".question").length !== 1) return;
-  observer.disconnect();
-  setTimeout(() => {
-    const target = document.elementFromPoint(...place);
-    target.click();
-    document.body.dataset.clicked = target.textContent;
-  }, 300);
-}).observe(document.body, { childList: true, subtree: true })"""
+# The page itself clicks on the next card at once, and times how long that card takes no click.
+CLICK_ON_THE_NEXT_CARD = """next => {
+  let answered;
+  addEventListener("click", () => (answered = performance.now()), { once: true, capture: true });
+  new MutationObserver((_, observer) => {
+    if (document.querySelectorAll(".question").length !== 1) return;
+    const approve = document.querySelector(`#seq-${next} .approve`);
+    if (approve?.ariaDisabled) approve.click();
+    else if (approve) {
+      observer.disconnect();
+      document.body.dataset.held = performance.now() - answered > 550;
+    }
+  }).observe(document.body, { attributes: true, childList: true, subtree: true });
+}"""
 
 
 def test_one_click_answers_one_question(site, visit):
@@ -151,13 +163,13 @@ def test_one_click_answers_one_question(site, visit):
     page.on("request", lambda sent: "/two/" in sent.url and answers.append(sent.post_data_json))
     first, second = site.agent.session("two").result.pending
     place = centre(button(page, "Approve").first)
-    page.evaluate(CLICK_ON_THE_NEXT_CARD, place)
+    page.evaluate(CLICK_ON_THE_NEXT_CARD, second.seq)
     page.mouse.click(*place)
-    expect(page.locator("body")).to_have_attribute("data-clicked", "Approve")
+    expect(page.locator("body")).to_have_attribute("data-held", "true")
     page.mouse.move(*centre(button(page, "Approve")))
     page.mouse.down(click_count=2)  # the second half of a very slow double click
     page.mouse.up(click_count=2)
-    button(page, "Deny").click()
+    choose(page, "Deny")
     expect(page.locator(".answer")).to_have_text("Done.")
     assert [answer["seq"] for answer in answers] == [first.seq, second.seq]
     assert site.ledger == [("a", 100)]
@@ -257,7 +269,7 @@ x = 1
 """
 
 
-def test_an_answer_is_commonmark_and_never_markup(site, visit):
+def test_an_answer_is_commonmark_and_never_markup(site, visit, monkeypatch):
     begin(site, "prose", "explain", MARKDOWN + "\n" + "*a **b " * 300 + "deep" + " b** a*" * 300)
     page = visit("prose")
     answer = page.locator(".answer")
@@ -279,6 +291,7 @@ def test_an_answer_is_commonmark_and_never_markup(site, visit):
     button(answer, "Copy").click()
     expect(button(answer, "Copy")).to_have_attribute("data-said", "Copied")
     assert page.evaluate("navigator.clipboard.readText()") == "```py\nx = 1\n```"
+    monkeypatch.setattr(markdown, "_MAX_SECONDS", 0.05)
     site.says("[" * 199_000)
     send(page, "too hard to parse")
     expect(page.locator(".answer").nth(1).locator("pre")).to_be_attached()
@@ -320,41 +333,6 @@ def test_each_session_has_its_draft_and_a_message_that_fails_comes_back(site, vi
     page.press("#message", "Enter")
     send(page, "last")
     expect(page.locator("#turns .user")).to_have_text(["draft one", "for one", "last"])
-
-
-def test_every_session_of_hundreds_can_be_found_also_on_a_phone(site, visit):
-    script = ["The lantern is GREEN."] + ["ok"] * 300
-    maker = MinimalAgent("shop", ScriptedLLMBackend(script), store=site.store)
-
-    async def fill():
-        for number in range(301):
-            await maker.session(f"n{number}").send(f"Task {number}.")
-
-    wait_for(fill())
-    maker.session("n0").fork(id="branch")
-    begin(site, "asks", "needs a person", refund("a"))
-    begin(site, "sleeps", "order")
-    page = visit(size=PHONE)
-    expect(page.locator("nav")).to_be_hidden()
-    button(page, "Sessions").click()
-    titles = page.locator("#sessions .title")
-    for shown in range(50, 301, 50):
-        expect(titles).to_have_count(shown)
-        button(page, "Show older sessions").dispatch_event("click")
-    expect(titles).to_have_count(len(site.agent.sessions(limit=1000)))
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
-
-    page.get_by_role("button", name="Waiting for me").click()
-    expect(titles).to_have_text(["needs a person"])
-    button(page, "All").click()
-    page.get_by_label("Search sessions").fill("green lantern")
-    expect(titles).to_have_text(["Task 0.", "Task 0."])
-    page.locator("#sessions a", has=page.locator(".forked")).click()
-    expect(page.locator("nav")).to_be_hidden()
-    page.get_by_role("link", name="Forked from n0").click()
-    expect(page).to_have_url(re.compile("session=n0$"))
-    button(page, "Sessions").click()
-    page.get_by_label("Search sessions").clear()
 
 
 def test_a_long_result_is_shown_whole_on_demand(site, visit):
@@ -444,10 +422,10 @@ def test_a_chinese_browser_gets_chinese_cards(site, visit):
     card = page.locator(".question")
     expect(card).to_contain_text("允许运行 refund 吗？")
     assert re.findall("[a-z]+", card.inner_text(), re.I) == ["refund", "order", "cents"]
-    button(page, "批准").click()
+    choose(page, "批准")
     expect(card).to_contain_text("ship 是否已经生效？")
     assert re.findall("[a-z]+", card.inner_text(), re.I) == ["ship", "order"]
-    button(page, "跳过").click()
+    choose(page, "跳过")
     expect(page.locator("#status")).to_have_text("已完成")
     expect(page.locator("body")).to_have_css("background-color", "rgb(22, 24, 29)")
 
@@ -519,7 +497,7 @@ def test_one_card_lists_all_the_writes_of_a_script(site, visit):
     listed = [f'refund order="o{n}", cents={n}' for n in range(1, 31)]
     expect(page.locator(".question li")).to_have_text(listed)
     expect(page.locator(".remark")).to_contain_text("cents is 1 to 30, and sums to 465")
-    button(page, "Approve all 30").click()
+    choose(page, "Approve all 30")
     expect(page.locator(".answer")).to_have_text("Done.")
     expect(page.locator(".folded")).to_contain_text("27 earlier calls")
     assert len(site.ledger) == 30
@@ -529,7 +507,7 @@ def test_a_person_says_that_a_call_happened(site, visit):
     begin(site, "ship", "ship", call("ship", order="7"), call("ship", order="7"))
     page = visit("ship")
     page.get_by_label("Its result").fill("tracking 42")
-    button(page, "It happened").click()
+    choose(page, "It happened")
     expect(page.locator(".answer")).to_have_text("Done.")
     assert site.ledger == ["7"]
     assert "tracking 42" in site.model.requests[-1]["messages"][-1]["content"]
@@ -541,7 +519,7 @@ def test_a_signal_and_a_timer_are_shown(site, visit):
     expect(page.locator(".wait header")).to_have_text(re.compile("signal “paid”(1 h 5.*|2 h) left"))
     expect(page.locator("#status")).to_have_text("waiting")
     page.get_by_label("Its value").fill('{"days": 2.5}')
-    button(page, "Send the signal").click()
+    choose(page, "Send the signal")
     expect(page.locator(".wait header")).to_have_text(re.compile("Goes on at .*2 d 1[12] h left"))
     expect(page.locator(".aside")).to_have_text("Got the signal “paid”")
 
@@ -582,7 +560,7 @@ def test_background_calls_handoffs_and_checks_are_shown(site, visit):
     expect(page.locator(".said")).to_have_text(["I can only help with orders.", "Soon."])
     expect(page.locator(".aside")).to_contain_text(["billing", "no_card sent an answer back"])
     page.locator(".background", has_text="waiting for you").click()
-    button(page, "Approve").click()
+    choose(page, "Approve")
     page.get_by_role("link", name="A background call of").click()
     expect(page.locator(".answer").last).to_have_text("It is closed.")
     expect(page.locator(".user, .notice summary")).to_have_text(
@@ -661,13 +639,13 @@ def test_the_commands_own_tools_and_a_restart(visit, tmp_path):
         send(page, "a little")
         expect(page.locator(".question .added")).to_have_text("+oak")
         served.restart()
-        button(page, "Approve").click()
+        choose(page, "Approve")
         expect(page.locator(".preview")).to_contain_text("$ echo sawing")
-        button(page, "Approve").click()
+        choose(page, "Approve")
         expect(page.locator("#activity")).to_contain_text("sawingRunning run_command")
         (tmp_path / "sawn").touch()
         expect(page.locator(".warning").first).to_contain_text("keeps running in the background")
-        button(page, "Approve").click()
+        choose(page, "Approve")
         expect(page.locator(".said, .user")).to_contain_text(
             ["build", "Which wood?", "Oak", "How much?", "a little", "Written."]
         )
@@ -676,3 +654,39 @@ def test_the_commands_own_tools_and_a_restart(visit, tmp_path):
         expect(page.locator(".job")).to_have_text(re.compile(r"^Job 1 \(until.*is running.$"))
         (tmp_path / "stop").touch()
         expect(page.locator(".job")).to_have_text([re.compile("^Job 1.*ended with exit code 0.$")])
+
+
+# This comes last, since a full list makes each later test dearer.
+def test_every_session_of_hundreds_can_be_found_also_on_a_phone(site, visit):
+    script = ["The lantern is GREEN."] + ["ok"] * 300
+    maker = MinimalAgent("shop", ScriptedLLMBackend(script), store=site.store)
+
+    async def fill():
+        for number in range(301):
+            await maker.session(f"n{number}").send(f"Task {number}.")
+
+    wait_for(fill())
+    maker.session("n0").fork(id="branch")
+    begin(site, "asks", "needs a person", refund("a"))
+    begin(site, "sleeps", "order")
+    page = visit(size=PHONE)
+    expect(page.locator("nav")).to_be_hidden()
+    button(page, "Sessions").click()
+    titles = page.locator("#sessions .title")
+    for shown in range(50, 301, 50):
+        expect(titles).to_have_count(shown)
+        button(page, "Show older sessions").dispatch_event("click")
+    expect(titles).to_have_count(len(site.agent.sessions(limit=1000)))
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+    page.get_by_role("button", name="Waiting for me").click()
+    expect(titles).to_have_text(["needs a person"])
+    button(page, "All").click()
+    page.get_by_label("Search sessions").fill("green lantern")
+    expect(titles).to_have_text(["Task 0.", "Task 0."])
+    page.locator("#sessions a", has=page.locator(".forked")).click()
+    expect(page.locator("nav")).to_be_hidden()
+    page.get_by_role("link", name="Forked from n0").click()
+    expect(page).to_have_url(re.compile("session=n0$"))
+    button(page, "Sessions").click()
+    page.get_by_label("Search sessions").clear()
