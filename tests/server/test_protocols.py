@@ -129,6 +129,15 @@ def test_hanging_up_a_stream_stops_its_run_unless_it_has_a_key(client, served, m
     assert until(lambda: kept() != "running" and kept()) == "done"
 
 
+def test_a_stream_has_only_the_text_of_its_own_run(client, served, model):
+    with complete(client, "slow", stream=True) as chunks:
+        first = next(chunk for chunk in chunks if chunk.choices[0].delta.content)
+        served.ask(f"/api/sessions/{first.session}/input", {"text": "hi", "when_busy": "queue"})
+        model.go.set()
+        said = "".join(chunk.choices[0].delta.content or "" for chunk in (first, *chunks))
+    assert said == "First half, second half."
+
+
 async def test_only_named_origins_may_call_from_a_browser():
     agent, chat = MinimalAgent("a", ScriptedLLMBackend([])), "https://chat.example.com"
     app = create_app(agent, token="secret", origins=["https://Chat.example.com:443/"])

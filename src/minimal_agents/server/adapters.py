@@ -175,14 +175,17 @@ class OpenAIRoute:
         yield answer.chunk(role="assistant", content="")
         said, gap = "", ""  # what was sent cannot be taken back, so a new reply is a new paragraph
         try:
-            async for item in self._service.follow(session, started.seq):
-                if item is None:
-                    yield b": working\n\n"
-                elif isinstance(item, TextDelta) and item.answer:
-                    yield answer.chunk(content=gap + item.text)
-                    said, gap = said + item.text, ""
-                elif said and item.type in ("model_asked", "retrying"):
-                    said, gap = "", "\n\n"
+            async with contextlib.aclosing(self._service.follow(session, started.seq)) as items:
+                async for item in items:
+                    if item is None:
+                        yield b": working\n\n"
+                    elif isinstance(item, ev.RunStarted):  # of a queued message, or a notice
+                        break
+                    elif isinstance(item, TextDelta) and item.answer:
+                        yield answer.chunk(content=gap + item.text)
+                        said, gap = said + item.text, ""
+                    elif said and item.type in ("model_asked", "retrying"):
+                        said, gap = "", "\n\n"
             result = await self._outcome(session, started)
         except (AgentError, HTTPException) as error:
             answer.is_over = True
