@@ -299,6 +299,16 @@ async def test_a_command_that_exits_with_an_error_has_failed(editor):
     assert "cut" in ends[-1].content[0].content.text
 
 
+async def test_the_question_about_a_script_lists_every_call(editor):
+    code = "for n in range(30):\n    write_file(f'file-{n}.txt', 'x')"
+    with ModelServer([call("run_code", code=code), "Done"]) as model:
+        async with editor(model, "--code") as zed:
+            await zed.new()
+            await zed.say("work", choose=["reject_once"])
+    shown = "".join(part.content.text for part in zed.asked[0].content)
+    assert all(f"file-{n}.txt" in shown for n in range(30))
+
+
 class Shipper(AgentBase):
     async def solve(self, run, task):
         answer = await run.human("Ship it?")

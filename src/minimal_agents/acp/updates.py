@@ -15,6 +15,7 @@ from ..contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
 from ..contracts.text import fenced, redact
 from ..log.variables import THINKING
 from ..log.views import has_failed
+from ..runtime.script_steps import describe
 
 Update = (
     schema.UserMessageChunk
@@ -257,6 +258,9 @@ class Translator:
 def _details(asked: ev.HumanAsked) -> str:
     """Return a call's preview or arguments, with characters that could hide a part spelt out."""
     text = asked.preview or json.dumps(asked.arguments, ensure_ascii=False, indent=2)
+    listed = [describe(number, call) for number, call in enumerate(asked.calls, 1)]
+    if not all(call in text for call in listed):  # the preview of a long list is a summary
+        text = "\n".join([text, "", "All the calls:", *listed])
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
