@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import threading
 
 from tests.support.command import COMMAND, served_by
 from tests.support.model_server import ModelServer
@@ -29,12 +30,17 @@ def test_acpx_drives_an_edit_and_the_session_outlives_a_killed_agent(tmp_path):
     (folder := tmp_path / "agent" / "tools").mkdir(parents=True)
     (folder / "noisy.py").write_text(NOISY_TOOL)
     (folder.parent / "config.yaml").write_text("builtin_tools: [write_file, edit_file]")
-    pids, script = tmp_path / "pids", tmp_path / "start.sh"
+    pids, script, ended = tmp_path / "pids", tmp_path / "start.sh", threading.Event()
 
     def die(_):
         for pid in pids.read_text().split():  # acpx would wait for a dead agent, so it goes too
             os.kill(int(pid), signal.SIGKILL)
         return "This comes too late."
+
+    def cancel(_):
+        run("cancel")
+        ended.wait(60)
+        return edit
 
     def run(*words):
         line = [acpx, "--agent", f"sh {script}", "--ttl", "60", *words]
@@ -44,7 +50,7 @@ def test_acpx_drives_an_edit_and_the_session_outlives_a_killed_agent(tmp_path):
 
     write = calls(call("noisy"), call("write_file", path="a.txt", content="oak"))
     edit = call("edit_file", path="a.txt", old="oak", new="elm")
-    with ModelServer([write, die, edit, "It stays."]) as model:
+    with ModelServer([write, die, edit, "It stays.", cancel]) as model:
         agent = shlex.join([*COMMAND, "acp", "--agent", str(folder.parent), *served_by(model)])
         script.write_text(f"echo $$ $PPID > {pids}; exec {agent}")
         run("sessions", "new")
@@ -52,8 +58,11 @@ def test_acpx_drives_an_edit_and_the_session_outlives_a_killed_agent(tmp_path):
         for lock in list(tmp_path.glob(".acpx/*/*.lock")):  # those of acpx's killed process
             lock.unlink()
         said = run("--deny-all", "prompt", "Change it")
+        stopped = run("--approve-all", "prompt", "Change it after all")
+        ended.set()
         os.kill(int(pids.read_text().split()[1]), signal.SIGTERM)  # acpx's background process
     assert "(failed)" in said and "It stays." in said and "[done] end_turn" in said
+    assert "[done] cancelled" in stopped
     assert (work / "a.txt").read_text() == "oak"
     results = [m["content"] for m in model.requests[-1]["messages"] if m["role"] == "tool"]
     texts = [json.loads(result)["text"] for result in results]
