@@ -138,6 +138,12 @@ class ScriptSteps:
             self._not_repeated.append(call_line(call.name, call.arguments))
         if response.warning and step.logged.approval:
             self._remarks.append(f"{call_line(call.name, call.arguments)}: {response.warning}")
+        ended = step.logged.ended
+        denied = action == "ask" and not (response.ok or step.logged.started)
+        if denied or (
+            isinstance(ended, ev.ToolFinished) and ended.unknown
+        ):  # a script may catch it
+            self._remarks.append(f"{call_line(call.name, call.arguments)}: {response.text}")
         return response
 
     async def _take_answer(self, step: ToolCallStep, question: ev.HumanAsked) -> None:

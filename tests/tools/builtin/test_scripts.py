@@ -464,6 +464,20 @@ async def test_the_model_is_told_of_changed_arguments():
     assert (shop.refunds, '{"cents": 2}' in results(backend)[0]["text"]) == ([("o0", 2)], True)
 
 
+async def test_a_script_that_catches_errors_hides_no_denial_or_unknown_outcome():
+    def wire(to: str):
+        raise ConnectionResetError
+
+    code = "for f in (lambda: wire('a'), lambda: refund('o0', 1)):\n    try: f()\n    except: pass"
+    session, backend, _ = await start(code, extra=[tool(wire)])
+    await session.deny("Not today")
+    first, second = results(backend)[0]["text"].splitlines()[1:]
+    assert first.startswith("wire(to='a'): ") and "outcome is unknown" in first
+    assert (
+        second == "refund(order='o0', cents=1): The user denied this call. Their reason: Not today"
+    )
+
+
 async def test_a_deny_rule_outranks_an_earlier_yes(tmp_path):
     session, _, shop = await start(REFUND_ALL, store=tmp_path / "s.db")
     later, _ = scripted(["ok"], shop.tools(), store=tmp_path / "s.db", deny=["refund(o1)"])
