@@ -351,6 +351,12 @@ async def test_fifty_refunds_take_one_question_and_two_model_calls(any_store):
         "if o['id'] != 'o1': total += refund(o['id'], 1)['cents']",
         "if o['id'] != 'o1': r = refund(o['id'], 1); print(f\"{r.get('cents'):.2f} {r}\")",
         "if o['id'] == 'o0': parallel(refund, [('o0', 1), ('o2', 1), ('o3', 1)])",
+        "if o['id'] != 'o1': r = refund(o['id'], 1); print('ok' if r else 'failed')",
+        "if o['id'] == 'o1': continue\n    r = refund(o['id'], 1)\n"
+        "    if 'error' in r: done.append(o)\n    else: total += 1",
+        "if o['id'] != 'o1': r = refund(o['id'], 1); good = r.get('cents') == 1; done.append(good)",
+        "if o['id'] != 'o1': r = refund(o['id'], 1); print(len(r), r.keys())",
+        "class A:\n        cents = 1\n    if o['id'] != 'o1': refund(o['id'], A.cents)",
         "try: refund(o['id'], 1 if o['id'] != 'o1' else 'x')\n    except ValueError: pass",
     ],
 )
@@ -367,6 +373,12 @@ async def test_a_rehearsal_goes_on_past_reads_and_results_that_decide_nothing(bo
     [
         ("if r['receipt']: refund('o2', 1)", "line 3 depends on"),
         ("if r is not None: refund('o2', 1)", "line 3 depends on"),
+        ("n = 0\nif r: n += 1\nrefund('o2', n)", "passes the result"),
+        ("n = 1 if r else 0\nif n: refund('o2', 1)", "line 4 depends on"),
+        ("ok = []\nif r: ok.append(1)\nif ok: refund('o2', 1)", "line 5 depends on"),
+        ("ok = []\nif r: ok.append(1)\nrefund('o2', len(ok))", "needs their results"),
+        ("ok = []\nif r: ok.append(1)\nfor n in ok: refund('o2', n)", "passes the result"),
+        ("def f(): refund('o2', 1)\nif r: f()", "line 4 depends on"),
         ("refund('o2', r['cents'])", "passes the result"),
         ("refund(f'o{r[\"receipt\"]}', 1)", "passes the result"),
         ("for key in list(r)[:1]: refund('o2', 1)", "needs their results"),

@@ -31,7 +31,7 @@ _ERRORS: dict[str, type[Exception]] = {
 _PRELUDE = source.with_own_names(f"""
 _type, _list, _dict, _tuple, _str, _isinstance = type, list, dict, tuple, str, isinstance
 _VIEWS = [_type(view) for view in (range(0), {{}}.keys(), {{}}.values(), {{}}.items())]
-_tools = {{}}
+_id, _Skip, _tools, _unsure = id, NotImplementedError, {{}}, {{}}
 
 class _Held:
     def __repr__(self): return {_HELD!r}
@@ -47,8 +47,18 @@ class _Held:
 
 def _known(value, line):
     if _isinstance(value, _Held) or (_isinstance(value, _str) and {_HELD!r} in value):
-        _used(line)
-    return value
+        return _stop(line)
+    return _stop(line) if _id(value) in _unsure else value
+
+def _stop(line):
+    if line is None:  # the statement can be left out if it only keeps a record
+        raise _Skip
+    _used(line)
+
+def _may_have_grown(items):
+    if _isinstance(items, _list):
+        items.append(_Held())
+        _unsure[_id(items)] = items
 
 def _plain(value):
     if _isinstance(value, _dict):

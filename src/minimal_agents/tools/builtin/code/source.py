@@ -16,6 +16,10 @@ Mistake = tuple[int, str]  # a line, and what is wrong there
 
 OWN = "_run_code_"  # begins each name that we add to a script, so that the script has none of them
 _CALL_BACK = ("map", "filter", "reduce", "sorted", "min", "max", "sort")
+_HARMLESS = (  # functions and methods that change nothing
+    *("print", "str", "repr", "bool", "len", "isinstance", "round", "int", "float"),
+    *("get", "format", "join", "dumps", "lower", "upper", "strip", "startswith", "endswith"),
+)
 
 
 def with_own_names(code: str) -> str:
@@ -161,37 +165,83 @@ def advice_for(name: str, tools: Mapping[str, Tool]) -> str:
 def for_rehearsal(code: str) -> str:
     """Rewrite a script so that it stops where a held-back result would decide what happens.
 
-    Such a result may be stored, printed and added up. A condition may not read it.
+    Such a result may be stored, printed and added up. A condition may read it only in a statement
+    that keeps a record. That statement is left out, and what it would set counts as held back.
     """
     return ast.unparse(ast.fix_missing_locations(_Guard().visit(ast.parse(code))))
 
 
 class _Guard(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self._in_a_record = False
+        self._in_a_class = set[ast.AST]()  # Monty allows no `try` there
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, ast.ClassDef):
+            self._in_a_class.update(node.body)
+        if self._in_a_record or node in self._in_a_class or not _keeps_a_record(node):
+            return self.generic_visit(node)
+        instead = ["pass"]
+        for inner in ast.walk(node):
+            match inner:
+                case ast.Assign(targets=[ast.Name(id=name)]) | ast.AugAssign(ast.Name(id=name)):
+                    instead.append(f"{name} = {OWN}Held()")
+                case ast.Attribute(value=ast.Name(id=name), attr="append"):
+                    instead.append(f"{OWN}may_have_grown({name})")
+        self._in_a_record = True
+        guarded = self.generic_visit(node)
+        self._in_a_record = False
+        return _catching(guarded, f"{OWN}Skip", "; ".join(instead))
+
     def generic_visit(self, node: ast.AST) -> ast.AST:
         super().generic_visit(node)
         match node:
             case ast.If() | ast.While() | ast.IfExp() | ast.Assert():
-                node.test = _known(node.test)
+                node.test = self._known(node.test)
             case ast.comprehension():
-                node.ifs = list(map(_known, node.ifs))
+                node.ifs = list(map(self._known, node.ifs))
             case ast.BoolOp():
-                node.values = list(map(_known, node.values))
+                node.values = list(map(self._known, node.values))
             case ast.UnaryOp(op=ast.Not()):
-                node.operand = _known(node.operand)
+                node.operand = self._known(node.operand)
             case ast.Compare():
-                node.left, *node.comparators = map(_known, (node.left, *node.comparators))
-            case ast.Call(func=ast.Name(id="bool" | "isinstance" | "type"), args=[first, *_]):
-                node.args[0] = _known(first)
+                node.left, *node.comparators = map(self._known, (node.left, *node.comparators))
+            case ast.Call(ast.Name(id="bool" | "isinstance" | "type" | "len" as name), [first, *_]):
+                node.args[0] = self._known(first, may_skip=name == "len")
             case ast.ExceptHandler():
                 node.body[:0] = ast.parse(f"{OWN}caught({node.lineno})").body
             case ast.Expr(value=ast.Call(func=ast.Name(id="print"))):  # it may fail to format one
-                ignore = ast.parse("try: pass\nexcept (TypeError, ValueError): pass").body[0]
-                assert isinstance(ignore, ast.Try)
-                ignore.body = [node]
-                return ignore
+                return _catching(node, f"(TypeError, ValueError, {OWN}Skip)", "pass")
         return node
 
+    def _known(self, value: ast.expr, may_skip: bool = False) -> ast.expr:
+        line = ast.Constant(None if may_skip or self._in_a_record else getattr(value, "lineno", 0))
+        return ast.Call(ast.Name(f"{OWN}known", ast.Load()), [value, line], [])
 
-def _known(value: ast.expr) -> ast.expr:
-    line = ast.Constant(getattr(value, "lineno", 0))
-    return ast.Call(ast.Name(f"{OWN}known", ast.Load()), [value, line], [])
+
+def _keeps_a_record(node: ast.AST) -> bool:
+    """Whether a statement does nothing but print, set variables and append to lists."""
+    match node:
+        case ast.If():
+            if not all(map(_keeps_a_record, (*node.body, *node.orelse))):
+                return False
+        case ast.Expr() | ast.Pass() | ast.Assign(targets=[ast.Name()]) | ast.AugAssign(ast.Name()):
+            pass
+        case _:
+            return False
+    for inner in ast.walk(node):
+        match inner:
+            case ast.Call(ast.Attribute(value=ast.Name(), attr="append")):
+                pass
+            case ast.Call(ast.Name(id=name) | ast.Attribute(attr=name)) if name in _HARMLESS:
+                pass
+            case ast.Call() | ast.NamedExpr() | ast.Lambda() | ast.GeneratorExp():
+                return False
+    return True
+
+
+def _catching(statement: ast.AST, errors: str, then: str) -> ast.Try:
+    wrapper = ast.parse(f"try: pass\nexcept {errors}: {then}").body[0]
+    assert isinstance(wrapper, ast.Try) and isinstance(statement, ast.stmt)
+    wrapper.body = [statement]
+    return wrapper
