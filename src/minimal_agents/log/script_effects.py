@@ -29,14 +29,15 @@ def effects_of(script: str, steps: Mapping[str, "Step"]) -> str:
     )
 
 
-def result_if_cut_short(key: str, steps: Mapping[str, "Step"]) -> str:
-    """Return the result for a step that is a script which never ended, or "" for any other."""
+def result_if_cut_short(
+    key: str, steps: Mapping[str, "Step"], why: str = "The script was interrupted."
+) -> ToolResponse | None:
+    """If a step is a script that has begun and not ended, return a result that says what it did."""
     first = steps.get(f"{key}.1")
     if steps[key].ended or not first or getattr(first.opened, "name", "") != BEGUN:
-        return ""
-    text = f"The script was interrupted.\n{effects_of(key, steps)}"
-    advice = "Do not repeat what has already happened."
-    return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, text, suggestion=advice).to_message()
+        return None
+    text, advice = f"{why}\n{effects_of(key, steps)}", "Do not repeat what has already happened."
+    return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, text, suggestion=advice)
 
 
 def call_line(tool: str, arguments: dict[str, Any]) -> str:

@@ -460,7 +460,7 @@ class State:
         for key, step in () if run.finished else run.steps.items():
             slot = getattr(step.opened, "slot", None)
             if slot is not None and (result := result_if_cut_short(key, run.steps)):
-                self.transcript(parent_of(key)).set_result(slot, result)
+                self.transcript(parent_of(key)).set_result(slot, result.to_message())
         effects = "" if run.finished else run.describe_effects(run.started.step)
         if not (keep or effects):
             return

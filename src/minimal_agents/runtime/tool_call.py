@@ -32,6 +32,7 @@ from ..contracts.text import REDACTED, as_text, clean
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Halted, Suspended
 from ..log.loop_detection import ALREADY_DONE, WARNING, got_earlier_result
+from ..log.script_effects import result_if_cut_short
 from ..log.state import State, Step, digest
 from ..log.transcript import NOT_RUN
 from ..log.variables import (
@@ -237,7 +238,8 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
         await _ask(step, "approval", question, await preview_of(step), again=True)
     _log_verdict(step, verdict)
     if refusal:
-        return CallResult(refusal, step.interrupted)
+        of_a_script = result_if_cut_short(step.key, step.scope.state.run.steps, refusal.text)
+        return CallResult(of_a_script or refusal, step.interrupted)
     assert tool
     if answer is None and (handed_over := await _hand_over(step, tool, verdict)):
         return CallResult(handed_over)

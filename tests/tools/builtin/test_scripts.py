@@ -223,6 +223,15 @@ async def test_after_a_cancel_the_model_is_told_what_has_happened():
     ]
 
 
+async def test_a_script_that_may_not_go_on_says_what_has_happened(tmp_path):
+    code = "refund('o0', 1)\nif refund('o1', 1): refund('o2', 1)"
+    session, _, shop = await start(code, store=tmp_path / "s.db")
+    await session.approve()
+    later, backend = scripted(["ok"], shop.tools(), store=tmp_path / "s.db", deny=["run_code"])
+    await later.session(session.id).resume()
+    assert results(backend)[0]["text"].count("cents=1): done") == 2
+
+
 async def test_a_script_reaches_no_file_or_environment(tmp_path, monkeypatch):
     (secret := tmp_path / "secret").write_text("hunter2")
     monkeypatch.setenv("PASSWORD", "hunter2")
