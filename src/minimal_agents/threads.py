@@ -111,6 +111,27 @@ def _settles(outcome: Future[Any], seconds: float) -> bool:
     return outcome.done()
 
 
+class SparedTask(asyncio.Task[T]):
+    """A task that the end of `asyncio.run` waits for, and does not cancel. Its owner stops it."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        # `asyncio.run` cancels what is left between two runs of the loop.
+        return self.get_loop().is_running() and super().cancel(msg)
+
+
+def start_task(
+    work: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+) -> asyncio.Task[T]:
+    """Start a task, which is spared if the current one is."""
+    if isinstance(asyncio.current_task(), SparedTask):
+        return SparedTask(work, context=context)
+    return asyncio.create_task(work, context=context)
+
+
+def is_background_loop(loop: asyncio.AbstractEventLoop) -> bool:
+    return loop is _background
+
+
 class ThreadTracker:
     """Counts the threads that work for one tool call, which may outlive the call."""
 

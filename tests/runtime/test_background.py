@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import threading
+import time
 
 import pytest
 
@@ -328,3 +331,38 @@ async def test_a_signal_to_a_fork_does_not_reach_the_call_of_its_original():
     await chat.fork().signal("exported", "only a trial")
     await rest(agent)
     assert chat.result.text == "Soon."
+
+
+ENDS_AT_ONCE = """
+import asyncio, sys, threading, time
+from minimal_agents import MinimalAgent, ScriptedLLMBackend, tool
+began = threading.Event()
+def export() -> str:
+    began.set()
+    time.sleep(0.3)
+    return "42 rows"
+wants = {"tool_calls": [{"name": "export", "arguments": {}}]}
+model = ScriptedLLMBackend([wants, lambda *_: began.wait(30) and "Soon.", "Done."])
+agent = MinimalAgent("test", model, tools=[tool(export, background=True)], store="s.db")
+agent.run("go") if sys.argv[1] == "run" else asyncio.run(agent.session().send("go"))
+"""
+
+
+@pytest.mark.parametrize("style", ["run", "asyncio.run"])
+def test_a_program_that_ends_lets_its_background_call_finish(style, tmp_path):
+    subprocess.run([sys.executable, "-c", ENDS_AT_ONCE, style], cwd=tmp_path, check=True)
+    agent, _ = scripted([], store=tmp_path / "s.db")
+    (made,) = (agent.session(info.id) for info in agent.sessions() if "~" in info.id)
+    assert (made.result.status, made.result.text) == ("done", "42 rows")
+
+
+def test_the_end_of_an_event_loop_cancels_no_run_of_a_worker():
+    async def start_and_leave():
+        await agent.session("s").start("go")
+        while not of_type(agent.session("s"), "tool_started"):
+            await asyncio.sleep(0)
+
+    agent, _ = scripted([call("slow"), "Done."], [tool(lambda: time.sleep(0.05), name="slow")])
+    asyncio.run(start_and_leave())
+    assert agent.sessions()[0].status in ("interrupted", "done")
+    assert asyncio.run(agent.session("s").resume()).text == "Done."

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, PrivateAttr, SecretStr, m
 
 from minimal_agents import AgentBase, MinimalAgent, ReActAgent, ScriptedLLMBackend, Session
 from minimal_agents.stores.opening import open_store
-from tests.support.scripts import call, results
+from tests.support.scripts import scripted, call, results
 
 stock, converted = set(), []
 
@@ -221,3 +221,10 @@ def test_a_union_does_not_swallow_a_bad_answer(kind, form, bad, fault):
 def test_the_other_class_of_a_union_can_still_be_the_answer(reply):
     agent = MinimalAgent("a", ScriptedLLMBackend([reply]), output_type=Flight | NoFlight)
     assert type(agent.run("go")) is NoFlight
+
+
+async def test_a_stream_takes_back_a_reply_that_did_not_fit_its_type():
+    agent, _ = scripted(['"one"', "1"])
+    stream = agent.session().stream("go", output_type=int)
+    kinds = [item.type async for item in stream if item.type in ("text_delta", "retrying")]
+    assert kinds == ["text_delta", "retrying", "text_delta"]

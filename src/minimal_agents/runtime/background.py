@@ -52,7 +52,8 @@ async def start(scope: Scope, session: str, call: ev.BackgroundCall, asks: bool)
     with journal.storing():
         entry = inbox.message(replace(started, call=call), steer=False)
         await off_loop(journal.store.post, session, run.agent, entry)
-    await scope.execution.wake(session, asks)  # whoever looks for its question next will find it
+    if not scope.execution.leaving:  # with `asks`, whoever looks for its question next finds it
+        await scope.execution.wake(session, asks)
     doing = "waits for a person's approval" if asks else "is running"
     return ToolResponse.success(f"This call {doing} in the background, as {session}. {_LATER}")
 

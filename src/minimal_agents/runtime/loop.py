@@ -15,6 +15,7 @@ from ..context.tool_selection import VisibleTools
 from ..contracts import events as ev
 from ..contracts.errors import ModelError
 from ..contracts.messages import NOTICE, LLMResponse, Message, ToolCall
+from ..contracts.model import Retrying
 from ..contracts.tools import ToolResponse
 from ..log.journal import Suspended
 from ..tools.base import Tool
@@ -92,6 +93,8 @@ async def loop(scope: Scope, task: str, options: LoopOptions) -> Any:
             case Fail(reason):
                 raise ModelError(reason, "unusable")
             case Repair(message):
+                if options.output and scope.answers and not (logged or scope.holds_text):
+                    scope.journal.notify(Retrying("The answer did not fit its type.", step=key))
                 if options.output and isinstance(asked := scope.logged_next, ev.ModelAsked):
                     message = asked.added[-1].content if asked.added else message  # as it was sent
                 new_messages, repairs = [Message("user", message)], repairs - 1

@@ -29,6 +29,7 @@ from ..log.journal import Halted, Journal, Suspended, Watcher
 from ..log.state import State, digest
 from ..stores.errors import held_elsewhere
 from ..stores.nonblocking import off_loop
+from ..threads import SparedTask, start_task
 from ..tools.results import report
 from ..tools.schema import OutputType
 from . import inbox
@@ -143,7 +144,7 @@ class Runner:
             else:
                 advanced = await self._execute(execution, None)
         call, outcome = journal.state.run.started.call, advanced.outcome
-        if call and outcome and outcome.status != "waiting":
+        if call and outcome and outcome.status != "waiting" and not execution.leaving:
             await self.wake(call.session, False)
         if self.cancel_wanted:  # it came after the agent's last step
             await self.submit_cancel()
@@ -215,15 +216,17 @@ class Runner:
         The step in flight has `grace` seconds to finish, so an orderly stop leaves no outcome
         unknown.
         """
-        task = asyncio.ensure_future(self.advance())
+        task = SparedTask(self.advance())
         try:
             return (await asyncio.shield(task)).result
         except asyncio.CancelledError:
-            if (execution := self._execution) and not task.done():
-                if not execution.cancelled:
-                    execution.cancelled = execution.leaving = True
-                await asyncio.wait([task], timeout=grace)
-            task.cancel()
+            try:
+                if (execution := self._execution) and not task.done():
+                    if not execution.cancelled:
+                        execution.cancelled = execution.leaving = True
+                    await asyncio.wait([task], timeout=grace)
+            finally:
+                task.cancel()
             await asyncio.gather(task, return_exceptions=True)
             raise
 
@@ -284,7 +287,7 @@ class Runner:
         caller = asyncio.current_task()
         assert caller
         journal, cancellations = execution.journal, caller.cancelling()
-        self._task = asyncio.ensure_future(self.run_once(execution, spec))
+        self._task = start_task(self.run_once(execution, spec))
         watching = asyncio.ensure_future(self._watch_for_a_cancel(journal.state))
         try:
             outcome = await self._task
@@ -293,7 +296,7 @@ class Runner:
         finally:
             self._task = None
             watching.cancel()
-        left_open = execution.leaving and outcome.status == "cancelled"
+        left_open = execution.leaving and outcome.status in ("cancelled", "failed")
         if outcome.status == "waiting":
             await inbox.set_timer(journal, journal.state.run.started.agent)
         if not left_open:

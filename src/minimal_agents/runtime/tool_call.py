@@ -44,7 +44,7 @@ from ..log.variables import (
     key_of_note,
 )
 from ..permission.policy import Verdict, strictest
-from ..threads import ThreadTracker, call_either, track_executor_jobs, tracker
+from ..threads import ThreadTracker, call_either, start_task, track_executor_jobs, tracker
 from ..tools.base import Tool
 from ..tools.delegation import Delegation
 from ..tools.results import to_failure, to_plain, to_response
@@ -227,7 +227,7 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
         return CallResult(answer.result, settles=step.unknown_effect)
     if answer is not None and not answer.approved:
         reason = f" Their reason: {answer.text}" if answer.text else ""
-        denial = f"The user denied this call.{reason}"
+        denial = f"{'A person' if answer.by else 'The user'} denied this call.{reason}"
         return CallResult(_error(ToolErrorCode.PERMISSION_DENIED, denial), step.interrupted)
 
     verdict, refusal = judge(step, step.scope.state.variables)
@@ -423,7 +423,7 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
     inside.run(tracker.set, threads)
     inside.run(for_script.set, step.script is not None)
     work = execution.call_tool(step.key, tool, step.call.arguments, context)
-    task = asyncio.create_task(work, context=inside)
+    task = start_task(work, inside)
     try:
         await asyncio.wait([task], timeout=seconds)
     finally:

@@ -1,10 +1,12 @@
 """Advances sessions in the background, and follows them from any process."""
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import logging
 import time
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from ..contracts.result import Result
 from ..contracts.store import Store
 from ..log.state import State
 from ..stores.nonblocking import off_loop
-from ..threads import running_loop
+from ..threads import block_on, is_background_loop, running_loop
 from .runner import Runner
 from .scheduler import Scheduler
 from .schedules import may_advance
@@ -36,6 +38,7 @@ class Worker:
     def __init__(self) -> None:
         self.tasks: dict[str, asyncio.Task[None]] = {}
         self.faults: dict[str, str] = {}  # why a run that is still open could not go on
+        _workers.add(self)
 
     def wake(self, runner: Runner) -> None:
         """Have the session advanced. It is harmless if there is nothing to do."""
@@ -47,7 +50,7 @@ class Worker:
 
     async def close(self) -> None:
         """Let each step in flight finish, and leave the runs open."""
-        tasks = list(self.tasks.values())
+        tasks = [task for task in self.tasks.values() if task.get_loop() is running_loop()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -73,6 +76,17 @@ class Worker:
             _logger.error("Session %s stopped: %s", session, error)
         finally:
             del self.tasks[session]
+
+
+_workers = weakref.WeakSet[Worker]()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """The loop behind `agent.run` is on a daemon thread, so nothing else would wait for it."""
+    for worker in list(_workers):
+        if any(is_background_loop(task.get_loop()) for task in list(worker.tasks.values())):
+            block_on(worker.close())
 
 
 async def poll(
