@@ -32,6 +32,8 @@ def body(message, **fields):
         body("This model's maximum prompt length is 131072"),
         body("Please reduce the length of the messages"),
         body("no user query found in messages"),
+        body("the prompt is longer than the context length currently available"),
+        body("the input length exceeds the context length"),
         body(
             "Provider returned error",
             metadata={"raw": json.dumps(body("exceeds the maximum allowed input length"))},

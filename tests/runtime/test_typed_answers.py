@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, PrivateAttr, SecretStr, m
 
 from minimal_agents import AgentBase, MinimalAgent, ReActAgent, ScriptedLLMBackend, Session
 from minimal_agents.stores.opening import open_store
-from tests.support.scripts import scripted, call, results
+from tests.support.scripts import call, results, scripted
 
 stock, converted = set(), []
 

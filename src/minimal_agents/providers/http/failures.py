@@ -88,7 +88,7 @@ _FAULT_PATTERNS: list[tuple[ModelFault, str]] = [
         r"|exceeded model token limit|exceeds max length|input token count.{0,30}exceeds"
         r"|only supports up to \d|context length of only|context size has been exceeded"
         r"|greater than the context length|context[ _]window[ _]exceed|no user query found"
-        r"|maximum allowed input length|longer than the (maximum model|model.s context) length"
+        r"|maximum allowed input length|longer than the (maximum model|(model.s )?context) length"
         r"|input is too long|maximum prompt length|reduce the length of the messages"
         r"|exceed max message tokens",
     ),
