@@ -1,19 +1,28 @@
 """Tells a model what a script had already done when it stopped."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ..contracts import events as ev
 from ..contracts.tools import ToolErrorCode, ToolResponse
-
-if TYPE_CHECKING:
-    from .state import Step
 
 BEGUN = "clock and seed"  # the name of the value that a script records as its first step
 _EFFECTS_NAMED = 100
 
 
-def effects_of(script: str, steps: Mapping[str, "Step"]) -> str:
+class Step(Protocol):
+    """What is read here of a step in the state."""
+
+    started: ev.ToolStarted | None
+    approval: ev.HumanAnswered | None
+
+    @property
+    def opened(self) -> ev.Event: ...
+    @property
+    def ended(self) -> ev.Event | None: ...
+
+
+def effects_of(script: str, steps: Mapping[str, Step]) -> str:
     """List the calls inside the step `script` that may have changed something."""
     effects = [
         f"- {call_line(call.tool, call.arguments | (s.approval.arguments if s.approval else {}))}"
@@ -30,7 +39,7 @@ def effects_of(script: str, steps: Mapping[str, "Step"]) -> str:
 
 
 def result_if_cut_short(
-    key: str, steps: Mapping[str, "Step"], why: str = "The script was interrupted."
+    key: str, steps: Mapping[str, Step], why: str = "The script was interrupted."
 ) -> ToolResponse | None:
     """If a step is a script that has begun and not ended, return a result that says what it did."""
     first = steps.get(f"{key}.1")
@@ -50,7 +59,7 @@ def brief(value: Any) -> str:
     return text if len(text) <= 200 else f"{text[:200]}... ({len(text):,} characters)"
 
 
-def _how_it_ended(step: "Step") -> str:
+def _how_it_ended(step: Step) -> str:
     end = step.ended
     if not isinstance(end, ev.ToolFinished) or end.unknown:
         return "outcome unknown"
