@@ -29,6 +29,7 @@ from tests.support.command import served_by
 from tests.support.model_server import ModelServer, error
 from tests.support.programs import require
 from tests.support.scripts import call, calls
+from tests.support.services import until
 from tests.support.serving import Served
 
 expect.set_options(timeout=30_000)
@@ -349,22 +350,22 @@ def test_a_long_result_is_shown_whole_on_demand(site, visit):
 def test_seven_tabs_work_and_fetch_only_changes(site, visit):
     begin(site, "tabs", "one", "One.", "Two.")
     first = visit("tabs")
-    pages = [first]
-    for _ in range(6):
-        with first.expect_popup() as opened:  # these share the first one's process
-            first.evaluate("void open(location.href)")
-        pages.append(opened.value)
-    for page in pages:
-        expect(page.locator(".answer")).to_have_text(["One."])
+    # The tabs are read through the first, since Playwright's own script is dear in each new one.
+    first.evaluate("void (tabs = [window, ...[1, 2, 3, 4, 5, 6].map(() => open(location.href))])")
+
+    def all_show(*answers):
+        shown = "[...tab.document.querySelectorAll('.answer')].map(one => one.textContent).join()"
+        until(lambda: first.evaluate(f"tabs.map(tab => {shown})") == [",".join(answers)] * 7)
+
+    all_show("One.")
     with first.expect_response(lambda r: "since" in r.url and r.json()["changes"]["runs"]) as got:
-        send(pages[-1], "two")
+        first.evaluate("tabs[6].message.value = 'two'")
+        first.evaluate("tabs[6].message.dispatchEvent(new Event('input')); tabs[6].send.click()")
     assert [run["key"] for run in got.value.json()["changes"]["runs"]] == ["2"]
-    for page in pages:
-        expect(page.locator(".answer")).to_have_text(["One.", "Two."])
+    all_show("One.", "Two.")
+    first.evaluate("tabs.slice(1).forEach(tab => tab.close())")
     site.agent.session("tabs").rewind()
     expect(first.locator(".answer")).to_have_text(["One."])
-    for page in pages[1:]:
-        page.close()
 
 
 def test_a_steps_details_stay_put_and_in_view(site, visit):
