@@ -246,6 +246,8 @@ async def test_a_script_reaches_no_file_or_environment(tmp_path, monkeypatch):
         ("x = []\nwhile True: x.append('a' * 10**6 + str(len(x)))", "memory"),
         ("while True:\n    try: customer('c')\n    except Exception: pass", "make 5 calls"),
         ("import time\ntime.sleep(3600)", "sleep"),
+        ("x = [1]\nfor _ in range(60): x = [x, x]\nx", "is too large"),
+        ("customer(['a' * 10**6] * 15)", "is too large"),
     ],
 )
 async def test_limits_stop_a_script(code, cause):

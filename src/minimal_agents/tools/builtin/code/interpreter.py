@@ -20,6 +20,7 @@ from ...results import to_plain
 from . import source
 
 _MOST_PRINTED = 1_000_000  # characters
+_MOST_PASSED = 10_000_000  # characters in the last value, or in the arguments of a call
 _MOST_MISTAKES = 10
 _HELD = "\ue000held back\ue000"  # how a held-back result reads as text
 _SCRIPT = "<python-input-1>"  # the prelude is number 0
@@ -189,7 +190,9 @@ class Script:
     async def _reply(self, make: MakeCalls, name: str, given: Any) -> monty.ExternalResult:
         try:
             tool = self._tools[name]
-            calls = [Call(tool.name, _plain(source.bind(tool, *one))) for one in given]
+            calls = [
+                Call(tool.name, one) for one in _plain([source.bind(tool, *one) for one in given])
+            ]
         except (TypeError, LookupError) as error:
             return {"exception": TypeError(str(error))}
         results = await make(calls)
@@ -257,14 +260,25 @@ class _Crashed(_Failed):
 
 
 def _plain(value: Any) -> Any:
-    """Return JSON data. An object of one of the script's own classes becomes its attributes."""
+    """Return JSON data. An object of one of the script's own classes becomes its attributes.
+
+    A small value can refer to its parts many times, so the limit on memory does not bound this.
+    """
+    size = 0
 
     def opened(item: Any) -> Any:
+        nonlocal size
+        size += 10 + (len(item) if isinstance(item, str) else 0)
+        if size > _MOST_PASSED:
+            raise _Failed(f"A value is too large: it may have {_MOST_PASSED:,} characters.")
         if isinstance(item, monty.MontyClassProxy):
             return opened(item.attributes)
         if isinstance(item, Mapping):
+            opened(list(item))
             return {key: opened(inner) for key, inner in item.items()}
-        return list(map(opened, item)) if isinstance(item, list | tuple) else item
+        if isinstance(item, set | frozenset):
+            opened(list(item))  # `to_plain` gives it an order
+        return list(map(opened, item)) if isinstance(item, list | tuple | deque) else item
 
     try:
         return to_plain(opened(value))
