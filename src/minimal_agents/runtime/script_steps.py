@@ -210,6 +210,7 @@ class _Rehearsal:
         scope.call_lock = asyncio.Lock()  # the call that needs a person holds the outer lock
         self.listed: list[ev.ListedCall] = []
         self._writes: list[ToolCallStep] = []
+        self._calls = 0
         self._untrusted = False  # a held-back call would bring in outside content
 
     async def make(self, calls: Sequence[Call]) -> Sequence[ToolResponse | None]:
@@ -230,7 +231,8 @@ class _Rehearsal:
             raise ScriptStopped(f"it then calls {call.tool}, which cannot be rehearsed")
         if len(self.listed) == _MOST_IN_A_QUESTION:
             raise ScriptStopped(f"a question lists {_MOST_IN_A_QUESTION:,} calls at most")
-        if not budget.allows_calls(scope, len(self.listed) + 1):
+        self._calls += 1  # the script makes each call itself, and this one may be a read as well
+        if not budget.allows_calls(scope, self._calls + 1):
             raise ScriptStopped("it then comes near the run's limit on calls or time")
         trial = _trial(step)
         verdict, refusal = judge(trial, scope.state.variables)

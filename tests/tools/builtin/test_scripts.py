@@ -454,6 +454,14 @@ pay('thief', 'c')
     )
 
 
+async def test_a_list_has_no_more_calls_than_the_runs_budget_leaves_room_for():
+    code = "for o in late_orders():\n    customer(o['by'])\n    refund(o['id'], 1)"
+    session, _, shop = await start(code, Shop(10), max_tool_calls=24)
+    promised = listed(session)
+    await session.approve()
+    assert [order for order, _ in shop.refunds] == promised
+
+
 async def test_a_call_that_differs_from_the_list_asks_again():
     code = "for n in range(4):\n    refund(f'o{n}', price(f'item{n}'))"
     prices = dict.fromkeys(["item0", "item1", "item2", "item3"], 5)
