@@ -112,9 +112,31 @@ async def test_a_refused_message_does_not_reach_the_model_as_history():
             (choice,) = (await complete(client, text, *chat)).choices
             endings.append(choice.finish_reason)
             chat += [{"role": "user", "content": text}, choice.message.to_dict()]
+        assert [model.id async for model in client.models.list()] == ["shop"]
+        with pytest.raises(openai.NotFoundError, match="has checks"):
+            await client.chat.completions.create(model="shop-no-tools", messages=chat[:1])
     seen = [m["content"] for m in backend.calls[-1]["messages"] if m["role"] != "system"]
-    assert seen == ["Where is it?", "Soon.", "When?"]
+    assert seen[:2] + seen[-1:] == ["Where is it?", "Soon.", "When?"] and "4242" not in str(seen)
     assert endings == ["stop", "content_filter", "stop"]
+
+
+async def test_the_json_api_keeps_an_early_signal_and_streams_no_held_text():
+    class Patient(MinimalAgent):
+        async def solve(self, run, task):
+            return await run.loop(await run.wait("paid"))
+
+    agent = Patient("shop", ScriptedLLMBackend(["Card 4242."]), check_output=[lambda _: False])
+    http = httpx2.AsyncClient(
+        transport=httpx2.ASGITransport(create_app(agent, token="secret")),
+        base_url="http://localhost/api/sessions/new",
+        headers={"authorization": "Bearer secret"},
+    )
+    assert (await http.post("signal", json={"name": "paid", "value": "yes"})).status_code == 202
+    assert (await http.post("input", json={"text": "go", "wait": True})).json()[
+        "status"
+    ] == "refused"
+    events = (await http.get("events")).text
+    assert ("model_answered" in events, "4242" in events) == (True, False)
 
 
 def test_hanging_up_a_stream_stops_its_run_unless_it_has_a_key(client, served, model):

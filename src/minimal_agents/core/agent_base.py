@@ -504,6 +504,10 @@ def store_of(agent: AgentBase[Any]) -> Store:
     return agent._session_store
 
 
+def has_checks(agent: AgentBase[Any]) -> bool:
+    return bool(agent._check_input or agent._check_output)
+
+
 def add_observer(agent: AgentBase[Any], observer: Observer) -> None:
     """Call `observer` with the events of each session that is opened from now on."""
     agent._observers.append(observer)

@@ -125,7 +125,7 @@ class Session(Generic[Output_co]):
                     if not checked:  # the session may have been begun with other metadata
                         await self._runner.checked_state()
                         checked = True
-                    yield _without_held_text(item)
+                    yield without_held_text(item)
 
     async def signal(
         self, name: str, value: Any = None, *, idempotency_key: str = ""
@@ -152,7 +152,7 @@ class Session(Generic[Output_co]):
             sending.add_done_callback(lambda _: queue.put_nowait(None))
             try:
                 while (event := await queue.get()) is not None:
-                    yield _without_held_text(event)
+                    yield without_held_text(event)
             finally:
                 if sending.cancel():  # the reader has left early
                     self._runner.interrupt()
@@ -297,7 +297,7 @@ async def _wake(agent: Agent, id: str, wait: bool) -> None:
         await asyncio.wait([agent._worker.tasks[id]])
 
 
-def _without_held_text(item: ev.Event | Delta) -> ev.AnyEvent | Delta:
+def without_held_text(item: ev.Event | Delta) -> ev.AnyEvent | Delta:
     """A stream may go to the user, so it leaves out text that has not passed `check_output`."""
     if isinstance(item, ev.ModelAnswered) and item.held:
         return replace(item, response=replace(item.response, content="", reasoning="", opaque=None))

@@ -29,8 +29,9 @@ from ..contracts.errors import AgentError, ModelError
 from ..contracts.messages import Image, Message
 from ..contracts.model import TextDelta
 from ..contracts.result import Result
-from ..contracts.text import clean, fenced, redact
+from ..contracts.text import fenced, redact
 from ..core import Session
+from ..core.agent_base import has_checks
 from ..core.llm import as_llm
 from ..core.session import runner_of
 from ..stores.nonblocking import off_loop
@@ -87,11 +88,10 @@ class OpenAIRoute:
     def __init__(self, service: Service) -> None:
         self._service, self._agent = service, service.agent
         self._keys: dict[bytes, str] = {}  # of recent requests, by their bodies
-        self._refused: dict[bytes, None] = {}  # recent messages that `check_input` refused
 
     async def models(self, request: Request) -> Response:
         """The agent, and its model without tools, for a client's titles and tags."""
-        names = self._agent.name, self._agent.name + _NO_TOOLS
+        names = [self._agent.name, *[self._agent.name + _NO_TOOLS] * (not has_checks(self._agent))]
         models = [{"id": id, "object": "model", "created": 0, "owned_by": "user"} for id in names]
         return reply({"object": "list", "data": models})
 
@@ -101,8 +101,10 @@ class OpenAIRoute:
         *earlier, last = (message.as_ours() for message in given.messages)
         if last.role != "user":
             raise HTTPException(400, "The last message must be the user's.")
-        history = self._history(earlier)
+        history = [message for message in earlier if message.role != "tool" and message.content]
         if given.model == self._agent.name + _NO_TOOLS:
+            if has_checks(self._agent):
+                raise HTTPException(404, "This agent has checks, which that model would skip.")
             return await self._without_tools(given, [*history, last])
         session, options = self._service.opened_by(key), {"images": last.images}
         started = await self._service.submit(session, last.content, options, key, history)
@@ -116,16 +118,6 @@ class OpenAIRoute:
                 await _stop(self._service, session, started)
 
         return _AndThen(stream(self._chunks(session, started, answer)), stop_if_hung_up)
-
-    def _history(self, earlier: list[Message]) -> list[Message]:
-        """A client sends a refused message again as history. Leave it out, with its reply."""
-        history, is_refused = [], False
-        for message in earlier:
-            if message.role != "assistant":
-                is_refused = _digest(message.content) in self._refused
-            if message.role != "tool" and message.content and not is_refused:
-                history.append(message)
-        return history
 
     async def _without_tools(self, given: Completion, messages: list[Message]) -> Response:
         """Make one model call. It has no effect, so it needs no session."""
@@ -157,14 +149,6 @@ class OpenAIRoute:
 
     async def _outcome(self, session: Session, started: ev.RunStarted) -> Result:
         result = await _outcome_for_caller(self._service, session, started)
-        self._refused.pop(digest := _digest(started.input), None)
-        if result.status == "refused" and any(
-            isinstance(event, ev.Checked) and event.verdict != "pass" and ".input:" in event.step
-            for event in await _events_of(session, started)
-        ):
-            self._refused[digest] = None
-            if len(self._refused) > _RECENT:
-                del self._refused[next(iter(self._refused))]
         if result.status in ("failed", "cancelled"):
             raise HTTPException(502, f"{result.text} (Session {session.id})")
         return result
@@ -263,10 +247,6 @@ async def _outcome_for_caller(service: Service, session: Session, started: ev.Ru
         pending = [ev.HumanAsked(ask.kind, "", seq=ask.seq) for ask in result.pending]
         return replace(result, text=f"This run {state}. The page has the reason.", pending=pending)
     return result
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(clean(text).strip().encode()).digest()
 
 
 def _finish(result: Result) -> str:

@@ -19,7 +19,7 @@ from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.messages import Usage
 from ..contracts.result import Result
 from ..core import Session
-from ..core.session import WhenBusy, runner_of
+from ..core.session import WhenBusy, runner_of, without_held_text
 from ..log.views import SessionView
 from ..runtime import answers, runner
 from ..runtime.worker import result_for
@@ -150,9 +150,12 @@ class Api:
 
     async def signal(self, request: Request) -> Response:
         """Send a signal to a run that waits for it, now or later."""
-        session, given = await self._session(request), await read(request, Signal)
+        session = self._service.agent.session(request.path_params["id"])  # it may not have begun
+        given = await read(request, Signal)
         await self._service.signal(session, given.name, given.value, idempotency_key(request))
-        started = (await runner_of(session).refresh()).run.started
+        if not (started := (await runner_of(session).refresh()).run.started).seq:
+            kept = "The signal is kept for this session's first run."
+            return reply(SessionStatus(id=session.id, status="waiting", text=kept), 202)
         return await self._accepted(session, started, given.wait)
 
     async def cancel(self, request: Request) -> Response:
@@ -181,7 +184,7 @@ class Api:
                     idle += 1
                 else:
                     id_line = b"id: %d\n" % item.seq if isinstance(item, ev.Event) else b""
-                    yield id_line + data(item)
+                    yield id_line + data(without_held_text(item))
 
         return stream(lines())
 
