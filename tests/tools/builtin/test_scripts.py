@@ -147,6 +147,7 @@ for order, cents in [("o1", 5000), ("o2", 1), ("o3", "x")]:
         ("refund(str(1), order='o2')", "order twice"),
         ("def customer(id): return {}", "already defined"),
         ("customer = lambda id: {}\ncustomer('c1')", "already defined"),
+        ("open('a.txt').read()", "There is no open()"),
         ("import pandas", "No module named 'pandas'"),
         ("import json\njson.nope()", "nope"),
         ("await customer('c1')", "await"),
@@ -235,7 +236,10 @@ async def test_a_script_that_may_not_go_on_says_what_has_happened(tmp_path):
 async def test_a_script_reaches_no_file_or_environment(tmp_path, monkeypatch):
     (secret := tmp_path / "secret").write_text("hunter2")
     monkeypatch.setenv("PASSWORD", "hunter2")
-    for code in (f"open({str(secret)!r}).read()", "import os\nos.getenv('PASSWORD')"):
+    for code in (
+        f"import pathlib\npathlib.Path({str(secret)!r}).read_text()",
+        "import os\nos.getenv('PASSWORD')",
+    ):
         assert "hunter2" not in (text := await told(code)) and "The script stopped" in text
 
 
@@ -562,3 +566,17 @@ def test_a_script_that_is_killed_at_every_write_repeats_no_refund(kind, tmp_path
     seen = json.loads(subprocess.check_output(line, cwd=tmp_path))
     assert seen.pop("kills") > 12
     assert seen == {"refunds": ["0", "1"], "questions": 1, "replies": 2}
+
+
+async def test_open_reads_through_the_file_tool_and_its_gates(tmp_path):
+    (tmp_path / "a.csv").write_text("n\n1\n2\n")
+    (tmp_path / "secret.json").write_text("[7]")
+    code = """
+import csv, json
+with open("a.csv", newline="") as file:
+    print(sum(int(row["n"]) for row in csv.DictReader(file)), open("a.csv").readline().strip())
+json.load(open("secret.json"))
+"""
+    assert await told(code, *file_tools(tmp_path)) == "3 n\n[7]"
+    assert "may not run" in await told(code, *file_tools(tmp_path), deny=["read_file(secret*)"])
+    assert "use write_file(" in await told("open('b', 'w')", *file_tools(tmp_path))

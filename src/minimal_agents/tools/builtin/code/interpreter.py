@@ -86,6 +86,27 @@ def parallel(tool, items):
         for item in items
     ])
 """)
+# Models reach for open() whatever they are told, so reading with it is a call of read_file.
+_OPEN = source.with_own_names("""
+class _File:
+    def __init__(self, text): self.lines = text.splitlines(True)[::-1]
+    def __enter__(self): return self
+    def __exit__(self, *error): return False
+    def __iter__(self): return self
+    def __next__(self):
+        if not self.lines:
+            raise StopIteration
+        return self.lines.pop()
+    def readline(self): return self.lines.pop() if self.lines else ""
+    def readlines(self): return _list(self)
+    def read(self): return "".join(self.readlines())
+    def close(self): pass
+
+def open(file, mode="r", encoding=None, newline=None, errors=None):
+    if mode not in ("r", "rt"):
+        raise PermissionError("open() only reads text. Use a tool to write.")
+    return _File(_make("read_file", [((_str(file),), {})])[0])
+""")
 _CALL, _USED, _CAUGHT = map(source.with_own_names, ("_call", "_used", "_caught"))
 
 
@@ -212,7 +233,7 @@ class Script:
         policy: monty.OSPolicy = {**self._policy, "sleep": "call_host"}
         functions = "".join(f"{name} = {source.OWN}tool({name!r})\n" for name in self._tools)
         async with self._pool.checkout(limits=limits, os_policy=policy) as box:
-            await box.feed_run(_PRELUDE + functions)
+            await box.feed_run(_PRELUDE + _OPEN * ("read_file" in self._tools) + functions)
             yield box
 
     async def _execute(self, code: str, reply: Any, printer: Callable[[str, str], None]) -> Any:

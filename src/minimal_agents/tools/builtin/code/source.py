@@ -76,11 +76,21 @@ def mistakes(tree: ast.Module, tools: Mapping[str, Tool]) -> Iterator[Mistake]:
         elif (name := _defined_by(node, called[node])) in tools:
             line = getattr(node, "lineno", 0)
             yield line, f"{name} is a tool and is already defined. Call it; do not define it."
+    has_own_open = any(_defined_by(node, {"open"}) == "open" for node in ast.walk(tree))
     for call in calls:
         name = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
         if isinstance(call.func, ast.Name) and name in tools:
             if wrong := _wrong_arguments(call, tools[name]):
                 yield call.lineno, wrong
+        elif isinstance(call.func, ast.Name) and name == "open" and not has_own_open:
+            modes = [*call.args[1:2], *(k.value for k in call.keywords if k.arg == "mode")]
+            writer = signature(tools["write_file"]) if "write_file" in tools else "a tool"
+            if "read_file" not in tools:
+                yield call.lineno, "There is no open(). A script reaches files only through tools."
+            elif any(
+                isinstance(mode, ast.Constant) and mode.value not in ("r", "rt") for mode in modes
+            ):
+                yield call.lineno, f"open() only reads text. To write, use {writer}."
         elif name in _CALL_BACK:
             given = [k.value for k in call.keywords if k.arg == "key"]
             given += call.args[:1] if name in _CALL_BACK[:3] else []
