@@ -137,6 +137,32 @@ def test_a_missing_extra_gets_the_command_that_installs_it(tmp_path, use, monkey
     assert 'pip install "minimal-agents[office]"' in use("read_file", path="a.pdf").text
 
 
+async def test_notes_come_once_and_again_when_a_query_finds_nothing(tmp_path, tools):
+    head = ["Customer ID", "Amount"]
+    rows = [head, ["00107", 0.1], ["00108", 0.2], ["00109", "348.10"], [], head, ["00110", 1]]
+    workbook(tmp_path / "a.xlsx", S=[*[[f"Title {letter}"] for letter in "abcd"], *rows])
+    total = 'SELECT SUM(Amount) FROM a_S WHERE "Customer ID" '
+    queries = [call("query_database", sql=total + end) for end in ("< '00109'", "= 107")]
+    agent, _ = scripted([queries[0], call("read_file", path="a.xlsx"), *queries, "ok"], tools)
+    session = agent.session()
+    await session.send("add")
+    unread, listing, summed, empty = (
+        e.response for e in session.events() if e.type == "tool_finished"
+    )
+    assert unread.text.startswith("no such table: a_S. Call read_file on")
+    assert 'a_S("Customer ID" TEXT, Amount REAL), 4 rows' in listing.text
+    assert "as '00107'" in listing.text and "read as the number" not in listing.text
+    assert "'Title d'; and 1 more." in listing.text and "[row 10] Customer ID" in listing.text
+    assert summed.data["rows"] == [[0.3]] and "file_notes" not in summed.data
+    assert "leading zeros" in empty.data["file_notes"][1]
+
+
+def test_a_warning_about_a_sum_comes_with_every_query(tmp_path, use):
+    (tmp_path / "a.csv").write_text("name,n\na,1\nb,2\nc,three\n")
+    use("read_file", path="a.csv")
+    assert "unfit to add" in use("query_database", sql="SELECT SUM(n) FROM a").text
+
+
 async def test_workbooks_and_a_gbk_file_are_joined_and_saved_with_one_question(tmp_path, tools):
     head = ["customer", "amount"]
     workbook(tmp_path / "q1.xlsx", Orders=[head, ["007", 10.5], ["008", 20]])
@@ -154,7 +180,7 @@ async def test_workbooks_and_a_gbk_file_are_joined_and_saved_with_one_question(t
     agent, backend = scripted(replies, tools, ask=["query_database"])  # the same question covers it
     session = agent.session()
     (asked,) = (await session.send("orders by region")).pending
-    assert "q1_Orders(customer, amount), 2 rows" in results(backend)[0]["text"]
+    assert "q1_Orders(customer TEXT, amount REAL), 2 rows" in results(backend)[0]["text"]
     assert "华东地区 | 11.5" in asked.preview and not (tmp_path / "out").exists()
     assert (await session.approve()).text == "done"
     saved = (tmp_path / "out/地区.csv").read_bytes()
@@ -202,13 +228,13 @@ def test_an_added_folder_is_listed_searched_and_queried(tmp_path, tmp_path_facto
     read, listing, search, *_ = file_and_data_tools(tmp_path, full=True, extra=[other.parent])
     assert listing.run({"path": f"{other.parent}/*.csv"}).text == str(other)
     assert search.run({"pattern": "kite", "path": str(other.parent)}).text == f"{other}:2: kite,2"
-    assert "\nadded0_a(toy, n), 1 rows" in read.run({"path": str(other)}).text
+    assert "\nadded0_a(toy TEXT, n INTEGER), 1 rows" in read.run({"path": str(other)}).text
 
 
 def test_a_csv_file_that_is_not_read_whole_can_be_queried(use, monkeypatch):
     monkeypatch.setattr(menu, "_LARGE_TABLE", 10)
     text = use("read_file", path="hr/pay.csv").text
-    assert "hr_pay(name, pay), 2 rows" in text and "start of a large file" in text
+    assert "hr_pay(name TEXT, pay INTEGER), 2 rows" in text and "start of a large file" in text
     listed = use("query_database", sql="SELECT name FROM sqlite_master")
     assert "So far there are: hr_pay" in listed.to_message()
 

@@ -9,6 +9,7 @@ from datetime import date
 from typing import Any, NamedTuple
 
 UNCALCULATED = "#UNCALCULATED"  # stands for a formula whose value the workbook does not hold
+UNFIT = "is TEXT, unfit to add or sort"
 
 _UNIT = r"(?:US|R|HK|[AC])?\$|[€£¥₹₩%元]|USD|EUR|GBP|CNY|RMB|JPY|CHF"
 _AMOUNT = re.compile(rf"([-+]?) ?({_UNIT})? ?([-+]?)([\d.,' ]+?(?:[eE][-+]?\d+)?) ?({_UNIT})?(-?)")
@@ -39,6 +40,7 @@ _CODE_NAME = re.compile(
     r"(?i)(?<![a-z])(id|code|sku|no|ver|version|release|section|clause|chapter|wbs)\.?$"
     r"|(号|码|版本|章节|条款)$"
 )
+_AMOUNT_NAME = re.compile(r"(?i)amount|price|cost|total|revenue|balance|salary|[额价费]")
 _DAY = re.compile(r"\0(\d{1,4}[-/.年]\d\d?[-/.月]\d{1,4})")
 _DATE_LINE = re.compile(r"\0(\d+)[-/.年](\d+)[-/.月](\d+)日?([^\0]*)")
 _NO_TIME = re.compile(r":(?:[6-9]\d|(?<=[ T](?:2[5-9]|[3-9]\d):))")
@@ -133,10 +135,13 @@ class Column:
 
     def _unfit(self, cell: str, why: str) -> Reading:
         where = f"{self._place} {self.samples[cell]}"
-        return Reading(f"is TEXT, unfit to add or sort: {cell[:40]!r} ({where}) {why}")
+        return Reading(f"{UNFIT}: {cell[:40]!r} ({where}) {why}")
 
     def _text(self, cells: list[str]) -> Reading:
         first = cells[:_FIRST_CELLS]
+        codes = list(filter(_CODE.fullmatch, first))
+        if codes and (len(codes) + sum(map(is_value, first))) * 2 >= len(first):
+            return _codes(codes[0])
         for form, why in (
             (_NUMBER_WITH_TEXT, "is not a plain number. Remove its marks with REPLACE, then CAST."),
             (_NAMED_MONTH, "is a date that SQL cannot read."),
@@ -168,8 +173,8 @@ class Column:
         return Reading(convert=list if convert(cells) == cells else convert)
 
     def _numbers(self, cells: list[str], usual: str, delimiter: str, certain: str) -> Reading:
-        if any(map(_CODE.fullmatch, cells)):
-            return Reading("is TEXT, to keep its leading zeros or long codes.")
+        if code := next(filter(_CODE.fullmatch, cells), ""):
+            return _codes(code)
         if odd := next((cell for cell in cells if re.fullmatch(r"\d+[eE]\d+", cell)), ""):
             return self._unfit(odd, "may be a code. If it has an exponent, use CAST.")
         sides = {cell: side for cell in cells if (side := _side(cell))}
@@ -189,7 +194,9 @@ class Column:
             fractions = {len(found[1]) for c in cells if (found := _FRACTION.fullmatch(c))}
             if shorter in self.samples:
                 return self._unfit(odd, f"and {shorter!r} may be two codes. For amounts, use CAST.")
-            remarks += [f"has {odd!r}, read as the number {shorter}."] * (len(fractions) > 1)
+            has_unit_or_thousands = any(re.search(rf"{_UNIT}|\d,\d", cell) for cell in cells)
+            if len(fractions) > 1 and not (has_unit_or_thousands or _AMOUNT_NAME.search(self.name)):
+                remarks.append(f"has {odd!r}, read as the number {shorter}.")
         values, units = {}, {}
         for cell in cells:
             if not (read := number(bare[cell], mark)):
@@ -222,6 +229,13 @@ class Column:
             remarks.append("may count days: date('1899-12-30', n || ' days') converts them.")
         convert = _quickest_converter(values, int if whole else float, mark)
         return Reading(" It ".join(remarks), "INTEGER" if whole else "REAL", convert, mark)
+
+
+def _codes(example: str) -> Reading:
+    return Reading(
+        f"is TEXT, to keep its leading zeros or long codes. Compare it with text, as {example!r}, "
+        "or use CAST."
+    )
 
 
 def _nulls(gaps: list[str]) -> str:

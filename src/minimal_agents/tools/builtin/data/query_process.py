@@ -99,6 +99,14 @@ def fetch(cursor: sqlite3.Cursor, all_of: int = 0) -> dict[str, Any]:
     return {"columns": columns, **more, "rows": rows, "row_count": len(rows)}
 
 
+def _rounded(cell: Any) -> Any:
+    """A sum such as 0.30000000000000004, without its rounding error."""
+    if isinstance(cell, float) and not cell.is_integer():
+        short = float(f"{cell:.13g}")
+        return short if short == float(f"{cell:.15g}") else cell
+    return cell
+
+
 def _blob_text(blob: bytes) -> str:
     try:
         return blob.decode()
@@ -202,10 +210,12 @@ def _strict(sql: str) -> str:
 
 def _answer(sql: str, uris: list[str], suffix: str, seconds: float, all_of: int) -> dict[str, Any]:
     """Return `found` with the columns that were `read`, or else `error`. A suffix exports."""
-    refused, read = [], set()
+    refused, read, functions = [], set(), set()
 
     def authorize(action: int, subject: str | None, column: str | None, *_: str | None) -> int:
         read.update([(str(subject).lower(), column), (str(subject).lower(), "")])
+        if action == sqlite3.SQLITE_FUNCTION:
+            functions.add(str(column).lower())
         if action in _READING:
             return sqlite3.SQLITE_OK
         if action == sqlite3.SQLITE_PRAGMA and str(subject).lower() in _INSPECTING:
@@ -228,6 +238,8 @@ def _answer(sql: str, uris: list[str], suffix: str, seconds: float, all_of: int)
         connection.execute(f"PRAGMA hard_heap_limit = {MAX_MEMORY}")
         connection.set_authorizer(authorize)
         cursor = connection.execute(_strict(sql))
+        if functions & {"sum", "total", "avg"}:
+            cursor.row_factory = lambda _, row: tuple(map(_rounded, row))
         return {"found": _export(cursor, suffix) if suffix else fetch(cursor, all_of), "read": read}
     except MemoryError:
         return {"error": "out of memory"}

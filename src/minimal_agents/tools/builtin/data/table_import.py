@@ -51,7 +51,7 @@ _TOTAL_PARTS = (
 _COMBINING = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")
 _COMBINING_STARTS = (b"\xcc", b"\xcd", b"\xe1", b"\xe3\x82")  # in UTF-8
 _LEFT_OUT = "Left out as titles, units, totals or footnotes"
-_DOUBTFUL = "Kept, but may be totals, which SUM would count twice"
+DOUBTFUL = "Kept, but may be totals, which SUM would count twice"
 _LONE = "Kept, but with one cell only, so perhaps headings or remarks"
 _SHORT = "Short rows, filled with NULL"
 
@@ -75,6 +75,7 @@ class Table(NamedTuple):
     rows: int
     remarks: dict[str, str]  # for every column, and under "" for the whole table
     holds_key: bool  # whether a private key is among its cells
+    kinds: dict[str, str]  # the SQL type of each column
 
 
 class _Batch(NamedTuple):
@@ -91,7 +92,7 @@ def import_table(grid: Grid, name: str, connection: sqlite3.Connection, spool: I
 class _Import:
     def __init__(self, grid: Grid, spool: IO[bytes]) -> None:
         self._grid, self._spool = grid, spool
-        self._noted = {what: list[Row]() for what in (_LEFT_OUT, _DOUBTFUL, _LONE, _SHORT)}
+        self._noted = {what: list[Row]() for what in (_LEFT_OUT, DOUBTFUL, _LONE, _SHORT)}
         self._counts = Counter[str]()
         self._holds_key, self._size = False, 0
         self._totalled = set[int]()  # the columns that are filled in a row that may be a total
@@ -174,7 +175,7 @@ class _Import:
                 continue
             first = next(filter(None, row))
             if labelled and (_BALANCE.fullmatch(first) or _label_of([first]) is not None):
-                self._note(_DOUBTFUL, record)
+                self._note(DOUBTFUL, record)
             records.append(record)
         self._keep(records)
         return len(text)
@@ -241,7 +242,7 @@ class _Import:
             else:
                 self._show(row[1], [row[0]])
             if is_total or _label_of(row[1]) is not None:
-                self._note(_LEFT_OUT if is_total else _DOUBTFUL, row)
+                self._note(_LEFT_OUT if is_total else DOUBTFUL, row)
 
         for lines, columns, may_be_total in self._batches():
             row = lines[0], columns
@@ -277,12 +278,15 @@ class _Import:
         for n, name in names.items():
             parts = readings[n].remark, self._grid.column_notes.get(n)
             remarks[name] = " It ".join(filter(None, parts))
-        return Table(table, self._size - len(totals), remarks, self._holds_key)
+        kinds = {name: readings[n].kind for n, name in names.items()}
+        return Table(table, self._size - len(totals), remarks, self._holds_key, kinds)
 
     def _remark(self) -> str:
         remarks = []
         for what, rows in self._noted.items():
-            shown = (f"{self._grid.place} {n} {' '.join(filter(None, r))[:50]!r}" for n, r in rows)
+            shown = [f"{self._grid.place} {n} {' '.join(filter(None, r))[:50]!r}" for n, r in rows]
+            if more := self._counts[what] - len(rows):
+                shown.append(f"and {more:,} more")
             remarks += [f"{what} ({self._counts[what]}): {'; '.join(shown)}."] if rows else []
         return " ".join([*remarks, *self._grid.notes])
 

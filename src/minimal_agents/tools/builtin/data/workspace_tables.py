@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ....contracts.errors import ConfigError
+from ....contracts.scripts import for_script
 from ....contracts.text import as_text as as_json
 from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ...base import Tool
@@ -21,15 +22,17 @@ from ..files.documents import kind_of
 from ..files.file_tool import version_of
 from ..files.workspace import Workspace
 from ..files.writing import Outcome, Writer
+from .cells import UNFIT
 from .database import IMPORT_SECONDS, Database, listing_of, quoted_name, remarks_of
 from .table_cache import Imported, Source, as_name, imported
+from .table_import import DOUBTFUL
 
 _SECONDS = 60.0
 _MAX_LISTING = 6_000  # characters
 _PURPOSE = (
     "Run one SQLite SELECT on the workspace's CSV files and workbooks, which it can join. Call "
     "read_file on each file first: that lists its tables. Use this to count and add, and heed "
-    "file_notes. It returns up to 100 rows."
+    "the notes there and in file_notes. It returns up to 100 rows."
 )
 
 
@@ -48,7 +51,9 @@ class WorkspaceTables:
         self._claimed: dict[tuple[str, str], str] = {}
 
         def query_database(sql: str, context: ToolContext) -> dict[str, Any]:
-            return self.query(sql, context)
+            found = self.query(sql, context)
+            _mark_as_sent(context, found.get("file_notes", []))
+            return found
 
         async def save_query(path: str, sql: str, context: ToolContext) -> ToolResponse:
             """Save all rows of a query, written as for query_database, to a .xlsx or .csv file.
@@ -70,8 +75,8 @@ class WorkspaceTables:
             f"{_PURPOSE} These tables are always there: {listing_of(given)}" if given else _PURPOSE
         )
 
-    def open(self, context: ToolContext, real: Path, encoding: str) -> str:
-        """Let this session query a file, and return a listing of its tables."""
+    def open(self, context: ToolContext, real: Path, encoding: str, listed: bool = True) -> str:
+        """Let this session query a file. If `listed`, return its tables and notes for the model."""
         path = self._workspace.relative(real)
         named = f"{real.parent.name}/{real.name}" if os.path.isabs(path) else path
         base = as_name(re.sub(r"(?i)\.(csv|xlsx)$", "", named)) or "data"
@@ -87,13 +92,17 @@ class WorkspaceTables:
         lines = ["[Tables for query_database]"]
         for table in tables:
             context.note(f"table:{table.name.lower()}", [path, name, encoding])
-            columns = ", ".join(quoted_name(column) for column in table.remarks if column)
+            columns = ", ".join(f"{quoted_name(c)} {kind}" for c, kind in table.kinds.items())
             lines.append(f"{quoted_name(table.name)}({columns}), {table.rows:,} rows")
-        lines += [remark for table in tables for remark in remarks_of(table).values()]
-        listing = "\n".join(lines)
+        if not listed:
+            return ""
+        notes = [remark for table in tables for remark in remarks_of(table).values()]
+        listing = "\n".join([*lines, *notes])
         if len(listing) > _MAX_LISTING:
             names = ", ".join(quoted_name(table.name) for table in tables)
             listing = f"{listing[:_MAX_LISTING]}... All tables: {names[:_MAX_LISTING]}"
+        _log_notes(context, notes)
+        _mark_as_sent(context, [note for note in notes if note in listing])
         return f"{listing}\n[The file's text]"
 
     def _claim(self, context: ToolContext, table: str, path: str) -> bool:
@@ -122,8 +131,11 @@ class WorkspaceTables:
         except ToolError as error:
             if not str(error).startswith("no such table"):
                 raise
-            advice = self._advice(context)
-            raise ToolError(ToolErrorCode.INVALID_PARAM, str(error), suggestion=advice) from None
+            message = f"{error}. {self._advice(context)}"  # a script sees no suggestion
+            raise ToolError(ToolErrorCode.INVALID_PARAM, message) from None
+        _log_notes(context, found.get("file_notes", []))
+        if notes := _notes_to_send(context, found.pop("file_notes", []), found["rows"]):
+            found = {"file_notes": notes, **found}
         lists_tables = words.keys() & {"sqlite_master", "sqlite_schema", "table_list"}
         return {"other_tables": self._advice(context), **found} if lists_tables else found
 
@@ -144,6 +156,28 @@ class WorkspaceTables:
             raise ToolError(ToolErrorCode.EXECUTION_ERROR, message, suggestion=advice)
         if "deny" in _actions(context, self._reader, {"path": path}):
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, f"A rule denies reading {path}.")
+
+
+def _key_of(note: str) -> str:
+    return f"sent:{version_of(note.encode())}"
+
+
+def _log_notes(context: ToolContext, notes: list[str]) -> None:
+    """Log the new notes for the person, who does not read a tool's whole result."""
+    if new := [note for note in notes if not context.noted(_key_of(note))]:
+        context.note("file_notes", new)
+
+
+def _mark_as_sent(context: ToolContext, notes: list[str]) -> None:
+    for note in () if for_script.get() else notes:  # a script may not print them
+        context.note(_key_of(note), True)
+
+
+def _notes_to_send(context: ToolContext, notes: list[str], rows: list[Any]) -> list[str]:
+    """The notes that are new, that warn of a wrong sum, or that may explain an empty result."""
+    if for_script.get() or not any(map(any, rows)):
+        return notes
+    return [n for n in notes if UNFIT in n or DOUBTFUL in n or not context.noted(_key_of(n))]
 
 
 def _actions(context: ToolContext, tool: Tool, arguments: dict[str, Any]) -> set[str]:

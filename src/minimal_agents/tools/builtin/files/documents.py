@@ -93,7 +93,10 @@ def _text_of(real: Path, version: str) -> str:
 
 
 def _sheets_as_text(output: IO[bytes]) -> Iterator[str]:
-    """Each sheet's name and notes, and then its rows with tabs between their cells."""
+    """Each sheet's name and notes, and then its rows with tabs between their cells.
+
+    A row starts with its number in the sheet, which notes refer to, and which is not its line's.
+    """
     for entry in map(json.loads, output):
         if isinstance(entry, dict):
             notes = entry["notes"] + ["Percentages are fractions: 0.15 is 15%."] * bool(
@@ -101,7 +104,8 @@ def _sheets_as_text(output: IO[bytes]) -> Iterator[str]:
             )
             yield f"[Sheet {entry['name']}{'. ' * bool(notes)}{' '.join(notes)}]\n"
         else:
-            yield "\t".join(" ".join(cell.split()) for cell in entry[1]).rstrip("\t") + "\n"
+            cells = "\t".join(" ".join(cell.split()) for cell in entry[1]).rstrip("\t")
+            yield f"[row {entry[0]}] {cells}\n"
 
 
 def picture_of(real: Path, page: int = 0) -> Image:

@@ -81,7 +81,7 @@ def _full_tools(files: Files, databases: Sequence[str | Path]) -> list[Tool]:
         whole = (start_line, end_line) == (1, -1)
         if whole and holds_tables(real) and not kind and real.stat().st_size > _LARGE_TABLE:
             if for_script.get():  # its tables can be queried, even if its text is too large
-                tables.open(context, real, encoding)
+                tables.open(context, real, encoding, listed=False)
                 return files.text_of(context, real, path, encoding).text
             start = as_text(first_lines(real, 2**16), path, encoding)
             shown = start.text[:_TABLE_PREVIEW].rpartition("\n")[0]
@@ -91,10 +91,8 @@ def _full_tools(files: Files, databases: Sequence[str | Path]) -> list[Tool]:
         decoded = files.text_of(context, real, path, encoding)
         listing, size = "", _PAGE
         if holds_tables(real):
-            listing = tables.open(context, real, encoding)
-            if not whole:
-                listing = ""
-            elif len(decoded.text) > 3 * _TABLE_PREVIEW:
+            listing = tables.open(context, real, encoding, listed=whole and not for_script.get())
+            if whole and len(decoded.text) > 3 * _TABLE_PREVIEW:
                 size = _TABLE_PREVIEW
         return _numbered(context, decoded, path, start_line, end_line, size, listing)
 
@@ -156,7 +154,7 @@ def _numbered(
 ) -> str:
     """A page that reaches the model whole, since one that was cut would lose its middle."""
     fits_window = getattr(context, "fits", bool)
-    above = "" if for_script.get() or not above else f"{above}\n"
+    above = above and f"{above}\n"
 
     def fits(page: str) -> bool:
         return len(escaped := as_json([above + page])) <= _PAGE and fits_window(escaped)
