@@ -7,10 +7,11 @@ import pytest
 
 from minimal_agents.cli.chat.attachments import Attachments, as_mention
 from minimal_agents.permission.policy import Policy
+from minimal_agents.stores.sqlite.store import SQLiteStore
 from tests.support.command import command, served_by
 from tests.support.model_server import ModelServer, Raw, events
 from tests.support.obedient import Obedient
-from tests.support.scripts import call
+from tests.support.scripts import call, calls
 from tests.support.terminal import Terminal
 
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -173,3 +174,22 @@ def test_what_the_tools_may_not_read_is_not_attached(files, path):
 
 def test_completion_offers_no_hidden_file(files):
     assert files.matching("") == ["denied.txt", "src/", "src/a b.py", "src/a.py"]
+
+
+def test_a_call_that_a_message_skips_is_not_shown_as_a_failure(tmp_path):
+    store = SQLiteStore(tmp_path / "s.db")
+    flags = "--no-sandbox", "--mode=auto", "--store=s.db", "--session=s"
+    waits = call("run_command", command="touch begun; until [ -e go ]; do sleep 0.05; done")
+    with (
+        ModelServer([calls(waits, WRITE), "Steered."]) as server,
+        Terminal(*served_by(server), *flags, cwd=tmp_path) as terminal,
+    ):
+        terminal.type("go\r")
+        terminal.until((tmp_path / "begun").exists)
+        terminal.press("stop\r")
+        terminal.shows("↳ stop")
+        terminal.until(lambda: store.inbox("s"))
+        (tmp_path / "go").touch()
+        terminal.shows("Steered.")
+        assert "- write_file(path='out.txt')  skipped, because of your message" in terminal.text
+        assert "✗" not in terminal.text

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from tests.support.command import command, served_by
+from tests.support.command import command, in_process, served_by
 from tests.support.model_server import ModelServer
 from tests.support.scripts import call
+from tests.support.terminal import Terminal
 
 NOISY = """
 import subprocess, sys
@@ -44,3 +45,46 @@ def test_run_shows_output_failures_diffs_and_the_jobs_that_it_stops(tmp_path):
     assert "\n  | 200\n  | ... 19,800 more lines\n  failed: Exit code 2\n" in shown
     assert "\n  ok: Created a.\n  @@ -0,0 +1 @@\n  +oak\n" in shown
     assert shown.count("Job 1 (echo up; sleep 600) was stopped") == 1
+
+
+HINT = f"[{'The sandbox has no network. ' * 4}Ask for it.]"
+
+
+@pytest.fixture
+def office(tmp_path):
+    """The flags for a model that reads, queries, fails a command and saves a table."""
+    (tmp_path / "a.csv").write_text("name,n\noak,1\nelm,2\nTotal,3\n")
+    (tmp_path / "b.json").write_text('{\n"name": 1\n}\n')
+    (tmp_path / "hint").write_text(HINT)
+    script = [
+        call("read_file", path="b.json"),
+        call("read_file", path="a.csv"),
+        call("query_database", sql="SELECT * FROM a"),
+        call("run_command", command="tail hint; exit 1"),
+        call("save_query", path="c.csv", sql="SELECT * FROM a"),
+        "Done",
+    ]
+    with ModelServer(script) as server:
+        yield *served_by(server), "--no-sandbox", "--menu=full", "--allow=run_command"
+
+
+def assert_is_for_a_person(shown):
+    words = " ".join(shown.split())
+    assert "3 lines" in words and "1 table, 2 rows" in words and words.count(" 2 rows") == 4
+    assert words.count("line 4 'Total 3'") == words.count("oak | 1") == 1
+    assert HINT in words.rpartition("Exit code 1")[2]
+    assert "1|" not in words and "[Tables" not in words and '"columns"' not in words
+
+
+def test_run_shows_sizes_notes_and_hints_and_a_preview_once(tmp_path, office):
+    asked = in_process("run", "go", "--session", "s", "--workspace", tmp_path, *office)
+    assert_is_for_a_person(asked.stderr + in_process("approve", "s").stderr)
+
+
+def test_the_chat_shows_the_same_and_wraps_a_message_between_words(tmp_path, office):
+    with Terminal(*office, cwd=tmp_path) as terminal:
+        terminal.type("a" * 70 + " wraps-as-one-word\r")
+        terminal.answer("y")
+        terminal.shows("Done")
+        assert_is_for_a_person(terminal.text)
+        assert "a\n  wraps-as-one-word\n" in terminal.text

@@ -166,6 +166,6 @@ def test_the_printed_answer_names_its_question_and_a_person_can_give_a_result(tm
         unknown = command(*approve)
         assert (unknown.returncode, command(*approve).returncode) == (3, 2)
         resolve = re.search(r"minimal-agents (resolve s --seq \d+)", unknown.stderr)[1].split()
-        assert command(*resolve, "receipt 7").stdout == "Paid.\n"
-    assert "receipt 7" in server.requests[-1]["messages"][-1]["content"]
+        assert command(*resolve, '{"receipt":7}').stdout == "Paid.\n"
+    assert json.loads(server.requests[-1]["messages"][-1]["content"])["data"] == {"receipt": 7}
     assert (tmp_path / "ledger").read_text() == "paid\n"

@@ -41,6 +41,16 @@ def test_a_saved_script_obeys_the_rules_and_a_failure_says_what_happened(tmp_pat
     assert "Line 2" in done.stderr and "- write_file(path='1.txt'" in done.stderr
 
 
+def test_a_rehearsal_is_one_line_and_approved_changes_are_not_shown_again(tmp_path):
+    for n in range(3):
+        (tmp_path / f"{n}.in").write_text("oak\nelm\n")
+    (tmp_path / "s.py").write_text('for n in range(3):\n  write_file(f"{n}", read_file(f"{n}.in"))')
+    asked = in_process("run", "--script", "s.py", "--session", "s").stderr
+    assert asked.count("> read_file") == 1 and "A rehearsal of the script made 2 reads." in asked
+    done = in_process("approve", "s").stderr
+    assert "+oak" in asked and "+oak" not in done and "ok: 2 lines" in done
+
+
 def test_a_missing_or_empty_script_is_named(tmp_path):
     (tmp_path / "empty.py").touch()
     for name, cause in (("none.py", "is not a file"), ("empty.py", "is empty")):

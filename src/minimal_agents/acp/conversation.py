@@ -16,7 +16,7 @@ from ..contracts import events as ev
 from ..contracts.errors import AgentError, ConfigError, SessionBusy
 from ..contracts.messages import Image
 from ..contracts.model import Delta
-from ..contracts.text import NO, YES
+from ..contracts.text import NO, YES, as_data
 from ..core import Session
 from ..core.session import runner_of
 from ..permission.policy import Mode
@@ -262,7 +262,7 @@ class Conversation:
             if word in NO or (word in YES and not rest):
                 await self._answer(Answer(word in YES, rest, seq))
             elif word == "resolve" and (result := text[len(word) :].strip()):
-                await self._answer(Answer(False, seq=seq, result=to_response(result)))
+                await self._answer(Answer(False, seq=seq, result=to_response(as_data(result))))
         elif asked.tool == "ask_user":
             await self._answer(Answer(True, text, seq))
         elif word in YES or word in NO:

@@ -62,7 +62,9 @@ def parser() -> ArgumentParser:
     deny = command("deny", "run:deny", "Say no to a pending question, and go on.")
     deny.add_argument("--reason", default="", metavar="TEXT", help="passed on to the model")
     resolve = command("resolve", "run:resolve", "Give the result of a call that did happen.")
-    resolve.add_argument("result", metavar="RESULT", help="what the call returned")
+    resolve.add_argument(
+        "result", metavar="RESULT", help="what the call returned: text, or a JSON object or list"
+    )
     for sub in (approve, deny, resolve):
         sub.add_argument("--seq", type=_count, metavar="N", help="which question (default: first)")
     for sub in (approve, deny):

@@ -19,13 +19,17 @@ from ..contracts.model import Delta, Retrying
 from ..contracts.result import Result
 from ..contracts.text import as_text, redact
 from ..log.views import has_failed, text_of
+from ..runtime.tool_call import STEERED
 
 if TYPE_CHECKING:
     from ..core import Session
+    from ..log.state import RunState
 
 # Control characters and direction overrides, with which a file or a model could redraw the screen.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _DIFF_LINES, _OUTPUT_LINES = 40, 200
+_HINT = re.compile(r"\[[^\[].* .*\.]")  # a sentence that the tool adds after a command's output
+SKIPPED = "skipped, because of your message"
 
 _reserved: list[TextIO] = []
 
@@ -212,26 +216,116 @@ def notice_of(message: ev.RunStarted | ev.Steered) -> str:
     return one_line(text.removesuffix(" The job tool gives its output."), 200)
 
 
+def is_skipped(finished: ev.ToolFinished) -> bool:
+    """Whether a call was not run because the person steered the turn."""
+    return finished.response.text == STEERED.text
+
+
+def is_rehearsed(step: str) -> bool:
+    return ":rehearsal." in step
+
+
+def split_hints(output: str) -> tuple[str, list[str]]:
+    """Return a command's output, and the hints after it, which are shown whole."""
+    lines, hints = output.rstrip().split("\n"), list[str]()
+    while lines and len(hints) < 3 and len(lines[-1]) < 500 and _HINT.fullmatch(lines[-1]):
+        hints.insert(0, lines.pop())
+    return "\n".join(lines), hints
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def summary_of(tool: str, finished: ev.ToolFinished) -> str:
+    """Return a result for the person: its size, if its text is laid out for the model."""
+    text, data = text_of(finished), finished.response.data
+    if not finished.response.ok:
+        return text
+    if tool == "query_database" and isinstance(data.get("row_count"), int):
+        return _count(data["row_count"], "row") + ", and there are more" * ("note" in data)
+    if tool == "query_database" and finished.artifact:
+        return "a long result"
+    if tool == "save_query":
+        return text.partition(" and a header, and starts: ")[0]
+    if tool != "read_file" or finished.response.images:
+        return text
+    if text.startswith("[Tables for query_database]\n"):
+        tables = re.findall(r"(?m)^.*\), ([\d,]+) rows$", text.partition("[The file's text]")[0])
+        rows = sum(int(size.replace(",", "")) for size in tables)
+        return f"{_count(len(tables), 'table')}, {_count(rows, 'row')}"
+    if part := re.search(r"(?m)^\[Lines (\d+-\d+ of \d+)", text):
+        return f"lines {part[1]}"
+    text = re.sub(r"\s*\[Encoding: .*]\Z", "", text).rstrip("\n")
+    is_counted = "\n" in text or text.startswith("1|")
+    return _count(text.count("\n") + 1, "line") if is_counted else text
+
+
+class Remarks:
+    """Collects lines to show after a call or before a question: rehearsed reads, and file notes."""
+
+    def __init__(self) -> None:
+        self._reads = 0
+        self._notes: list[str] = []
+        self._seen: set[str] = set()
+
+    def after(self, event: ev.Event | Delta) -> list[str]:
+        if isinstance(event, ev.ToolFinished):
+            self._add(event.response.data.get("file_notes"))
+        match event:
+            case ev.Noted(key="file_notes"):
+                self._add(event.value)
+            case ev.ToolFinished() if is_rehearsed(event.step):
+                self._reads += 1
+            case ev.ToolFinished() | ev.HumanAsked() | ev.RunEnded():
+                reads = f"A rehearsal of the script made {_count(self._reads, 'read')}."
+                lines = [reads] * bool(self._reads) + self._notes
+                self._reads, self._notes = 0, []
+                return lines
+        return []
+
+    def _add(self, notes: object) -> None:
+        """Keep the notes about whole tables. Those about a column are for the model's SQL."""
+        for note in map(str, notes if isinstance(notes, list) else ()):
+            if re.match(r"\w+: ", note) and note not in self._seen:
+                self._seen.add(note)
+                self._notes.append(note)
+
+
 class Progress:
     """Prints a session's progress as plain lines: calls, what commands print, and diffs."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: "RunState | None" = None) -> None:
         self._steps: dict[str, str] = {}  # of the running calls, by idempotency key
         self._printed: Counter[str] = Counter()  # lines of output, by step
         self._asked: set[str] = set()  # the steps whose diff a question has shown
-        self._diff = ""
+        self._tools = {  # of the proposed calls, by step
+            key: step.opened.tool
+            for key, step in (earlier.steps if earlier else {}).items()
+            if isinstance(step.opened, ev.ToolProposed)
+        }
+        self._diff, self._remarks = "", Remarks()
 
     def show(self, event: ev.Event | Delta) -> None:
         indent = indent_of(event.step)
+        if isinstance(event, ev.ToolStarted):
+            self._steps[event.idempotency_key] = event.step
+        if not is_rehearsed(event.step):
+            self._show(event, indent)
+        for line in self._remarks.after(event):
+            say(f"{indent}  {line}")
+
+    def _show(self, event: ev.Event | Delta, indent: str) -> None:
         match event:
             case ev.ScopeOpened() if heading := heading_of(event):
                 say(heading)
             case ev.ToolProposed():
+                self._tools[event.step] = event.tool
                 say(f"{indent}> {one_line(describe(event), 200)}")
             case ev.HumanAnswered():
                 self._asked.add(event.step)
-            case ev.ToolStarted():
-                self._steps[event.idempotency_key] = event.step
+            case ev.ToolStarted() if event.approved_in:
+                self._asked.add(event.step)
             case ev.Noted(key="diff"):
                 self._diff = str(event.value)
             case ev.ToolFinished():
@@ -242,18 +336,24 @@ class Progress:
                 say(f"{indent}Trying again in {event.delay:.1f} s: {one_line(event.reason, 200)}")
 
     def show_output(self, key: str, text: str) -> None:
-        step = self._steps.get(key, "")
+        if is_rehearsed(step := self._steps.get(key, "")):
+            return
         before, lines = self._printed[step], text.removesuffix("\n").split("\n")
         self._printed[step] += len(lines)
         for line in lines[: max(_OUTPUT_LINES - before, 0)]:
             say(f"{indent_of(step)}  | {redact(line)[:500]}")
 
     def _finish(self, event: ev.ToolFinished, indent: str) -> None:
-        printed, text = self._printed.pop(event.step, 0), text_of(event)
+        printed, tool = self._printed.pop(event.step, 0), self._tools.pop(event.step, "")
+        text, hints = summary_of(tool, event), list[str]()
+        if printed or tool in ("run_command", "job"):
+            text, hints = split_hints(text)
         if printed > _OUTPUT_LINES:
             say(f"{indent}  | ... {printed - _OUTPUT_LINES:,} more lines")
         text = text.partition("\n")[0] if printed else text
-        say(f"{indent}  {one_line(f'{_code_of(event)}: {text}')}")
+        line = one_line(f"{_code_of(event)}: {text}", 100 if event.response.ok else 300)
+        for shown in (SKIPPED if is_skipped(event) else line, *hints):
+            say(f"{indent}  {shown}")
         if self._diff and event.step not in self._asked:
             say("\n".join(f"{indent}  {line}" for line in diff_lines(self._diff)))
         self._diff = ""
@@ -262,10 +362,11 @@ class Progress:
 @contextlib.contextmanager
 def showing_progress(session: "Session") -> Iterator[None]:
     """Print progress within the block. At its end, stop the session's jobs and say so."""
+    from ..core.session import runner_of
     from ..tools.builtin.shell.command import watch_output
     from ..tools.builtin.shell.jobs import stop_jobs
 
-    progress = Progress()
+    progress = Progress(runner_of(session).state().run)
 
     def show(event: ev.Event | Delta) -> None:
         if isinstance(event, ev.RunStarted | ev.Steered) and event.notice:

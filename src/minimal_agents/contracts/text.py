@@ -19,6 +19,15 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else _encoder.encode(value)
 
 
+def as_data(text: str) -> Any:
+    """Return the JSON object or list that a person has typed, or else the text as it is."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return value if isinstance(value, dict | list) else text
+
+
 def fenced(text: str) -> str:
     """Put text into a Markdown code block that nothing in it can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])

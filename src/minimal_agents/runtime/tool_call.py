@@ -59,7 +59,7 @@ _LATE_SECONDS = 5  # to wait on resume for an abandoned call, before a person is
 _SHORTEST_EXCERPT = 600  # characters, however small the window
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _LATE = "An earlier, equal call finished late. This is its result; it was not run again."
-_STEERED = ToolResponse.error(
+STEERED = ToolResponse.error(
     ToolErrorCode.EXECUTION_ERROR,
     "This call was not run, because the user has just sent a new message.",
     suggestion="Read that message, and call it again only if it is still wanted.",
@@ -217,7 +217,7 @@ async def _deferred_result(step: ToolCallStep, wait: ev.WaitStarted) -> CallResu
 async def _gate_and_run(step: ToolCallStep) -> CallResult:
     logged, tool, answer = step.logged, step.tool, step.logged.answer
     if step.scope.journal.may_have_mail and await _is_steered(step):
-        return CallResult(_STEERED)
+        return CallResult(STEERED)
     if logged.question and answer is None:
         if logged.question.kind == "unknown_outcome" and (late := (await _late(step)).response):
             return _result_of_earlier(step, late)

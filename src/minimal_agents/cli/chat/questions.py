@@ -66,7 +66,7 @@ def _choices(asked: ev.HumanAsked, rules: list[str]) -> str:
     words = ", and words if you like" * (asked.kind == "question")
     lines = [f"y  yes{words}", "n  no, and a reason if you like"]
     if asked.kind == "unknown_outcome":
-        lines.append("r  it did happen, and its result")
+        lines.append("r  it did happen, and its result: text, or a JSON object or list")
     if asked.calls:
         lines.append("l  list every call")
     if rules:

@@ -18,9 +18,11 @@ from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
 from ...contracts.text import redact
 from ...log.state import RunState, Step
-from ...log.views import has_failed, text_of
+from ...log.views import has_failed
 from ..output import (
+    SKIPPED,
     Progress,
+    Remarks,
     answers,
     call_line,
     describe,
@@ -29,10 +31,14 @@ from ..output import (
     first_lines,
     heading_of,
     indent_of,
+    is_rehearsed,
+    is_skipped,
     one_line,
     print_text,
     question_of,
     say,
+    split_hints,
+    summary_of,
 )
 from .keyboard import Status
 from .markdown import complete_blocks, rendered, tail
@@ -71,8 +77,10 @@ class View:
 
     def echo(self, text: str, prompt: str = "> ") -> None:
         """Keep on the screen what the person has entered."""
-        first, *others = first_lines(escape_controls(text), _ECHOED_LINES)
-        self._console.print("\n  ".join([prompt + first, *others]), style="bold", soft_wrap=True)
+        whole = Text("\n".join(first_lines(escape_controls(text), _ECHOED_LINES)))
+        lines = whole.wrap(self._console, max(self._console.width - len(prompt), 1))
+        shown = "\n  ".join(line.plain.rstrip() for line in lines)
+        self._console.print(prompt + shown, style="bold", soft_wrap=True)
 
     def recap(self, turn: Message) -> None:
         self.inform(f"{turn.role}: {one_line(turn.content, 300)}")
@@ -134,10 +142,13 @@ class LiveView(View):
         self._console = Console(highlight=False, markup=False, emoji=False)
         self._running: dict[str, _Running] = {}  # by step
         self._thought = self._text = self._aside = self._said = self._diff = ""
+        self._remarks = Remarks()
 
     def show(self, event: ev.Event | Delta, run: RunState) -> None:
         with self._lock:
             self._show(event, run, main=event.step.count(".") <= 1)
+            lines = [Text(escape_controls(line), "dim") for line in self._remarks.after(event)]
+            self._print_indented(lines, f"{indent_of(event.step)}  ")
 
     def show_output(self, key: str, text: str) -> None:
         lines = text.removesuffix("\n").rsplit("\n", _LIVE_LINES)[-_LIVE_LINES:]
@@ -187,31 +198,39 @@ class LiveView(View):
         running = self._running.pop(event.step, None)
         took = event.time - running.started.time if running else 0
         diff, self._diff, failed = self._diff, "", has_failed(event)
+        if is_rehearsed(event.step):
+            return None
+        if is_skipped(event):
+            what = _call_line(call, "-")
+            what.truncate(max(self._console.width - len(SKIPPED) - 2, 1), overflow="ellipsis")
+            return self.inform(f"{what.plain}  {SKIPPED}")
         if result.ok and call.tool in ("Thought", "Finish"):  # how `react` thinks and answers
             return self.inform(str(call.arguments.get("reasoning", "")))
         if result.ok and call.tool == "ask_user":  # its question and answer are on the screen
             return None
         if result.ok and call.tool == "todo" and (tasks := _tasks(call.arguments.get("items"))):
             return self._print_indented(tasks, indent)
-        summary, output = text_of(event), ""
+        summary, output, hints = summary_of(call.tool, event), "", list[str]()
         if call.tool in ("run_command", "job") and step.started:
             summary, _, output = summary.partition("\n")
             if summary == "Exit code 0" or (call.arguments.get("background") and not failed):
                 summary = ""  # a running job has a row of its own
-            output = output.replace("[No new output]", "")
+            output, hints = split_hints(output.replace("[No new output]", ""))
         line = _call_line(call, "✗" if failed else "✓")
         line.stylize("red" if failed else "green", 0, len(indent) + 1)
         if took >= 1:
             line.append(f"  {took:.0f} s", "dim")
         summary, free = escape_controls(one_line(summary, 300)), self._console.width - line.cell_len
         is_below = failed and cell_len(summary) + 2 > free  # the cause of a failure is not cut
-        if summary and not is_below and free > _SHORTEST_SUMMARY:
+        if summary and not is_below and free > min(_SHORTEST_SUMMARY, cell_len(summary) + 1):
             line.append(f"  {summary}", "dim")
         self._console.print(line, no_wrap=True, overflow="ellipsis")
         self._print_indented([Text(summary, "dim")] * is_below, f"{indent}  ")
         most = _LINES_OF_FAILURE if failed else _LINES_OF_SUCCESS
         self._print_indented(_last_rows(output, most, is_cut=bool(event.artifact)), f"{indent}  ")
-        if diff and not step.question:  # else the person has just read it
+        self._print_indented([Text(escape_controls(hint), "dim") for hint in hints], f"{indent}  ")
+        was_asked = step.approval or (running and running.started.approved_in)
+        if diff and not was_asked:
             self._print_indented(map(_diff_line, diff_lines(diff)), f"{indent}  ")
         return None
 

@@ -14,7 +14,7 @@ from typing import Any
 from ...contracts import events as ev
 from ...contracts.errors import ConfigError, LogMismatch
 from ...contracts.result import Result
-from ...contracts.text import NO, YES, redact
+from ...contracts.text import NO, YES, as_data, redact
 from ...core import AgentBase, Session
 from ...core.session import runner_of
 from ...decoding import decode
@@ -78,7 +78,7 @@ def deny(arguments: Namespace) -> int:
 
 
 def resolve(arguments: Namespace) -> int:
-    return _advance(arguments, lambda s: s.resolve(arguments.result, seq=arguments.seq))
+    return _advance(arguments, lambda s: s.resolve(as_data(arguments.result), seq=arguments.seq))
 
 
 def signal(arguments: Namespace) -> int:
@@ -222,7 +222,7 @@ def answer_from(word: str, rest: str, asked: ev.HumanAsked) -> SessionCall | Non
     if word.lower() in NO:
         return lambda session: session.deny(rest, seq=asked.seq)
     if word.lower() in ("r", "resolve") and rest and asked.kind == "unknown_outcome":
-        return lambda session: session.resolve(rest, seq=asked.seq)
+        return lambda session: session.resolve(as_data(rest), seq=asked.seq)
     return None
 
 

@@ -29,6 +29,15 @@ function formOf(session, { seq }) {
   return session.forms.get(seq);
 }
 
+// A JSON object or list that a person has typed, or else the text as it is.
+function asData(text) {
+  try {
+    return /^[{[]/.test(text) ? parse(text) : text;
+  } catch {
+    return text;
+  }
+}
+
 async function submit(session, form, action, body) {
   if (form.answering) return;
   form.answering = true;
@@ -162,7 +171,7 @@ function unknownOutcome(asked, form, answer) {
       field(form, word("itsResult")),
       button(".deny", word("skip"), () => answer("deny", { text: form.text })),
       button(".approve", word("runAgain"), () => answer("approve", { text: form.text })),
-      button(".resolve.primary", word("itHappened"), () => answer("resolve", { result: form.text.trim() || word("confirmed") })),
+      button(".resolve.primary", word("itHappened"), () => answer("resolve", { result: asData(form.text.trim()) || word("confirmed") })),
     ],
   };
 }
