@@ -59,7 +59,7 @@ def office(tmp_path):
     script = [
         call("read_file", path="b.json"),
         call("read_file", path="a.csv"),
-        call("query_database", sql="SELECT * FROM a"),
+        call("query_database", sql="SELECT * FROM a WHERE n > 0" + " AND n > 0" * 6),
         call("run_command", command="tail hint; exit 1"),
         call("save_query", path="c.csv", sql="SELECT * FROM a"),
         "Done",

@@ -218,6 +218,8 @@ class LiveView(View):
             output, hints = split_hints(output.replace("[No new output]", ""))
         line = _call_line(call, "✗" if failed else "✓")
         line.stylize("red" if failed else "green", 0, len(indent) + 1)
+        if call.tool == "query_database" and not failed:  # a long query leaves room for its size
+            line.truncate(max(self._console.width - len(summary) - 8, 1), overflow="ellipsis")
         if took >= 1:
             line.append(f"  {took:.0f} s", "dim")
         summary, free = escape_controls(one_line(summary, 300)), self._console.width - line.cell_len
