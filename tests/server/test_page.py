@@ -270,6 +270,12 @@ x = 1
 """
 
 
+def test_an_answer_that_is_a_long_number_keeps_its_first_digits(site, visit):
+    begin(site, "number", "add", "11737.")
+    room = "list => parseFloat(getComputedStyle(list).paddingLeft)"
+    assert visit("number").locator(".answer ol").evaluate(room) > 6 * 7  # pixels
+
+
 def test_an_answer_is_commonmark_and_never_markup(site, visit, monkeypatch):
     begin(site, "prose", "explain", MARKDOWN + "\n" + "*a **b " * 300 + "deep" + " b** a*" * 300)
     page = visit("prose")

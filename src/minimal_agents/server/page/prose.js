@@ -20,7 +20,11 @@ function element(node) {
   if (tag === "pre") return code(children[0], language);
   const inside = prose(children);
   if (tag === "a") return h("a", { href, title: href, "data-host": hostOf(href, children), target: "_blank", rel: "noopener noreferrer" }, inside);
-  if (tag === "ol") return h("ol", { start }, inside);
+  if (tag === "ol") {
+    // The answer "11737." is a list too. Without room, its first digits would be cut off.
+    const digits = String((start ?? 1) + children.length - 1).length;
+    return h("ol", { start, style: { "padding-left": `${digits + 2}ch` } }, inside);
+  }
   if (tag === "table") return h("div.table", h("table", inside));
   if (tag === "th" || tag === "td") return h(`${tag}.${align ?? ""}`, inside);
   return PLAIN.has(tag) ? h(tag, inside) : h("span", { title }, inside);

@@ -4,9 +4,15 @@ import { attempt, get, linkTo, pathOf } from "./api.js";
 import { answerWord, result } from "./chat.js";
 import { byId, h, memo, redraw } from "./dom.js";
 import { titleOf } from "./list.js";
-import { argumentLine, arrowKeys, button, icon, iconButton, json, preciseDuration } from "./parts.js";
+import { argumentLine, arrowKeys, button, code, icon, iconButton, json, preciseDuration } from "./parts.js";
 import { argumentsOf, depthOf, replyOf, resultOf, tokensOf } from "./session.js";
 import { translated, word } from "./words.js";
+
+// A lone text of several lines, such as a script, reads better without JSON's escapes.
+function asText(given) {
+  const [only, ...more] = Object.values(given);
+  return !more.length && typeof only === "string" && only.includes("\n") ? code(only) : json(given);
+}
 
 const [runs, rows, panels] = [memo(), memo(), memo()];
 
@@ -60,7 +66,7 @@ function inFull(session, step) {
       part("request", h("p.note", word("requestNote")), request && json(request)),
       part("reply", replyOf(step) && json(replyOf(step))),
       part("failure", step.outcome?.type === "model_failed" && h("p.error", step.outcome.message)),
-      part("arguments", step.opened.type === "tool_proposed" && json(argumentsOf(step))),
+      part("arguments", step.opened.type === "tool_proposed" && asText(argumentsOf(step))),
       part("verdict", step.verdict && h("p", `${word(step.verdict.action)}: ${translated(step.verdict.rule)}`)),
       part("verdict", step.outcome?.type === "checked" && h("p", [word(step.outcome.verdict), step.outcome.message].filter(Boolean).join(": "))),
       part("result", resultOf(step) && result(session, step)),
