@@ -236,7 +236,7 @@ def test_failures_diffs_tasks_and_questions_are_shown(tmp_path):
         shown = re.sub(r"  \d+ s", "", terminal.text)
         terminal.type("/rewind\r")
         terminal.answer("n")
-        assert "[The diff has 3" in terminal.text and "\n-300\n" not in terminal.text
+        assert "[Diffs that are not shown: 1." in terminal.text and "\n-300\n" not in terminal.text
     assert (
         "\n☑ 看代码\n▸ Fix\n✗ $ seq 30; exit 2  Exit code 2\n  ... 20 earlier lines\n  21\n"
         in shown

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from minimal_agents import tool
+from minimal_agents.cli import main
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.tools import ToolContext
-from minimal_agents.core.rewind import summarised
 from minimal_agents.paths import home
 from minimal_agents.tools.builtin import file_tools
 from minimal_agents.tools.builtin.files import snapshots, workspace
@@ -304,12 +304,20 @@ def test_a_file_moved_out_of_a_large_ignored_tree_is_not_removed(root, settle, m
     assert (root / "a").read_bytes() == b"one\r\n"
 
 
-def test_a_summary_counts_the_files_of_a_folder(root):
-    script = "mkdir -p lib/x; seq 100 > a; for n in $(seq 30); do echo > lib/x/$n; done; : > .env"
-    report = summarised(worked(root, call("shell", script=script), call("mail", to="b")).rewind())
-    assert report.restored == [f"{root}/a", f"{root}/lib", f"{root}/lib/x/ (31 paths)"]
-    assert report.diff.count("\n") == 1
-    assert [line.split("(")[0] for line in report.cannot_undo] == [
-        "mail",
-        f"{root}/.env: it was not copied ",
+def test_a_preview_puts_the_edit_first_and_counts_packages(root, tmp_path, monkeypatch, capsys):
+    (root / "old").touch()
+    script = "mkdir -p .venv/x; for n in $(seq 30); do seq 9 > .venv/x/$n; done; rm old; : > .env"
+    calls = call("shell", script=script), EDIT, call("mail", to="b")
+    worked(root, *calls, store=tmp_path / "s.db")
+    monkeypatch.chdir(root)
+    main(["rewind", "s", "--store", str(tmp_path / "s.db")])
+    diffs, _, rest = capsys.readouterr().out.partition("[Diffs")
+    assert "-two" in diffs and ".venv" not in diffs
+    assert rest.splitlines() == [
+        " that are not shown: 30. `minimal-agents rewind s --to 0 --json` has them all.]",
+        *("To change back:", "  a", "To bring back:", "  old"),
+        *("To delete:", "  .venv", "  .venv/x/ (31 paths)"),
+        *("Cannot be undone:", "  mail(to='b')"),
+        "  .env: it was not copied (too large, secret or special)",
+        "The conversation goes back to event 0.",
     ]

@@ -1,7 +1,7 @@
 """Rewinds a session's files and conversation together, and deletes sessions."""
 
-import os
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -9,6 +9,7 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, StoreError
 from ..contracts.store import Store
 from ..log import views
+from ..permission.policy import READS_ONLY
 from ..runtime.branches import log_rewind
 from ..runtime.runner import Runner
 from ..tools.builtin.files import snapshots
@@ -17,7 +18,6 @@ from ..tools.builtin.shell import jobs
 from ..tools.schema import brief
 
 _ONLY_CHANGE_FILES = ("write_file", "edit_file", "save_query")
-_DIFF_LINES, _LISTED = 80, 20  # in a summary
 
 
 class RewindReport(Struct, frozen=True):
@@ -28,7 +28,20 @@ class RewindReport(Struct, frozen=True):
     cannot_undo: list[str]
 
 
+class Rewind(NamedTuple):
+    """A report, with the details that a summary for a person needs."""
+
+    report: RewindReport
+    files: Restoration
+    diffs: dict[Path, str]
+    lasting: list[tuple[ev.ToolProposed, bool]]  # each call, and whether its files are put back
+
+
 def rewind(runner: Runner, to: int | None, dry_run: bool) -> RewindReport:
+    return rewind_in_detail(runner, to, dry_run).report
+
+
+def rewind_in_detail(runner: Runner, to: int | None, dry_run: bool) -> Rewind:
     last = runner.state().seq
     events = ev.without_rewound(runner.store.read(runner.session))
     to = _target(events, to, runner.session)
@@ -39,41 +52,9 @@ def rewind(runner: Runner, to: int | None, dry_run: bool) -> RewindReport:
             raise ConfigError(
                 f"Session {runner.session!r} has just moved on. Look, and rewind again."
             )
-        report = _undo(events, to, dry_run)
-        log_rewind(journal, _event_for(events, report))
-        return report
-
-
-def summarised(report: RewindReport) -> RewindReport:
-    """Shorten a report for a person: a folder stands for its many files, and a long diff goes."""
-    diff, lines = report.diff, report.diff.count("\n")
-    if lines > _DIFF_LINES or len(diff) > 200 * _DIFF_LINES:
-        diff = f"[The diff has {lines:,} lines. `minimal-agents rewind ID --json` shows it.]\n"
-    calls, by_reason = list[str](), dict[str, list[str]]()
-    for entry in report.cannot_undo:
-        if os.path.isabs(entry):
-            path, _, reason = entry.rpartition(": ")
-            by_reason.setdefault(reason, []).append(path)
-        else:
-            calls.append(entry)
-    lost = [f"{name}: {why}" for why, paths in by_reason.items() for name in _grouped(paths)]
-    restored, kept = _grouped(report.restored), _grouped(report.kept)
-    return RewindReport(report.to, diff, restored, kept, calls + lost)
-
-
-def _grouped(paths: list[str]) -> list[str]:
-    """Name the paths. While there are too many, the deepest are counted by folder instead."""
-    every = [Path(path).parts for path in paths]
-    for depth in range(max(map(len, every), default=0), 0, -1):
-        groups: dict[tuple[str, ...], list[str]] = {}
-        for path, parts in zip(paths, every, strict=True):
-            groups.setdefault(parts[:depth], []).append(path)
-        if len(groups) <= _LISTED or depth == 1:
-            return [
-                f"{os.path.commonpath(some)}{os.sep} ({len(some):,} paths)" if some[1:] else some[0]
-                for some in groups.values()
-            ]
-    return []
+        done = _undo(events, to, dry_run)
+        log_rewind(journal, _event_for(events, done.report))
+        return done
 
 
 def _event_for(events: list[ev.Event], report: RewindReport) -> ev.Rewound:
@@ -124,22 +105,29 @@ def _target(events: list[ev.Event], to: int | None, session: str) -> int:
     return min([to, *cut])
 
 
-def _undo(events: list[ev.Event], to: int, dry_run: bool) -> RewindReport:
+def _undo(events: list[ev.Event], to: int, dry_run: bool) -> Rewind:
     proposed = {step.key: call for call, step in views.tool_calls(views.runs(events))}
     delegating = {ev.parent_of(e.step) for e in events if isinstance(e, ev.ScopeOpened)}
     started = {e.idempotency_key: e for e in events if isinstance(e, ev.ToolStarted) and e.seq > to}
-    changes, others = list[snapshots.Change](), []
+    reading = {e.step for e in events if isinstance(e, ev.ToolJudged) and e.rule == READS_ONLY}
+    changes, others, lasting = list[snapshots.Change](), [], []
     for key, event in started.items():
         recorded = snapshots.changes_of(key)
         changes += recorded or ()
         harmless = not event.effect and (event.reads_only or event.step in delegating)
+        call = proposed.get(event.step)
+        if call and call.tool == "run_command" and event.step in reading:
+            harmless = True  # a job with access="read" is unsafe to repeat, but changes nothing
         if snapshots.reached_outside(key) or (recorded is None and not harmless):
             call = proposed[event.step]
+            lasting.append((call, recorded is not None))
             part = "" if recorded is None else ": what it did to .git or outside the workspace"
             others.append(f"{call.tool}({brief(call.arguments, 200)}), event {event.seq}{part}")
     plan = Restoration(changes)
-    diff = plan.diff()
+    diffs = plan.diffs()
     if not dry_run:
         plan.apply()
     others += [f"{path}: {reason}" for path, reason in plan.lost.items()]
-    return RewindReport(to, diff, [*map(str, plan.steps)], sorted(map(str, plan.kept)), others)
+    restored, kept = [*map(str, plan.steps)], sorted(map(str, plan.kept))
+    report = RewindReport(to, "".join(diffs.values()), restored, kept, others)
+    return Rewind(report, plan, diffs, lasting)

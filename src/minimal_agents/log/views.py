@@ -24,8 +24,9 @@ _Ending = (
 )
 _Opening = ev.ModelAsked | ev.ToolProposed | ev.ScopeOpened | ev.HumanAsked | ev.WaitStarted
 _Instant = ev.Recorded | ev.LimitReached  # one event both opens and ends the step
+_BAD_CODE = r"code (-?[1-9]|0, but)"  # "but" tells of a failure inside a pipeline
 _BAD_EXIT = re.compile(
-    r"Exit code -?[1-9]|Job \d+ \(.*\) (ended with exit code -?[1-9]|could not start)"
+    rf"Exit {_BAD_CODE}|Job \d+ \(.*\) (ended with exit {_BAD_CODE}|could not start)"
 )
 
 

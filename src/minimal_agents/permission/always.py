@@ -40,7 +40,8 @@ def propose_rules(
 
     `arguments` come from `tool.meaning_of`. A well-known command gets a prefix, as in
     `run_command(pytest *)` or `run_command:network(pip install *)`. Any other command, and each
-    part of a compound one, is allowed only word for word.
+    part of a compound one, is allowed only word for word. A filter such as `| tail -3` needs no
+    rule of its own, because a rule that names a level covers it.
 
     A `full` command gets no rule. It may run hooks and programs from the workspace, so a rule for
     it would let any sandboxed command run code outside the sandbox.
@@ -49,8 +50,11 @@ def propose_rules(
         access, parts = access_of(tool, arguments), shell.parse(command).words
         if access == "full":
             return []
+        main = shell.without_filters(command)
         name = f"{tool.name}:{access}" if access in ELEVATED else tool.name
-        rules = [f"{name}({_pattern(words, alone=len(parts) == 1)})" for words in parts]
+        if access and main != parts:
+            name, parts = f"{tool.name}:{access if access in ELEVATED else 'write'}", main
+        rules = [f"{name}({_pattern(words, alone=main == [words])})" for words in parts]
     elif tool.zone == "files" and "path" in arguments:
         rules = [f"{tool.name}(path={literal(arguments['path'])})"]
     else:

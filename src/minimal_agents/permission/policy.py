@@ -15,6 +15,7 @@ from .rules import Rule, read_rule
 Mode = Literal["read-only", "ask", "auto"]
 Arguments = Mapping[str, Any]
 
+READS_ONLY = "reads only"  # the rule in the verdict on a call that can change nothing
 _STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 _VERBS = {"write": "write", "execute": "run commands", "network": "use the network"}
 # The built-in tools that read files, with their zones. A command can read whatever they can.
@@ -87,7 +88,7 @@ class Policy:
             return Verdict("ask", f"the rule ask {rule}")
         guard = self._guard_of_reading() if access == "read" else ""
         if tool.risk == "read" or (access == "read" and not guard):
-            return Verdict("allow", "reads only")
+            return Verdict("allow", READS_ONLY)
         if tool.risk is None:
             return Verdict("allow", "no declared risk")
         if self.mode == "auto" and access not in ELEVATED:
@@ -137,5 +138,14 @@ def _matching_every_part(rules: Sequence[Rule], tool: Gated, arguments: Argument
     if not (understood and parts):
         any_command = (None, f"access={access_of(tool, arguments)}")
         return next((rule.text for rule in rules if rule.pattern in any_command), "")
+    used = _matching_each(rules, arguments, parts)
+    if not used and access_of(tool, arguments) != "full":
+        # Only a rule that names a level covers filters, so a plain one allows just what it says.
+        levelled = [rule for rule in rules if rule.access]
+        used = _matching_each(levelled, arguments, shell.without_filters(command))
+    return used
+
+
+def _matching_each(rules: Sequence[Rule], arguments: Arguments, parts: list[list[str]]) -> str:
     used = [next((r.text for r in rules if r.fits_words(arguments, words)), "") for words in parts]
     return ", ".join(dict.fromkeys(used)) if all(used) else ""

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from itertools import dropwhile
 from typing import NamedTuple
 
 _TOKEN = re.compile(
@@ -35,6 +36,13 @@ _WRAPPERS = re.compile(
     r"|if|then|elif|else|while|until|do|!"
 )
 _MAX_WORDS_AFTER_A_WRAPPER = 50
+# Commands that only read their input and print. Each word ends in a NUL.
+_GREP_OPTION = r"(?:-[ivEFwxocnq]+\0|-[ABCm]\0?\d+\0)"
+_FILTER = re.compile(
+    r"(?:head|tail)\0(?:-\d+\0|-[nc]\0?[-+]?\d+\0)?|wc\0(?:-[lwcm]+\0)?|cat\0"
+    r"|sort\0(?:-[rnuh]+\0)*|uniq\0(?:-c\0)?"
+    rf"|grep\0{_GREP_OPTION}*[^-\0][^\0]*\0{_GREP_OPTION}*"
+)
 
 
 class Command(NamedTuple):
@@ -69,6 +77,15 @@ def _parse(command: str, syntax: re.Pattern[str]) -> Command:
         parts[-1][-1] += token[kind]
         in_word = True
     return Command([words for words in parts if words], understood)
+
+
+def without_filters(command: str) -> list[list[str]]:
+    """Return the words of each part, except later ones such as `tail -3` that name no file."""
+    parts = parse(command).words
+    later = dropwhile(lambda token: token.lastgroup != "end", _TOKEN.finditer(command))
+    if any(re.search(r"[*?[]", token["plain"] or "") for token in later):
+        return parts  # a glob can turn grep's pattern into files
+    return parts[:1] + [w for w in parts[1:] if not _FILTER.fullmatch("\0".join([*w, ""]))]
 
 
 def possible_commands(command: str) -> set[str]:

@@ -3,17 +3,21 @@
 import os
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from minimal_agents.cli.rewind_summary import describe_rewind
 from minimal_agents.contracts.errors import ConfigError
 from minimal_agents.contracts.tools import ToolError
+from minimal_agents.core.rewind import rewind_in_detail
+from minimal_agents.core.session import runner_of
 from minimal_agents.paths import home
 from minimal_agents.permission.always import project_rules, propose_rules, save_project_rules
 from minimal_agents.permission.policy import Policy
 from minimal_agents.permission.rules import read_rule, why_never_matches
-from minimal_agents.tools.builtin import command_tool
+from minimal_agents.tools.builtin import command_tool, file_tools
 from minimal_agents.tools.builtin.files.workspace import Workspace
 from minimal_agents.tools.builtin.shell import explanations
 from minimal_agents.tools.builtin.shell.command import command_tools, describe_sandbox, watch_output
@@ -128,6 +132,8 @@ async def test_a_commit_takes_one_yes_in_a_subfolder(root, tmp_path):
     assert "outside the sandbox" in asked.question and "credentials" in asked.preview
     await session.approve()
     assert outside("git log --format=%an", root) == "Maria\n"
+    plan = rewind_in_detail(runner_of(session), None, dry_run=True)
+    assert f"$ {commit}\n    A commit that it made stays" in describe_rewind(plan, "s", False)
     assert "to .git or outside" in session.rewind().cannot_undo[0]
 
 
@@ -206,6 +212,96 @@ def test_mirrors_and_certificates_apply_without_credentials(root, tmp_path, monk
     assert "PIP_INDEX_URL=https://pip.invalid/simple" in text and "office certificate" in text
     assert "npm_config_registry=https://npm.invalid/" in text and "a.invalid" in text
     assert "s3cret" not in text and ".invalid" not in run(command)
+
+
+def test_a_local_index_brings_its_packages_and_nothing_private(root, tmp_path, monkeypatch):
+    for name in ("files/a+1.whl", "mixed/b.tar.gz"):
+        put(tmp_path / "mirror" / name, "package")
+    for name in ("mixed/diary", "notes", "own/c.zip"):
+        put(tmp_path / "mirror" / name, "s3cret")
+    links = "files/a%2B1.whl#sha256=0", "mixed/b.tar.gz", "notes"
+    put(tmp_path / "mirror/simple/a/index.html", "".join(f'<a href="../../{x}">' for x in links))
+    put(root / "simple/c/index.html", '<a href="../../../mirror/own/c.zip">')
+    (root / "wheels").symlink_to(tmp_path / "mirror/own")
+    monkeypatch.setenv("PIP_INDEX_URL", (tmp_path / "mirror/simple").as_uri())
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", (root / "simple").as_uri())
+    monkeypatch.setenv("PIP_FIND_LINKS", str(root / "wheels"))
+    text = shell(root)("cd ../mirror; grep -r -e package -e s3cret . | sort", "network")
+    assert text == "Exit code 0\n./files/a+1.whl:package\n./mixed/b.tar.gz:package"
+
+
+def test_tests_run_at_read_where_warnings_are_errors(root):
+    put(root / "pytest.ini", "[pytest]\nfilterwarnings = error")
+    put(root / "test_a.py", "def test_a(): pass")
+    pytest = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q"
+    text = shell(root)(f"{pytest} && {pytest} -p no:cacheprovider", "read")
+    assert text.startswith("Exit code 0\n") and text.count("1 passed") == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "failed"),
+    [
+        ("sh -c 'exit 3' 2>&1 | tail -3", 3),
+        ("cd .; false | tail && grep a /dev/null | cat | cat; echo done", 1),
+        ("(exit 2) | cat", 2),
+        ("grep a missing | cat", 2),
+        ("trap 'echo bye' EXIT; false | cat", 1),
+        ("yes | head -1", 0),
+        (f"{sys.executable} -c 'while 1: print(1)' | head -1", 0),
+        ("cd .; echo a | grep b | wc -l; true | cat", 0),
+        ("cd .; grep a /dev/null | while read a; do :; done", 0),
+        ("cd .; cd .; for a in b; do grep $a /dev/null; done | sort", 0),
+        ("false; true | cat", 0),
+    ],
+)
+def test_a_failure_inside_a_pipeline_is_told(root, command, failed):
+    text = shell(root)(command, "read")
+    but = f", but an earlier part of a pipeline failed with exit code {failed}" * bool(failed)
+    assert text.splitlines()[0] == f"Exit code 0{but}"
+    assert ("may be the sandbox" in text) == bool(failed)
+
+
+def test_watching_a_pipeline_does_not_change_it(root):
+    command = (
+        "set -eu; false | cat && echo $? ${PIPESTATUS[@]} ${BASH_ENV-}; : a; echo $_; set -x; :"
+    )
+    released = run_directly(command_tool(root), {"command": command}).text
+    assert released == "Exit code 0\n0 1 0\na\n+ :"
+    assert shell(root)(command).splitlines()[1:-1] == released.splitlines()[1:]
+
+
+@pytest.mark.parametrize(
+    ("rule", "access", "rest", "expected"),
+    [
+        (":write", "write", "| grep -v 'a*' | tail -30", "allow"),
+        ("", "write", "| tail -30", "ask"),
+        (":full", "full", "| tail -30", "ask"),
+        *(
+            (":write", "write", rest, "ask")
+            for rest in (
+                "| tail a",
+                "| grep a b",
+                "| grep *",
+                "| grep -r a",
+                "| sort -o a",
+                "|cat >a",
+            )
+        ),
+    ],
+)
+def test_only_a_rule_with_a_level_covers_plain_filters(root, rule, access, rest, expected):
+    tool, allow = command_tool(root, access=True), [f"run_command{rule}(pytest *)"]
+    assert verdict(tool, access, allow=allow, command=f"pytest b.py {rest}") == expected
+
+
+def test_a_file_tool_says_how_to_read_the_rest_of_the_repository(root):
+    put(root / "app/a", "")
+    outside("git init -q", root)
+    read_file = file_tools(root / "app")[0]
+    near, far = (run_directly(read_file, {"path": p}) for p in ("../package.json", "../../a"))
+    assert not near.ok and 'access="read"' in str(near.error_info)
+    assert "--add-dir" not in str(far.error_info)
+    assert "File tools do not reach" in describe_sandbox(command_tools(root / "app")[0])
 
 
 async def test_a_rewind_covers_an_added_folder(root, tmp_path):
@@ -292,6 +388,10 @@ def test_the_remedy_fits_the_system(root, monkeypatch):
         ("rm -rf *", "write", [r"(rm -rf \*)"]),
         ("sudo pip install a", "network", [":network(sudo pip install a)"]),
         ("pytest -q && rm a", "write", ["(pytest -q)", "(rm a)"]),
+        ("python -m pytest a.py 2>&1 | tail -3", "write", [":write(python -m pytest *)"]),
+        ("pytest | grep -E 'a.*|b' -A 3 | head -n 5", "write", [":write(pytest *)"]),
+        ("pip install six | tail -1", "network", [":network(pip install *)"]),
+        ("pytest | tee log", "write", ["(pytest)", "(tee log)"]),
         ("pytest $(cat a)", "write", []),
         ("npm test", "write", []),
     ],

@@ -1,14 +1,20 @@
+import socket
 import subprocess
 import sys
 
 import pytest
 
+from minimal_agents.cli.rewind_summary import describe_rewind
+from minimal_agents.core.rewind import rewind_in_detail
+from minimal_agents.core.session import runner_of
+from minimal_agents.log.views import has_failed
 from minimal_agents.tools.builtin import command_tool
 from minimal_agents.tools.builtin.shell.command import command_tools
 from minimal_agents.tools.builtin.shell.jobs import running_jobs, stop_jobs
+from minimal_agents.tools.direct import run_directly
 from tests.support.ordinary_user import as_ordinary_user
 from tests.support.programs import require
-from tests.support.scripts import call, results, scripted
+from tests.support.scripts import call, of_type, results, scripted
 from tests.support.services import until
 from tests.tools.builtin.test_command import HOLDER, holder_ends, put
 
@@ -49,6 +55,33 @@ async def test_a_later_command_reaches_a_server_until_it_is_stopped(root):
     assert "is running" in started and answer == "Exit code 0\nhello"
     assert log.endswith("is running.\nserved") and "was stopped" in stopped
     assert "refused" in refused
+    assert "browser and network or full commands cannot" in started
+
+
+async def test_a_network_command_is_told_why_it_misses_a_job(root):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        (run, _), notes = command_tools(root), {}
+        run_directly(run, {"command": "echo up; sleep 60", "background": True}, notes)
+        ask = {"command": ASK.replace("8123", str(closed.getsockname()[1])), "access": "network"}
+        assert "start the job again" in run_directly(run, ask, notes).text
+
+
+async def test_a_failure_inside_a_pipeline_fails_a_command_and_a_job(root):
+    replies = [call("run_command", command=c) for c in ("false | tail", "true | tail")]
+    replies += [start("false | tail"), call("job", id=1, action="wait"), "Done."]
+    session = scripted(replies, command_tools(root), mode="auto")[0].session()
+    await session.send("Go")
+    command, sound, _, job = map(has_failed, of_type(session, "tool_finished"))
+    assert command and job and not sound
+
+
+async def test_a_rewind_says_that_a_reading_job_goes_on(root):
+    job = call("run_command", command="echo up; sleep 60", access="read", background=True)
+    session = scripted([job, "Done."], command_tools(root))[0].session()
+    await session.send("Go")
+    plan = rewind_in_detail(runner_of(session), None, dry_run=True)
+    assert describe_rewind(plan, session.id, False).startswith("Not stopped:\n  Job 1 (echo up")
 
 
 def test_an_ordinary_user_reaches_a_server_too(root):

@@ -9,11 +9,12 @@ from ...contracts.errors import ConfigError
 from ...contracts.result import Result
 from ...contracts.text import NO, YES
 from ...core import Session
-from ...core.rewind import summarised
+from ...core.rewind import rewind_in_detail
+from ...core.session import runner_of
 from ...folder.settings import hint
 from ...providers.connect import is_bare_name
-from ..commands.sessions import describe_rewind
 from ..output import one_line
+from ..rewind_summary import describe_rewind
 from .keyboard import ANSWER_PROMPT
 from .open_chat import Chat
 from .questions import TOO_EARLY
@@ -124,10 +125,10 @@ def _rewind(chat: Chat, event: str) -> None:
     """undo the last turn and its file changes, or go back to event N with /rewind N"""
     if event and not event.isdecimal():
         raise ConfigError("/rewind takes an event's number, as `minimal-agents show` lists them.")
-    plan = chat.session.rewind(int(event) if event else None, dry_run=True)
-    chat.view.diff(describe_rewind(summarised(plan), done=False))
+    plan = rewind_in_detail(runner_of(chat.session), int(event) if event else None, dry_run=True)
+    chat.view.diff(describe_rewind(plan, chat.session.id, done=False))
     if agreed := _confirms(chat, "Rewind? (y)es or (n)o"):
-        chat.session.rewind(plan.to)
+        chat.session.rewind(plan.report.to)
     chat.view.inform("Rewound." if agreed else "Nothing changed.")
 
 

@@ -16,9 +16,8 @@ from ...log import views
 from ...runtime import branches
 from ...runtime.runner import Runner
 from ..output import describe, every_call_in, one_line, print_json, print_result, print_text, say
+from ..rewind_summary import describe_rewind
 from ..settings import log_of, store_for
-
-_LISTED = 30
 
 
 def sessions(arguments: Namespace) -> None:
@@ -117,32 +116,19 @@ def _runner(arguments: Namespace) -> Runner:
 def rewind(arguments: Namespace) -> int:
     runner, agreed = _runner(arguments), arguments.yes
     seen = runner.state().seq
-    report = rewinding.rewind(runner, arguments.to, dry_run=not agreed)
+    plan = rewinding.rewind_in_detail(runner, arguments.to, dry_run=not agreed)
+    report = plan.report
     if not arguments.json:
-        print_text(describe_rewind(rewinding.summarised(report), agreed))
+        print_text(describe_rewind(plan, runner.session, agreed))
     if not agreed and not arguments.json and sys.stdin and sys.stdin.isatty():
         say("Rewind? [y/N]")
         if agreed := sys.stdin.readline().strip().lower() in YES:
             if runner.state().seq != seen:
                 raise ConfigError("The session moved on after this preview. Rewind again.")
-            done = rewinding.rewind(runner, report.to, dry_run=False)
-            if done != report:
-                print_text(describe_rewind(rewinding.summarised(done), True))
+            done = rewinding.rewind_in_detail(runner, report.to, dry_run=False)
+            if done.report != report:
+                print_text(describe_rewind(done, runner.session, True))
     if arguments.json:
         print_json({"rewound": agreed, **msgspec.to_builtins(report)})
     say(f"Rewound to event {report.to}." if agreed else "Nothing changed. To rewind, add --yes.")
     return 0 if agreed else 3
-
-
-def describe_rewind(report: rewinding.RewindReport, done: bool) -> str:
-    lines = [f"{report.diff}The conversation goes back to event {report.to}."]
-    for title, items in (
-        ("Restored" if done else "To restore", report.restored),
-        ("Kept, as something else changed them later", report.kept),
-        ("Cannot be undone", report.cannot_undo),
-    ):
-        if items:
-            lines += [f"{title}:", *(f"  {item}" for item in items[:_LISTED])]
-        if len(items) > _LISTED:
-            lines.append(f"  and {len(items) - _LISTED} more, which --json lists")
-    return "\n".join(lines)

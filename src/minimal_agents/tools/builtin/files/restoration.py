@@ -52,15 +52,15 @@ class Restoration:
     def _empties(self, folder: Path) -> bool:
         return os.access(folder, os.R_OK) and all(child in self.steps for child in folder.iterdir())
 
-    def diff(self) -> str:
-        parts = []
+    def diffs(self) -> dict[Path, str]:
+        parts = {}
         for path, (now, goal) in self.steps.items():
             if "file" in (now.kind, goal.kind) and now.content != goal.content:
                 old, new = self._copies.get(now.content), self._copies.get(goal.content)
-                parts.append(diff(str(path), old, new))
+                parts[path] = diff(str(path), old, new)
             else:
-                parts.append(f"{path}: {_describe(now)} becomes {_describe(goal)}\n")
-        return "".join(parts)
+                parts[path] = f"{path}: {_describe(now)} becomes {_describe(goal)}\n"
+        return parts
 
     def apply(self) -> None:
         """Clear from the leaves up and rebuild from the top down, with folders unlocked."""

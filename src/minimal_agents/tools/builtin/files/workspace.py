@@ -20,7 +20,7 @@ from ....stores.sqlite.database import open_files
 from ..store_files import StoreFinder, belongs_to_store
 from .disk import contents, hidden_error, holds_key, stamp
 from .globs import SPECIAL, Patterns, compile_guard
-from .listings import SETTLED_NS, Item, Listing, Place, inherited_ignores, times_of
+from .listings import SETTLED_NS, Item, Listing, Place, inherited_ignores, is_ignored, times_of
 from .markers import remove_leftovers
 
 Paths = Sequence[str | Path]
@@ -112,6 +112,22 @@ class Workspace:
         """Return the extra folder that holds a path, or else this one."""
         return next((f for f in (self, *self.extra) if path.is_relative_to(f.root)), self)
 
+    def repository(self) -> Path:
+        """Return the top of the git repository around the workspace, or else the workspace.
+
+        A repository that ignores the workspace, or that holds the home folder, does not count.
+        """
+        root = self.root
+        top = next((p for p in (root, *root.parents) if os.path.lexists(p / ".git")), root)
+        if top == root or self._real(Path.home()).is_relative_to(top) or is_ignored(root, top):
+            return root
+        is_hidden = any(map(top.is_relative_to, self._hidden_places()))
+        return root if is_hidden or not _searchable(top) else top
+
+    def _shares_repository(self, real: Path) -> bool:
+        top = self.repository()
+        return real.is_relative_to(top) and not _is_secret(Path("/", real.relative_to(top)))
+
     def resolve(self, path: str) -> Path:
         """The real location of a path that the model may use, whether or not it exists."""
         if "\0" in path or len(path) > 4096:
@@ -127,6 +143,12 @@ class Workspace:
         real = self._real(written) if written.drive == place.root.drive else written
         if not real.is_relative_to(self._owner(real).root):
             advice = "Use a relative path inside the workspace. list_files shows them."
+            if self._shares_repository(real):
+                advice = (
+                    "File tools do not reach the rest of the repository. If run_command offers "
+                    'access="read", read it with a command such as cat. To change it, ask the '
+                    "user to add its folder with --add-dir."
+                )
             advice += "".join(f" {folder.root} is open too." for folder in self.extra)
             message = f"{path} is outside the workspace."
             raise ToolError(ToolErrorCode.PERMISSION_DENIED, message, suggestion=advice)

@@ -20,7 +20,7 @@ from ...results import cut_off
 from ...schema import Schema
 from ..files.snapshots import Snapshots, name_of
 from ..files.workspace import Paths, Workspace
-from . import environment, explanations, jobs, repository
+from . import environment, explanations, jobs, local_mirrors, pipelines, repository
 from .process import Capture, Launch, as_text, running, shell_program, wait
 from .sandbox import Localhost, Sandbox
 
@@ -34,7 +34,10 @@ _ACCESS = (
     "the workspace too. network: adds the network, as for installing packages. full: no sandbox, "
     "as for git add and git commit. The last two ask the user, so join such steps with &&."
 )
-_BACKGROUND = "Start it as a job that keeps running, such as a server, and return at once."
+_BACKGROUND = (
+    "Start it as a job that keeps running, such as a server, and return at once. The user can open "
+    'a server only if it has access="network".'
+)
 
 Watcher = Callable[[str, str], None]
 _watchers: list[tuple[str, Watcher]] = []
@@ -247,8 +250,9 @@ class _LevelledTool(_CommandTool):
             )
         if self._top != self._root:
             lines.append(
-                f"The rest of the repository {self._top} is read-only, and writable with "
-                'access="network", so that packages can be installed.'
+                f"File tools do not reach the rest of the repository {self._top}, unless the user "
+                'adds it with --add-dir. Read it with an access="read" command, such as cat. It is '
+                'writable with access="network", so that packages can be installed.'
             )
         lines.append(
             'The sandbox has its own home and /tmp, which last for the session. Use access="read" '
@@ -275,9 +279,11 @@ class _LevelledTool(_CommandTool):
         online = not boxed or boxed.is_online(access)
         seen = [self._root, self._top, *self._extra]
 
-        def explain(code: int | None, output: str) -> str:
+        def explain(code: int | None, output: str, hidden: bool) -> str:
+            hint = boxed and explanations.sandbox_hint(command, code, output, access, online, seen)
             hints = [
-                boxed and explanations.sandbox_hint(command, code, output, access, online, seen),
+                hint or (boxed and hidden and explanations.pipeline_hint(access, online)),
+                online and board.has_localhost() and explanations.private_port_hint(output),
                 self._background and explanations.background_hint(command),
             ]
             return "".join(f"\n[{hint}]" for hint in hints if hint)
@@ -286,7 +292,8 @@ class _LevelledTool(_CommandTool):
             localhost = None
             if boxed and not online:
                 localhost = board.join_localhost(boxed, cleanup, bool(values.get("background")))
-            return self._launch_at(access, command, boxed, board.folder, localhost, cleanup)
+            plain = self._launch_at(access, command, boxed, board.folder, localhost, cleanup)
+            return pipelines.recorded(plain, cleanup)
 
         if values.get("background"):
             text = await board.start(launch, online and self._confined, explain)
@@ -294,10 +301,12 @@ class _LevelledTool(_CommandTool):
         key = "" if access == "read" else context.idempotency_key
         async with self._snapshots.around(key, reaches_outside=online):
             with contextlib.ExitStack() as cleanup:
-                code, output = await _run_to_end(await in_thread(launch, cleanup), values, context)
-        output = output.removesuffix("\n") + explain(code, output)
+                prepared = await in_thread(launch, cleanup)
+                code, output = await _run_to_end(prepared, values, context)
+                hidden = pipelines.hidden_failure(prepared, code, output)
+        output = output.removesuffix("\n") + explain(code, output, bool(hidden))
         advice = " Start a server with background=true." * self._background
-        return _response(values, code, output + board.news(), advice)
+        return _response(values, code, output + board.news(), advice, hidden)
 
     def _launch_at(
         self,
@@ -317,9 +326,9 @@ class _LevelledTool(_CommandTool):
             variables |= environment.proxies(confined=True) | settings
         else:  # or they try again for a minute or so before they fail
             variables |= {"PIP_RETRIES": "0", "npm_config_fetch_retries": "0"}
-        if access == "read":  # home is read-only
-            variables |= {"XDG_CACHE_HOME": "/tmp/.cache", "npm_config_cache": "/tmp/.cache/npm"}
-        mirrors = environment.local_mirrors(variables)
+        if access == "read":
+            variables |= environment.CACHES_IN_TMP
+        mirrors = local_mirrors.paths_to_show(variables, [f.root for f in sandbox.folders])
         prefix = sandbox.prepare(cleanup, access, lasting, localhost, files, mirrors)
         return Launch(command, self._root, variables | {"TMPDIR": "/tmp"}, prefix)
 
@@ -344,7 +353,7 @@ async def _run_to_end(
 
 
 def _response(
-    values: dict[str, Any], code: int | None, output: str, more: str = ""
+    values: dict[str, Any], code: int | None, output: str, more: str = "", hidden: str = ""
 ) -> ToolResponse:
     if code is None:
         seconds = values.get("timeout") or _DEFAULT_SECONDS
@@ -354,7 +363,7 @@ def _response(
     if code in _KILLED:
         message = f"Killed by signal {abs(code) % 128}. Output so far:\n{output}"
         return cut_off(ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, message))
-    return ToolResponse.success(f"Exit code {code}\n{output}".removesuffix("\n"))
+    return ToolResponse.success(f"Exit code {code}{hidden}\n{output}".removesuffix("\n"))
 
 
 def _sandbox_note_key(command: str) -> str:

@@ -6,9 +6,8 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
 from ....network import certificate_variables, proxy_variables
 from ..files.disk import holds_key
@@ -29,6 +28,17 @@ _UNATTENDED = {
     "NO_COLOR": "1",
     "PYTHONUNBUFFERED": "1",  # or a timeout loses what was printed
     "PYTHONDONTWRITEBYTECODE": "1",  # cached code outlives a same-sized edit in the same second
+}
+# For a `read` command, which can write only /tmp.
+CACHES_IN_TMP = {
+    "XDG_CACHE_HOME": "/tmp/.cache",
+    "npm_config_cache": "/tmp/.cache/npm",
+    "MYPY_CACHE_DIR": "/tmp/.cache/mypy",
+    "RUFF_CACHE_DIR": "/tmp/.cache/ruff",
+    "HYPOTHESIS_STORAGE_DIRECTORY": "/tmp/.cache/hypothesis",
+    "COVERAGE_FILE": "/tmp/.coverage",
+    # pytest keeps its cache there. `-o cache_dir` would be an error with `-p no:cacheprovider`.
+    "TOX_ENV_DIR": "/tmp/.cache",
 }
 # What git needs to commit, sign and push as the user.
 _IDENTITY = (
@@ -95,15 +105,6 @@ def network_settings(projects: Sequence[Path]) -> tuple[dict[str, str], dict[Pat
                 variables[name] = str(_CERTIFICATES / name)
                 mounts[_CERTIFICATES / name] = source
     return variables, mounts
-
-
-def local_mirrors(variables: Mapping[str, str]) -> list[Path]:
-    """Return the folders that pip's and uv's settings name in place of a server."""
-    named = [
-        value for name, value in variables.items() if re.match("(PIP|UV)_.*(INDEX|LINKS)", name)
-    ]
-    paths = (unquote(word.removeprefix("file://")) for word in " ".join(named).split())
-    return [Path(path) for path in paths if os.path.isabs(path)]
 
 
 def _mirrors(settings: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -107,6 +107,27 @@ def sandbox_hint(
     return ""
 
 
+def pipeline_hint(access: Access, online: bool) -> str:
+    """Name the sandbox's limits after a failed pipeline, whose filter may have cut the cause."""
+    limits = ['with access="read" only /tmp is writable'] if access == "read" else []
+    limits += [] if online else ['only access="network" has the network']
+    limits += [] if access == "read" else ['only access="full" can write .git']
+    return (
+        "If the cause is not shown, run it without the pipe. It may be the sandbox: "
+        f"{', and '.join(limits)}."
+    )
+
+
+def private_port_hint(output: str) -> str:
+    """Explain why a command on the machine's network did not reach a job that has none."""
+    if not _REFUSED.search(output):
+        return ""
+    return (
+        "A job without the network has its own localhost, which this command cannot reach. "
+        'Use access="read" to reach it, or start the job again with access="network".'
+    )
+
+
 def background_hint(command: str) -> str:
     """Warn that what a command left running with `&` has ended with it."""
     if _IN_BACKGROUND.search(command) and not re.search(r"\b(wait|kill)\b", command):

@@ -25,7 +25,7 @@ from ...base import Tool
 from ...schema import Schema
 from ..files.disk import replace_file
 from ..files.markers import abandoned, marked
-from . import session_folder
+from . import pipelines, session_folder
 from .process import KEPT_BYTES, Capture, Launch, as_text, ending_with_us, running, terminate
 from .sandbox import Localhost, Sandbox
 
@@ -37,8 +37,18 @@ _DEFAULT_WAIT, _MAX_WAIT = 60, 1_800
 _STOPPED = "was stopped"
 _AT_EXIT = "was stopped when the agent's program exited"
 _CRASHED = "was stopped when the agent's program crashed or was killed"
+_ON_THE_MACHINE = (
+    "Its ports are on the machine's localhost, where the user's browser and commands with "
+    'access="network" reach them.'
+)
+_PRIVATE = (
+    "They are on the sandbox's own localhost, which the user's browser and network or full "
+    "commands cannot reach. To give the user a URL, start the server on 127.0.0.1 with "
+    'access="network".'
+)
 
-Explain = Callable[[int | None, str], str]  # from an exit code and output to a hint
+# Gives a hint from an exit code, the output, and whether a pipeline hid a failure.
+Explain = Callable[[int | None, str, bool], str]
 
 _lock = threading.Lock()  # for the tables below, and for each job's files
 _running: dict[Path, "_Job"] = {}  # by the path of its record
@@ -133,8 +143,9 @@ class _Job:
         output = self.capture.text()
         if code is None:
             return self._stop_as
-        self._append(self._explain(code, output).encode())
-        return f"ended with exit code {code}"
+        hidden = pipelines.hidden_failure(launch, code, output)
+        self._append(self._explain(code, output, bool(hidden)).encode())
+        return f"ended with exit code {code}{hidden}"
 
     def _append(self, lines: bytes) -> None:
         log = self.file.with_suffix(".log")
@@ -179,6 +190,10 @@ class Board:
             _update(file, told=True)
         return "".join(f"\n[{_status(file)}]" for file in ended)
 
+    def has_localhost(self) -> bool:
+        """Whether jobs without the network are running, on a localhost of their own."""
+        return self.folder in _localhosts
+
     def join_localhost(
         self, sandbox: Sandbox, cleanup: contextlib.ExitStack, create: bool
     ) -> Localhost | None:
@@ -222,11 +237,13 @@ class Board:
         if job.done.done():
             return self.report(job.file)
         if online:
-            reach = 'Its ports are on the machine\'s localhost: reach them with access="network".'
-        elif not launch.prefix or self.folder in _localhosts:
-            reach = "Later commands reach its ports on localhost."
+            reach = _ON_THE_MACHINE
+        elif not launch.prefix:
+            reach = "Later commands and the user's browser reach its ports on localhost."
+        elif self.has_localhost():
+            reach = f"Only later commands without the network reach its ports. {_PRIVATE}"
         else:
-            reach = "Later commands cannot reach its ports, as nsenter does not work here."
+            reach = f"No later command reaches its ports, as nsenter does not work here. {_PRIVATE}"
         report = self.report(job.file, f" {reach} You will be told when it ends.")
         job.first_output = report.partition("\n")[2]
         return report

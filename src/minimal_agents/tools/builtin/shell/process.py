@@ -28,6 +28,7 @@ class Launch(NamedTuple):
     folder: Path
     environment: dict[str, str]
     prefix: list[str]  # the sandbox's arguments, or none
+    record: int | None = None  # the descriptor to which bash writes its pipelines' exit codes
 
 
 class Capture(asyncio.SubprocessProtocol):
@@ -131,6 +132,7 @@ async def running(launch: Launch, capture: Capture) -> AsyncIterator[asyncio.Sub
     if sys.platform == "win32":
         process, _ = await loop.subprocess_shell(lambda: capture, launch.command, **options)
     else:
+        options["pass_fds"] = [] if launch.record is None else [launch.record]
         line = [*launch.prefix, shell_program(), "-c", "--", launch.command]
         process, _ = await loop.subprocess_exec(lambda: capture, *line, **options)
     with contextlib.closing(process):
