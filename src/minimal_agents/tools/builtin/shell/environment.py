@@ -34,6 +34,7 @@ CACHES_IN_TMP = {
     "XDG_CACHE_HOME": "/tmp/.cache",
     "npm_config_cache": "/tmp/.cache/npm",
     "MYPY_CACHE_DIR": "/tmp/.cache/mypy",
+    "MYPY_NUM_WORKERS": "0",  # each worker writes a status file in the current folder
     "RUFF_CACHE_DIR": "/tmp/.cache/ruff",
     "HYPOTHESIS_STORAGE_DIRECTORY": "/tmp/.cache/hypothesis",
     "COVERAGE_FILE": "/tmp/.coverage",
