@@ -13,6 +13,8 @@ def own_environment(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
         if name.startswith("LLM_") or name.endswith(("_API_KEY", "_BASE_URL")):
             monkeypatch.delenv(name)
+    for name in ("COLUMNS", "LINES"):  # they outrank the size of a test's own terminal
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("MINIMAL_AGENTS_HOME", str(tmp_path_factory.mktemp("home")))
 
 

@@ -1,12 +1,17 @@
 """The command, driven by acpx, a real client. It starts the agent again for each prompt."""
 
+import contextlib
 import json
 import os
 import shlex
 import shutil
 import signal
 import subprocess
+import tempfile
 import threading
+from pathlib import Path
+
+import pytest
 
 from tests.support.command import COMMAND, served_by
 from tests.support.model_server import ModelServer
@@ -24,7 +29,14 @@ TOOLS = [noisy]
 """
 
 
-def test_acpx_drives_an_edit_and_the_session_outlives_a_killed_agent(tmp_path):
+@pytest.fixture
+def home():
+    """acpx keeps a Unix socket in the home folder, and such a path has 107 bytes at most."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def test_acpx_drives_an_edit_and_the_session_outlives_a_killed_agent(tmp_path, home):
     acpx = require(shutil.which("acpx"), "acpx is not installed")
     (work := tmp_path / "work").mkdir()
     (folder := tmp_path / "agent" / "tools").mkdir(parents=True)
@@ -44,7 +56,7 @@ def test_acpx_drives_an_edit_and_the_session_outlives_a_killed_agent(tmp_path):
 
     def run(*words):
         line = [acpx, "--agent", f"sh {script}", "--ttl", "60", *words]
-        options = {"cwd": work, "env": os.environ | {"HOME": str(tmp_path)}, "timeout": 60}
+        options = {"cwd": work, "env": os.environ | {"HOME": str(home)}, "timeout": 60}
         done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, **options)
         return done.stdout.decode()
 
@@ -55,12 +67,13 @@ def test_acpx_drives_an_edit_and_the_session_outlives_a_killed_agent(tmp_path):
         script.write_text(f"echo $$ $PPID > {pids}; exec {agent}")
         run("sessions", "new")
         run("--approve-all", "prompt", "Write it")
-        for lock in list(tmp_path.glob(".acpx/*/*.lock")):  # those of acpx's killed process
+        for lock in list(home.glob(".acpx/*/*.lock")):  # those of acpx's killed process
             lock.unlink()
         said = run("--deny-all", "prompt", "Change it")
         stopped = run("--approve-all", "prompt", "Change it after all")
         ended.set()
-        os.kill(int(pids.read_text().split()[1]), signal.SIGTERM)  # acpx's background process
+        with contextlib.suppress(ProcessLookupError):  # acpx's background process, if it is left
+            os.kill(int(pids.read_text().split()[1]), signal.SIGTERM)
     assert "(failed)" in said and "It stays." in said and "[done] end_turn" in said
     assert "[done] cancelled" in stopped
     assert (work / "a.txt").read_text() == "oak"

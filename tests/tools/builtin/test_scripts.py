@@ -254,7 +254,8 @@ async def test_a_script_reaches_no_file_or_environment(tmp_path, monkeypatch):
         ("customer(['a' * 10**6] * 15)", "is too large"),
     ],
 )
-async def test_limits_stop_a_script(code, cause):
+async def test_limits_stop_a_script(code, cause, monkeypatch):
+    monkeypatch.setattr("minimal_agents.tools.builtin.code.interpreter._MOST_PASSED", 100_000)
     seconds = 0.2 if cause == "time limit" else 30
     tools = Shop().tools(max_calls=5, max_seconds=seconds, max_memory=20 * 2**20)
     agent, backend = scripted([script(code), "ok"], tools)
