@@ -20,10 +20,10 @@ if warm:
     stop = threading.Event()
 
     def write():
-        while not stop.is_set():
+        while not stop.wait(0.001):  # with no pause, SQLite could starve the other writers
             store.put_artifact("parent", "a", "x" * 100_000)
 
-    (writer := threading.Thread(target=write)).start()
+    (writer := threading.Thread(target=write, daemon=True)).start()
 
 for number in range(4):
     if not os.fork():
