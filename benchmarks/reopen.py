@@ -12,7 +12,7 @@ from pathlib import Path
 
 from minimal_agents import AgentConfig, MinimalAgent, tool
 from minimal_agents.core.session import runner_of
-from minimal_agents.runtime.runner import Start
+from minimal_agents.runtime.commands import Start
 from minimal_agents.stores.opening import open_store
 
 SAMPLE = 40  # turns

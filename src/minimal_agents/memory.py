@@ -20,8 +20,8 @@ from .contracts.text import as_text, clean
 from .contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample
 from .log import views
 from .log.variables import UNTRUSTED
+from .runtime.call_context import CallContext
 from .runtime.scope import Source as RunSource
-from .runtime.tool_call import CallContext
 from .search import is_filler, query_terms, terms
 from .stores.opening import StoreSpec, open_store
 from .threads import in_thread

@@ -22,7 +22,8 @@ from .core.session import runner_of
 from .decoding import decode
 from .log.journal import Journal
 from .runtime.answers import Answer
-from .runtime.runner import Resume, Runner, Start
+from .runtime.commands import Resume, Start
+from .runtime.runner import Runner
 from .runtime.scope import Execution, Scope, leave_to_a_worker
 from .stores.codec import decode_log, encode
 from .stores.sqlite.store import SQLiteStore

@@ -9,7 +9,7 @@ import pytest
 from minimal_agents import ConfigError, PlanAndExecuteAgent, SessionBusy, tool
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime import inbox
-from minimal_agents.runtime.runner import Start
+from minimal_agents.runtime.commands import Start
 from tests.support.scripts import call, calls, of_type, results, scripted
 from tests.support.ways import PAY, WIRE, bank
 

@@ -6,7 +6,7 @@ import pytest
 from minimal_agents import ConfigError, SessionBusy, StoreError, tool
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime.answers import Answer
-from minimal_agents.runtime.runner import Resume, Start
+from minimal_agents.runtime.commands import Resume, Start
 from tests.support.scripts import call, of_type, scripted
 from tests.support.ways import PAY, WIRE, bank
 

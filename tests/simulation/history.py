@@ -22,7 +22,7 @@ from minimal_agents.core.session import runner_of
 from minimal_agents.log.state import State
 from minimal_agents.runtime import abandoned
 from minimal_agents.runtime.answers import Answer
-from minimal_agents.runtime.runner import Resume, Start
+from minimal_agents.runtime.commands import Resume, Start
 from tests.simulation.world import FREE, Bank, Process
 
 OPERATIONS = {

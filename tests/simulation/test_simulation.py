@@ -7,7 +7,7 @@ import pytest
 
 from minimal_agents.log import checkpoint, state
 from minimal_agents.log.rewinds import outlasting
-from minimal_agents.runtime import abandoned, runner, tool_call
+from minimal_agents.runtime import abandoned, commands, tool_call
 from minimal_agents.runtime.script_steps import ScriptSteps
 from minimal_agents.stores.postgres.store import PostgresStore
 from minimal_agents.stores.sqlite.store import SQLiteStore
@@ -52,8 +52,8 @@ async def test_histories_with_scripts(on_sqlite):
 
 
 def answers_ignore_their_seq(monkeypatch):
-    find = runner.event_for
-    monkeypatch.setattr(runner, "event_for", lambda a, *rest: find(replace(a, seq=None), *rest))
+    find = commands.event_for
+    monkeypatch.setattr(commands, "event_for", lambda a, *rest: find(replace(a, seq=None), *rest))
 
 
 def abandoned_calls_are_not_looked_for(monkeypatch):

@@ -14,7 +14,7 @@ import pytest
 from minimal_agents import ConfigError, SessionBusy, StoreError
 from minimal_agents.contracts import events as ev
 from minimal_agents.core.session import runner_of
-from minimal_agents.runtime.runner import Start
+from minimal_agents.runtime.commands import Start
 from minimal_agents.stores.postgres import pool
 from minimal_agents.stores.postgres.store import PostgresStore
 from tests.support.command import as_json, command, served_by

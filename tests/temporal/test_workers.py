@@ -18,7 +18,7 @@ from minimal_agents import (
 )
 from minimal_agents.core.agent_base import store_of
 from minimal_agents.core.session import runner_of
-from minimal_agents.runtime.runner import Resume, Start
+from minimal_agents.runtime.commands import Resume, Start
 from minimal_agents.runtime.scheduler import Scheduler
 from minimal_agents.runtime.schedules import Schedule, add_schedule, list_schedules
 from minimal_agents.temporal import Workers, workflow

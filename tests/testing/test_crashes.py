@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimal_agents import AgentBase, AgentConfig, ConfigError, MinimalAgent, ScriptedLLMBackend
-from minimal_agents.runtime.tool_call import ToolCallStep
+from minimal_agents.runtime.call_step import ToolCallStep
 from minimal_agents.testing import crash_everywhere
 from minimal_agents.tools import Deferred, ToolContext
 from tests.support.scripts import call, calls

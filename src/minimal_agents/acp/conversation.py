@@ -21,7 +21,7 @@ from ..core import Session
 from ..core.session import runner_of
 from ..permission.policy import Mode
 from ..runtime.answers import Answer
-from ..runtime.runner import Resume, Start
+from ..runtime.commands import Resume, Start
 from ..runtime.waits import describe_waits
 from ..runtime.worker import POLL_SECONDS
 from ..stores.nonblocking import off_loop

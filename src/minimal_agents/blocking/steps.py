@@ -9,10 +9,11 @@ from ..context.builder import Prompt
 from ..contracts.messages import LLMResponse, ToolCall
 from ..contracts.tools import ToolResponse
 from ..log.journal import Suspended
+from ..runtime.call_step import ToolCallStep
 from ..runtime.model_call import call_model
 from ..runtime.run import Run
 from ..runtime.scope import Scope, enclosing_scope
-from ..runtime.tool_call import ToolCallStep, call_tool
+from ..runtime.tool_call import call_tool
 from ..threads import block_on
 from ..tools.base import Tool
 from ..tools.results import to_plain

@@ -25,8 +25,9 @@ from ..contracts.text import clean
 from ..log.state import State
 from ..memory import Memory, MemorySource, SessionMemory, tools_for
 from ..permission.policy import Policy
+from ..runtime.commands import Start
 from ..runtime.run import Run, ToolLike, run_sub_agent
-from ..runtime.runner import Advanced, Runner, Start, check_session_id
+from ..runtime.runner import Advanced, Runner, check_session_id
 from ..runtime.scope import AgentSpec, Scope, Source, enclosing_scope
 from ..runtime.worker import Worker, poll
 from ..skills.toolset import Skills, SkillSource, as_loader, instructions

@@ -16,7 +16,6 @@ from ..contracts.messages import NOTICE, Message, Usage
 from ..contracts.model import Delta
 from ..contracts.result import Output_co, Result
 from ..contracts.store import Store
-from ..contracts.text import clean
 from ..log import views
 from ..log.journal import Watcher
 from ..log.state import State
@@ -24,8 +23,9 @@ from ..log.variables import COMPACT
 from ..runtime import worker
 from ..runtime.answers import Answer
 from ..runtime.branches import fork
+from ..runtime.commands import Command, Resume, Start
 from ..runtime.replay import replay
-from ..runtime.runner import Advanced, Command, Resume, Runner, Start
+from ..runtime.runner import Advanced, Runner
 from ..runtime.scope import AgentSpec
 from ..runtime.worker import Worker
 from ..tools.results import to_response
@@ -93,7 +93,7 @@ class Session(Generic[Output_co]):
         if is_posted(when_busy):
             key = await self._runner.post(start, when_busy == "steer")
         elif idempotency_key and await self._runner.has_taken(start):
-            key = f"start {clean(idempotency_key)}"
+            key = start.stored_key
         else:
             return await self._advance(start)
         return await worker.result_for(self._runner, key, advance=True)

@@ -9,9 +9,10 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.text import as_text
 from ..contracts.tools import ToolContext, ToolErrorCode, ToolResponse
+from ..runtime.call_context import CallContext
+from ..runtime.call_step import AgentTool, Handoff
 from ..runtime.run import run_sub_agent
 from ..runtime.scope import AgentSpec, Concluded, Scope
-from ..runtime.tool_call import CallContext, Handoff
 from ..tools.base import ToolParameter
 from ..tools.delegation import Delegation
 from ..tools.schema import OutputType
@@ -32,10 +33,15 @@ class Agent(Protocol):
     ) -> AgentSpec: ...
 
 
-class SubAgent(Delegation):
-    """Hands a task to an agent, which starts with an empty context."""
+class _ToolOfAgent(AgentTool):
+    _agent: Agent
 
-    risk = "read"  # handing over does nothing by itself; each call inside is judged
+    def spec_for(self, metadata: Mapping[str, Any]) -> AgentSpec:
+        return self._agent._spec({}, metadata, nested=True)
+
+
+class SubAgent(_ToolOfAgent, Delegation):
+    """Hands a task to an agent, which starts with an empty context."""
 
     def __init__(self, agent: Agent, name: str | None, description: str | None) -> None:
         super().__init__(
@@ -46,9 +52,6 @@ class SubAgent(Delegation):
 
     def get_parameters(self) -> list[ToolParameter]:
         return [ToolParameter("task", "string", "The whole task. The agent sees nothing else.")]
-
-    def spec_for(self, metadata: Mapping[str, Any]) -> AgentSpec:
-        return self._agent._spec({}, metadata, nested=True)
 
     async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
         agent = self._agent
@@ -76,7 +79,7 @@ class SubAgent(Delegation):
         return self._agent.run(parameters["task"])
 
 
-class HandoffTo(Handoff):
+class HandoffTo(_ToolOfAgent, Handoff):
     """Lets an agent take over the conversation until the end of the run."""
 
     def __init__(self, agent: Agent, name: str | None, description: str | None) -> None:
@@ -89,9 +92,6 @@ class HandoffTo(Handoff):
 
     def get_parameters(self) -> list[ToolParameter]:
         return [ToolParameter("note", "string", "What it should know.", required=False)]
-
-    def spec_for(self, metadata: Mapping[str, Any]) -> AgentSpec:
-        return self._agent._spec({}, metadata, nested=True)
 
     async def execute_call(self, arguments: dict[str, Any], context: ToolContext) -> ToolResponse:
         scope = context.scope if isinstance(context, CallContext) else None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ..contracts import events as ev
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode
-from ..runtime.tool_call import CallContext
+from ..runtime.call_context import CallContext
 from ..runtime.waits import wait_for_human
 from ..tools import Tool, tool
 from ..tools.builtin.web.fetch import Fetch

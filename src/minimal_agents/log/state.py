@@ -32,6 +32,21 @@ _REFUSED = Message("user", "[This message was refused.]")
 _MOST_PARTIAL_TEXT = 8000  # characters of an unfinished run's text that stay in the history
 
 
+def start_key(key: str) -> str:
+    """Return the name of a message with this idempotency key, in the inbox and in `State.keys`."""
+    return f"start {key}"
+
+
+def resume_key(key: str) -> str:
+    """Like `start_key`, for a resume."""
+    return f"resume {key}"
+
+
+def outcome_keys(session: str) -> tuple[str, str]:
+    """Return the names that the last message of the background call in `session` may have."""
+    return start_key(f"{session} ended"), start_key(f"{session} cancelled")
+
+
 @dataclass(slots=True)
 class Step:
     """The events of one step so far."""
@@ -227,12 +242,7 @@ class State:
     def background_calls(self) -> list[str]:
         """Return the session of each background call whose outcome has not joined this one."""
         sessions = (value for key, value in self.notes.items() if key.startswith(BACKGROUND))
-        return [
-            session
-            for session in sessions
-            if f"start {session} ended" not in self.keys
-            if f"start {session} cancelled" not in self.keys
-        ]
+        return [each for each in sessions if self.keys.keys().isdisjoint(outcome_keys(each))]
 
     def result(self, session: str) -> Result | None:
         """Return how the latest run ended, or None if it has not, as after a crash."""
@@ -299,9 +309,9 @@ class State:
     def _keep_key(self, event: Keyed, run: int) -> None:
         match event:
             case ev.RunStarted(input=text) | ev.Steered(text=text):
-                self.keys[f"start {event.key}"] = run, digest(text)
+                self.keys[start_key(event.key)] = run, digest(text)
             case ev.RunResumed():
-                self.keys[f"resume {event.key}"] = run, event.request
+                self.keys[resume_key(event.key)] = run, event.request
             case ev.WaitEnded():
                 self.keys[f"signal {event.key}"] = run, ""
 

@@ -16,8 +16,8 @@ from ..contracts.errors import ConfigError
 from ..contracts.text import NO, YES, as_text
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..log.journal import Suspended
+from ..runtime.call_context import CallContext
 from ..runtime.run import Run
-from ..runtime.tool_call import CallContext
 from ..tools.results import cut_off
 from ..tools.schema import Checker
 from .connection import Connection, is_paused

@@ -4,6 +4,9 @@ Each one is the only step of a session of its own. There it is judged, waits for
 like any other call, while the conversation goes on. Its outcome comes back through the inbox.
 """
 
+import secrets
+from collections.abc import Awaitable, Callable
+
 from msgspec.structs import replace
 
 from ..contracts import events as ev
@@ -12,18 +15,29 @@ from ..contracts.store import Entry, Store
 from ..contracts.text import as_text
 from ..contracts.tools import ToolErrorCode, ToolResponse
 from ..log.journal import Journal
-from ..log.state import State
+from ..log.state import State, outcome_keys, start_key
+from ..log.variables import BACKGROUND
+from ..permission.policy import Verdict
 from ..stores.nonblocking import off_loop
 from ..tools.base import Tool
 from . import inbox
+from .call_step import AgentTool, ToolCallStep
+from .gates import ask_if_needed, guard_repeat
+from .reader import Reader
 from .scope import Scope
 
 _LATER = "Its outcome will come in a later message. Do not call it again, or say that it is done."
 _STOPPED = "has stopped with an error. It has no outcome until an operator resumes or cancels it."
 
 
-def path_to(scope: Scope, tool: Tool) -> list[str] | None:
-    """Name the sub-agents and handoffs that lead to a tool, or None if no such path does."""
+def path_to(step: ToolCallStep) -> list[str] | None:
+    """Name the sub-agents and handoffs by which a session of its own finds the call's tool.
+
+    Return None if the call is not to run in such a session, or if no path leads to the tool.
+    """
+    tool, scope = step.tool, step.scope
+    if not (tool and tool.background and step.for_model) or scope.state.run.started.call:
+        return None
     path = [agent.via for agent in scope.agents[1:]]
     return path if all(path) and any(own is tool for own in scope.spec.tools()) else None
 
@@ -37,12 +51,44 @@ def scope_at(scope: Scope, call: ev.BackgroundCall) -> tuple[Scope, Tool]:
         raise ConfigError(f"{scope.spec.name} no longer has the tool {name!r}, which a call needs.")
 
     for name in call.path:
-        spec = find(name).spec_for(scope.state.metadata)  # type: ignore[attr-defined]
+        if not isinstance(leading := find(name), AgentTool):
+            raise ConfigError(f"The tool {name!r} no longer leads to an agent, which a call needs.")
+        spec = leading.spec_for(scope.state.metadata)
         scope = Scope(scope.execution, scope.key, spec, scope.input, scope)
     return scope, find(call.tool)
 
 
-async def start(scope: Scope, session: str, call: ev.BackgroundCall, asks: bool) -> ToolResponse:
+async def hand_over(
+    step: ToolCallStep,
+    verdict: Verdict,
+    commit_start: Callable[[ToolCallStep, str], Awaitable[None]],
+) -> ToolResponse | None:
+    """Give a background call to a session of its own. Return None for any other call."""
+    scope, started, path = step.scope, step.logged.started, path_to(step)
+    if path is None or (not started.background if started else step.unknown_effect):
+        return None
+    async with scope.call_lock:
+        if not step.logged.started:
+            latest = scope.state.notes.get(note := BACKGROUND + step.effect)
+            if latest and (same := await _already_under_way(scope.journal, latest)):
+                return same
+            guarded, earlier = guard_repeat(step, verdict)
+            if earlier:
+                return earlier
+            if guarded != verdict:
+                await ask_if_needed(step, guarded)
+            session = f"{scope.journal.session[:180]}~{secrets.token_hex(6)}"
+            scope.note(note, session)
+            await commit_start(step, session)
+        started, untrusted = step.logged.started, scope.state.variables.untrusted
+        assert started
+        call = ev.BackgroundCall(
+            scope.journal.session, started.seq, step.call.name, step.call.arguments, path, untrusted
+        )
+        return await _start(scope, started.background, call, verdict.action == "ask")
+
+
+async def _start(scope: Scope, session: str, call: ev.BackgroundCall, asks: bool) -> ToolResponse:
     """Give the call to its session. Doing so again changes nothing."""
     journal, run = scope.journal, scope.state.run.started
     title = f"{call.tool}({as_text(call.arguments):.2000})"
@@ -58,22 +104,20 @@ async def start(scope: Scope, session: str, call: ev.BackgroundCall, asks: bool)
     return ToolResponse.success(f"This call {doing} in the background, as {session}. {_LATER}")
 
 
-async def already_under_way(journal: Journal, session: str) -> ToolResponse | None:
+async def _already_under_way(journal: Journal, session: str) -> ToolResponse | None:
     """Answer a call that equals the one in `session`, if the model has not had that outcome."""
-    outcomes = {f"start {session} ended", f"start {session} cancelled"}
     if session not in journal.state.background_calls():
         return None
     store = journal.store
     with journal.storing():  # in the order in which a call moves, so that it is never missed
         waiting = await off_loop(store.inbox, session)
-        log = await off_loop(store.read, session)
+        state = await Reader(store, session).refresh()
         mail = await journal.inbox()
-    state = State().fold(log, session)
     status = state.run.ended and state.run.ended.status
     if status == "failed":
         return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, f"An equal call {_STOPPED}")
-    if not any(entry.key in outcomes for entry in mail):
-        if not (waiting or log):  # its session was deleted
+    if not any(entry.key in outcome_keys(session) for entry in mail):
+        if not (waiting or state.seq):  # its session was deleted
             return None
         if status:  # an outcome has gone to the original of this fork, or was rewound
             with journal.storing():
@@ -108,4 +152,4 @@ def report(store: Store, session: str, state: State, status: ev.Status, to: str 
         metadata=state.metadata,
         notice=ev.Notice(unknown, state.variables.untrusted, bool(artifact)),
     )
-    store.post(to, started.agent, Entry(f"start {message.key}", "outcome", started=message))
+    store.post(to, started.agent, Entry(start_key(message.key), "outcome", started=message))

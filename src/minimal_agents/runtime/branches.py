@@ -6,8 +6,8 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..log.journal import Journal
 from ..log.state import State
+from .gates import unknown_outcome
 from .runner import Runner
-from .tool_call import unknown_outcome
 
 
 def fork(parent: Runner, at: int | None, session: str) -> None:

@@ -17,7 +17,7 @@ from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.store import Entry, Store
 from ..contracts.text import clean
 from ..log.journal import Journal
-from ..log.state import State
+from ..log.state import State, start_key
 from ..stores.codec import as_stored, encode
 from ..stores.nonblocking import off_loop
 from ..tools.results import to_plain
@@ -28,7 +28,7 @@ MAX_SIGNAL = 1_000_000  # characters of JSON
 
 def message(started: ev.RunStarted, steer: bool) -> Entry:
     started = as_stored(replace(started, key=started.key or uuid.uuid4().hex))
-    return Entry(f"start {started.key}", "steer" if steer else "queue", started=started)
+    return Entry(start_key(started.key), "steer" if steer else "queue", started=started)
 
 
 def notify(store: Store, session: str, state: State, text: str, key: str) -> None:
@@ -37,7 +37,7 @@ def notify(store: Store, session: str, state: State, text: str, key: str) -> Non
     said = f"[Not from the user.] {text}"
     started = ev.RunStarted(agent, said, key=f"notice {key}", metadata=metadata, notice=ev.Notice())
     if store.read(session, state.run.started.seq - 1):  # it is not deleted
-        entry = Entry(f"start {started.key}", "notice", started=as_stored(started))
+        entry = Entry(start_key(started.key), "notice", started=as_stored(started))
         store.post(session, agent, entry)
         if not store.is_held(session):
             store.update_inbox(session, (), [entry.key], ())

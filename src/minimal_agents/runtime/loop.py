@@ -22,9 +22,10 @@ from ..tools.base import Tool
 from ..tools.schema import Accepted, OutputType
 from . import checks
 from .budget import Limit
+from .call_step import Handoff, ToolCallStep, runs_in_parallel
 from .model_call import guard, infer
 from .scope import Concluded, Scope
-from .tool_call import Handoff, ToolCallStep, act, ask_ahead, observe, runs_in_parallel
+from .tool_call import act, ask_ahead, observe
 
 T = TypeVar("T")
 

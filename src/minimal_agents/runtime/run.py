@@ -28,10 +28,11 @@ from ..tools.results import to_plain
 from ..tools.schema import OutputType
 from . import checks, waits
 from .budget import Limit
+from .call_step import ToolCallStep
 from .loop import LoopOptions, first_of, loop, together
 from .model_call import call_model, infer
 from .scope import AgentSpec, Concluded, OtherHistories, Scope, current_scope
-from .tool_call import ToolCallStep, call_tool
+from .tool_call import call_tool
 
 T = TypeVar("T")
 ToolLike = Tool | Callable[..., Any]

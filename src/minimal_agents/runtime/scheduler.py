@@ -21,7 +21,8 @@ from ..contracts.store import Entry, Store
 from ..log.state import State
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
-from .runner import Runner, Start
+from .commands import Start
+from .runner import Runner
 from .schedules import INBOX, MISSED_UNTIL, Schedule, entry_for, schedule_in, worker_kind
 
 LOOK_SECONDS = 2.0

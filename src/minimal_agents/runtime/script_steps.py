@@ -27,18 +27,11 @@ from ..stores.codec import as_stored
 from ..tools.base import Tool
 from ..tools.delegation import Delegation
 from . import budget, repeats, waits
+from .call_step import CallResult, Handoff, ToolCallStep
+from .gates import judge, preview_of
 from .loop import together
 from .scope import Scope
-from .tool_call import (
-    CallResult,
-    Handoff,
-    ToolCallStep,
-    call_tool,
-    judge,
-    observe,
-    preview_of,
-    propose,
-)
+from .tool_call import call_tool, observe, propose
 
 _READS_AT_ONCE = 16
 _MOST_IN_A_QUESTION = 1000  # calls

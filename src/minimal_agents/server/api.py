@@ -21,7 +21,7 @@ from ..contracts.result import Result
 from ..core import Session
 from ..core.session import WhenBusy, runner_of, without_held_text
 from ..log.views import SessionView
-from ..runtime import answers, runner
+from ..runtime import answers, commands
 from ..runtime.worker import result_for
 from ..stores.nonblocking import off_loop
 from ..tools.results import to_response
@@ -221,7 +221,7 @@ class Api:
         key, agent = idempotency_key(request), self._service.agent
         session = await off_loop(partial(agent.session, session.id, metadata=given.metadata))
         if given.when_busy != "refuse":
-            start = runner.Start(given.text, options, key)
+            start = commands.Start(given.text, options, key)
             key = await self._service.post(session, start, given.when_busy == "steer")
             if not given.wait:
                 return await self._status_reply(session, 202)
@@ -239,7 +239,7 @@ class Api:
     async def _resume(
         self, request: Request, session: Session, answer: answers.Answer | None, wait: bool
     ) -> Response:
-        command = runner.Resume(answer, idempotency_key(request))
+        command = commands.Resume(answer, idempotency_key(request))
         try:
             started = await self._service.resume(session, command)
         except ConfigError as error:  # the request is valid, but the session's state has changed

@@ -16,7 +16,8 @@ from ..core.agent_base import add_observer, store_of
 from ..core.session import belongs, runner_of
 from ..log.state import State
 from ..runtime import worker
-from ..runtime.runner import Resume, Runner, Start
+from ..runtime.commands import Resume, Start
+from ..runtime.runner import Runner
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
 

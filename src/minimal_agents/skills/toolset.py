@@ -17,7 +17,7 @@ from ..contracts.events import RunStarted
 from ..contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolResponse
 from ..log.variables import SKILL, Variables, skill_key
 from ..runtime import scope
-from ..runtime.tool_call import CallContext
+from ..runtime.call_context import CallContext
 from ..search import best_match
 from ..threads import in_thread
 from ..tools.base import Tool, ToolParameter

@@ -28,7 +28,8 @@ from ..core.session import WhenBusy, belongs, runner_of, submit
 from ..log.state import State
 from ..runtime import worker
 from ..runtime.answers import Answer
-from ..runtime.runner import Resume, Runner, Start
+from ..runtime.commands import Resume, Start
+from ..runtime.runner import Runner
 from ..runtime.schedules import may_advance
 from ..stores.nonblocking import off_loop
 from ..tools.results import to_response

@@ -18,7 +18,7 @@ from ...core.session import runner_of
 from ...folder.assembly import hidden
 from ...permission.policy import Policy
 from ...runtime import inbox
-from ...runtime.runner import Start
+from ...runtime.commands import Start
 from ...threads import background_loop, block_on, in_thread
 from ...tools.builtin.shell.command import watch_output
 from ...tools.builtin.shell.jobs import running_jobs, stop_jobs

@@ -18,7 +18,7 @@ from ...contracts.text import NO, YES, as_data, redact
 from ...core import AgentBase, Session
 from ...core.session import runner_of
 from ...decoding import decode
-from ...runtime.runner import Start
+from ...runtime.commands import Start
 from ...threads import block_on
 from ..background_calls import asking, calls_of, finish_calls
 from ..loading import open_agent
