@@ -62,15 +62,16 @@ def assert_replays(agent: AgentBase[Any], recording: str | os.PathLike[str]) -> 
 
 @dataclass
 class CrashReport:
-    """What `crash_everywhere` found. Each list entry says what happened, and after which cut."""
+    """What `crash_everywhere` found. Each entry of a list says what happened, after which crash."""
 
-    cuts: int = 0
+    cuts: int = 0  # how many crashes were tried
     unknown_outcomes: int = 0  # how often a person was asked whether to run a call again
+    # The effects that happened more often than in the run with no crash.
     repeated_effects: list[str] = field(default_factory=list)
+    # The model calls that were made again although their reply was stored.
     repeated_model_calls: list[str] = field(default_factory=list)
-    unfinished: list[str] = field(
-        default_factory=list
-    )  # another status, or a lost or double message
+    # The runs that ended with another status, or that lost a message or took it twice.
+    unfinished: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

@@ -14,20 +14,20 @@ Source = Literal["explicit_user_rule", "verified_observation", "agent_summary"]
 class Record(Struct, frozen=True):
     """One remembered statement, with its owner, its source and how far it is trusted."""
 
-    id: str
-    content: str
-    scope: MemoryScope
-    owner: str  # which user, project or repository
-    source: Source
-    confidence: float
-    created: float
+    id: str  # the id that `confirm`, `forget` and `supersedes` take
+    content: str  # the statement
+    scope: MemoryScope  # the kind of owner that shares it
+    owner: str  # the name of that user, project or repository
+    source: Source  # whether the user stated it, a tool result supports it, or neither
+    confidence: float  # how far it is trusted, from 0 to 1
+    created: float  # when it was stored, in Unix time
     verified: float | None = None  # when a person or an observation last confirmed it
-    expires: float | None = None
-    session: str = ""
-    step: str = ""
-    held: bool = False  # a proposal that is not recalled until a person confirms it
-    supersedes: str = ""
-    superseded_by: str = ""
+    expires: float | None = None  # when it stops being recalled, if ever
+    session: str = ""  # the id of the session that it came from
+    step: str = ""  # the key of the step that it came from
+    held: bool = False  # whether it is a proposal that is not recalled until a person confirms it
+    supersedes: str = ""  # the id of the record that it replaces
+    superseded_by: str = ""  # the id of the record that has replaced it
     # Narrows the scope to one user, or to one user, project and repository. Any may be "".
     private_to: tuple[str, ...] = ()
 

@@ -23,7 +23,7 @@ BEFORE_REQUEST = "\n\nThe request:\n"  # separates recalled memory from the user
 class Image(Struct, frozen=True):
     """A picture in a user's input or a tool's result, given by its URL."""
 
-    url: str  # a data: URL, or an http(s) one for the vendor to fetch
+    url: str  # a `data:` URL, or an HTTP one that the provider fetches
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -53,12 +53,12 @@ class Image(Struct, frozen=True):
 class ToolCall(Struct, frozen=True, omit_defaults=True):
     """A model's request to run a tool. The vendor chooses `id`, so two replies may share one."""
 
-    id: str
-    name: str
-    arguments: dict[str, Any] = {}
-    fault: str = ""  # why it must not run (broken JSON, cut off), worded for the model
-    raw: str = ""  # the argument text, kept only when it could not be read
-    opaque: Any = None  # vendor data, sent back only to where it came from
+    id: str  # the provider's id for the call
+    name: str  # the tool's name
+    arguments: dict[str, Any] = {}  # the arguments, as JSON data
+    fault: str = ""  # if the call cannot run, such as with broken JSON, the reason for the model
+    raw: str = ""  # the text of the arguments, kept only when it could not be read
+    opaque: Any = None  # the provider's own data, which is sent back only to that provider
 
     def to_dict(self) -> dict[str, Any]:
         """Return the call in the Chat Completions form, with its arguments as JSON text."""
@@ -67,7 +67,7 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def read(cls, id: str, name: str, arguments: Any) -> Self:
-        """Take arguments as an object or as JSON text. Broken text is never repaired."""
+        """Make a call from arguments that are a dict or JSON text. Broken text sets `fault`."""
         value, problem = arguments, "they are not an object"
         try:
             for _ in range(2):  # some servers encode the text twice
@@ -119,17 +119,17 @@ def with_unique_ids(calls: Iterable[ToolCall]) -> list[ToolCall]:
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
-    """One entry of a conversation. The role is system, user, assistant or tool."""
+    """One entry of a conversation."""
 
-    role: str
-    content: str
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: tuple[ToolCall, ...] = ()
-    reasoning: str = ""
+    role: str  # one of "system", "user", "assistant" and "tool"
+    content: str  # the text
+    name: str | None = None  # for a tool result, the tool's name
+    tool_call_id: str | None = None  # for a tool result, the id of its call
+    tool_calls: tuple[ToolCall, ...] = ()  # for an assistant message, the calls that it makes
+    reasoning: str = ""  # for an assistant message, the model's reasoning
     origin: str = ""  # the endpoint and model that wrote it
-    opaque: Any = None  # vendor data, sent back only to `origin`
-    images: tuple[Image, ...] = ()
+    opaque: Any = None  # the provider's own data, which is sent back only to `origin`
+    images: tuple[Image, ...] = ()  # the pictures in a user message or a tool result
 
     def to_dict(self) -> dict[str, Any]:
         """Return the message in the Chat Completions form."""
@@ -175,12 +175,12 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     `input_tokens` includes the cached tokens, and `output_tokens` includes the reasoning tokens.
     """
 
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-    cache_write_tokens: int = 0  # also part of the input
-    cost: float = 0.0  # in the currency of the configured prices
+    input_tokens: int = 0  # all tokens of the requests
+    output_tokens: int = 0  # all tokens of the replies
+    cached_tokens: int = 0  # the input tokens that were read from the provider's cache
+    reasoning_tokens: int = 0  # the output tokens that were spent on reasoning
+    cache_write_tokens: int = 0  # the input tokens that were written to the provider's cache
+    cost: float = 0.0  # the cost, in the currency of `AgentConfig.prices`
 
     @property
     def total_tokens(self) -> int:
@@ -194,16 +194,16 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 class LLMResponse(Struct, frozen=True, omit_defaults=True):
     """One whole reply of a model."""
 
-    content: str = ""
-    tool_calls: list[ToolCall] = []
-    reasoning: str = ""
-    usage: Usage = Usage()
-    stop: str = ""  # the server's own word, except that a reply cut at the output cap is "length"
-    fault: str = ""  # why this is no answer (a half-written call, say), worded for the model
+    content: str = ""  # the text
+    tool_calls: list[ToolCall] = []  # the tool calls that the model asks for
+    reasoning: str = ""  # the model's reasoning, if the provider shows it
+    usage: Usage = Usage()  # the tokens and the cost of this call
+    stop: str = ""  # the server's reason for stopping. A reply cut at the token limit has "length"
+    fault: str = ""  # if the reply is unusable, such as with a half-written call, the reason
     model: str = ""  # the exact version that answered
-    calling: str = "native"  # how the tools were offered
-    origin: str = ""
-    opaque: Any = None
+    calling: str = "native"  # how the tools were offered: "native", "text" or "constrained"
+    origin: str = ""  # the endpoint and model that wrote it
+    opaque: Any = None  # the provider's own data, which is sent back only to `origin`
     warning: str = ""  # what was left out of the request because the server refused it
 
     def to_message(self) -> Message:

@@ -26,6 +26,7 @@ class _Delta(Struct, frozen=True):
 
     @property
     def type(self) -> str:
+        """The delta's name, such as "text_delta"."""
         return str(self.__struct_config__.tag)
 
 
@@ -33,26 +34,27 @@ class TextDelta(_Delta, frozen=True, tag="text_delta"):
     """The next piece of a reply's text."""
 
     type: ClassVar[Literal["text_delta"]]
-    text: str
-    step: str = ""
-    answer: bool = False  # it is said to the user, and is not a plan, a check or a sub-agent's
+    text: str  # the new text
+    step: str = ""  # the key of the model call
+    # Whether it is said to the user. A plan's, a check's or a sub-agent's is not.
+    answer: bool = False
 
 
 class ReasoningDelta(_Delta, frozen=True, tag="reasoning_delta"):
     """The next piece of the model's reasoning."""
 
     type: ClassVar[Literal["reasoning_delta"]]
-    text: str
-    step: str = ""
+    text: str  # the new text
+    step: str = ""  # the key of the model call
 
 
 class Retrying(_Delta, frozen=True, tag="retrying"):
-    """The attempt failed, so discard its deltas. A retry starts after `delay` seconds."""
+    """An attempt has failed, and the model is asked again. Discard this step's deltas so far."""
 
     type: ClassVar[Literal["retrying"]]
-    reason: str
-    delay: float = 0.0
-    step: str = ""
+    reason: str  # why the attempt failed
+    delay: float = 0.0  # the seconds until the next attempt
+    step: str = ""  # the key of the model call
 
 
 Delta = TextDelta | ReasoningDelta | Retrying

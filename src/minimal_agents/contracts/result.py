@@ -13,21 +13,20 @@ Output_co = TypeVar("Output_co", covariant=True, default=Any)
 
 
 class Result(msgspec.Struct, Generic[Output_co], frozen=True):
-    """The outcome of a run: its `status`, its `text`, and the id of its `session`.
+    """How a run ended. `session.send` and the methods that answer a question return one.
 
     `status` is "done", "limit" (a partial answer), "waiting", "failed", "cancelled" or "refused"
-    (by a check). A waiting run lists its questions in `pending`.
-    Answer them with `Session.approve` or `Session.deny`.
+    (by a check). Answer a waiting run's questions with `Session.approve` or `Session.deny`.
     """
 
-    status: Status
-    text: str  # the answer; for any other outcome, what happened
-    session: str
-    usage: Usage = Usage()
-    pending: list[HumanAsked] = []
+    status: Status  # how the run ended
+    text: str  # the answer, or else what happened
+    session: str  # the session's id
+    usage: Usage = Usage()  # the tokens and the cost of the run, with its sub-agents
+    pending: list[HumanAsked] = []  # the questions that wait for a person
     output: Output_co | None = None  # the validated answer, if there is an output type
-    thinking: str = ""
-    skill: str | None = None
+    thinking: str = ""  # the text of the run's latest `run.think`
+    skill: str | None = None  # the name of the skill that the run last activated
     waits: list[WaitStarted] = []  # the signals and times that a waiting run waits for
 
     def to_dict(self) -> dict[str, Any]:
@@ -57,7 +56,7 @@ class RunFailed(RunError):
 
 
 class RunWaiting(RunError):
-    """The run waits for an approval. Answer it on `agent.session(error.result.session)`."""
+    """The run waits for a person, a signal or a time. Go on with the session `result.session`."""
 
 
 class RunCancelled(RunError):

@@ -11,11 +11,13 @@ from .memory import Records
 
 
 class SessionInfo(Struct, frozen=True):
-    id: str
-    status: str  # a run's status, "running", or "interrupted" when its writer died
-    title: str
-    updated: float
-    metadata: dict[str, Any] = {}
+    """One entry of the list that `agent.sessions()` returns."""
+
+    id: str  # the session's id
+    status: str  # the latest run's status, or "running", "rewound", or "interrupted" after a crash
+    title: str  # the first 200 characters of the first message
+    updated: float  # the Unix time of the last event
+    metadata: dict[str, Any] = {}  # the session's metadata
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):

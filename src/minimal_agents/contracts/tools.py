@@ -15,21 +15,22 @@ Risk = Literal["read", "write", "execute", "network"]
 class ToolExample(Struct, frozen=True, omit_defaults=True):
     """Sample arguments. With a task, a result and an answer it is a worked example too."""
 
-    arguments: dict[str, Any]
-    task: str = ""
-    result: str = ""
-    answer: str = ""
-    after: tuple[str, dict[str, Any], str] | None = None  # an earlier tool, arguments and result
+    arguments: dict[str, Any]  # the arguments of the call
+    task: str = ""  # what a user might ask, which leads to this call
+    result: str = ""  # what the tool would return
+    answer: str = ""  # what the model should then answer
+    # The tool, arguments and result of a call that comes before this one.
+    after: tuple[str, dict[str, Any], str] | None = None
 
 
 class ToolSpec(Struct, frozen=True, omit_defaults=True):
     """A tool's name, description and parameters, as the model is told them."""
 
-    name: str
-    description: str
-    parameters: dict[str, Any]  # a JSON Schema
-    examples: tuple[ToolExample, ...] = ()
-    reads_only: bool = False
+    name: str  # the name by which the model calls it
+    description: str  # what the tool does
+    parameters: dict[str, Any]  # the JSON Schema of its arguments
+    examples: tuple[ToolExample, ...] = ()  # sample calls
+    reads_only: bool = False  # whether its risk is "read"
 
     def to_dict(self) -> dict[str, Any]:
         """Return the definition in the Chat Completions form."""
@@ -38,6 +39,7 @@ class ToolSpec(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def from_dict(cls, tool: Mapping[str, Any]) -> Self:
+        """Read a definition in the Chat Completions form."""
         entry = tool.get("function", tool)
         parameters = entry.get("parameters") or {"type": "object", "properties": {}}
         return cls(entry["name"], entry.get("description") or "", parameters)
@@ -60,11 +62,11 @@ class ToolContext(Protocol):
 
     @property
     def session(self) -> str:
-        """The session's id."""
+        """The id of the session in which the call is made."""
 
     @property
     def idempotency_key(self) -> str:
-        """Unique to this call, and the same each time that it is tried again."""
+        """A key that is unique to this call, and is the same each time that the call is tried."""
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -78,10 +80,10 @@ class ToolContext(Protocol):
         """Log a JSON value that later calls in this session can read, even after a restart."""
 
     def noted(self, key: str) -> Any:
-        """The latest value noted under a key, or None."""
+        """Return the latest value that was noted under a key, or None."""
 
     def artifact(self, name: str) -> str | None:
-        """The whole text of a result that was cut, or None if there is no such artifact."""
+        """Return the whole text of a result that was cut, or None if there is no such artifact."""
 
     async def ask(self, prompt: str) -> str:
         """Ask the agent's model, in a transcript of its own. The call is logged and budgeted."""
@@ -101,18 +103,18 @@ class Notifying(Protocol):
 class ToolStatus(StrEnum):
     """Whether a tool call succeeded or failed."""
 
-    SUCCESS = "success"
-    ERROR = "error"
+    SUCCESS = "success"  # the call did its work
+    ERROR = "error"  # the call failed, or was not allowed to run
 
 
 class ToolErrorCode(StrEnum):
     """The kind of a tool's failure. Each kind has default advice for the model."""
 
-    NOT_FOUND = "not_found"
-    PERMISSION_DENIED = "permission_denied"
-    TIMEOUT = "timeout"
-    INVALID_PARAM = "invalid_input"
-    EXECUTION_ERROR = "execution_failed"
+    NOT_FOUND = "not_found"  # the tool, or something that the call names, does not exist
+    PERMISSION_DENIED = "permission_denied"  # a policy, a person or the tool did not allow it
+    TIMEOUT = "timeout"  # the call took too long
+    INVALID_PARAM = "invalid_input"  # the arguments are wrong
+    EXECUTION_ERROR = "execution_failed"  # any other failure
 
 
 _SUGGESTIONS: dict[str, str] = {
@@ -127,13 +129,13 @@ _WITHHELD = "The tool failed. The details are in the log and are not shown here.
 
 
 class Deferred(Struct, frozen=True):
-    """Return this from a tool that has done its part. The value of that signal is its result.
+    """Return this from a tool whose result comes later, as the value of a signal.
 
-    The run waits for `session.signal(signal, value)`, or for `timeout` seconds at most.
+    The run waits for `session.signal(signal, value)`. The tool is not run again.
     """
 
-    signal: str
-    timeout: float | None = None
+    signal: str  # the signal's name
+    timeout: float | None = None  # the most seconds to wait
 
     def __post_init__(self) -> None:
         if not (isinstance(self.signal, str) and self.signal):
@@ -145,14 +147,15 @@ class Deferred(Struct, frozen=True):
 class ToolResponse(Struct, frozen=True, omit_defaults=True):
     """The result of a tool call, as text and optional data. Make one with `success` or `error`."""
 
-    status: ToolStatus
-    text: str
-    data: dict[str, Any] = {}
-    error_info: dict[str, Any] | None = None  # code, message, suggestion, retryable, safe
-    warning: str = ""
-    images: tuple[Image, ...] = ()  # `text` has a marker for each
-    deferred: Deferred | None = None
-    text_only: bool = False  # `text` says all that `data` does, so the model gets only that
+    status: ToolStatus  # whether the call succeeded
+    text: str  # the result or the error, as text
+    data: dict[str, Any] = {}  # the result as JSON data
+    # For an error, its "code", "message", "suggestion", "retryable" and "safe".
+    error_info: dict[str, Any] | None = None
+    warning: str = ""  # a remark for the model, for example that it is repeating itself
+    images: tuple[Image, ...] = ()  # the pictures in the result. `text` has a marker for each
+    deferred: Deferred | None = None  # set if the tool returned `Deferred`
+    text_only: bool = False  # whether the model gets only `text`, because `data` adds nothing
 
     @classmethod
     def success(cls, text: str, data: dict[str, Any] | None = None) -> Self:
@@ -170,7 +173,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
         safe: bool = True,
         data: dict[str, Any] | None = None,
     ) -> Self:
-        """A failure. With `safe=False` only the log, not the model, gets message and data."""
+        """Make an error result. With `safe=False`, the model gets neither `message` nor `data`."""
         info = {
             "code": code,
             "message": message,

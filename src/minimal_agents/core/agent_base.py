@@ -83,15 +83,19 @@ class AgentBase(Generic[Output]):
     """The base of every agent. Subclass it with an async `solve`, or with a blocking `run`.
 
     `llm` is a model spec such as "deepseek:deepseek-flash", a `HelloAgentsLLM` or a backend.
-    `tools` are functions, `Tool` objects or other agents. `store` is a file's path or a PostgreSQL
-    URL; without one, sessions are kept in memory and end with the process.
+    `tools` are functions, `Tool` objects or other agents, and are added to `tool_registry`. `store`
+    is a file's path or a PostgreSQL URL. Without one, sessions end with the process.
 
-    `system_prompt` and `memory` may be functions of a session's metadata. `deps` is one that builds
-    live objects, such as clients and secrets, for tools and `solve`. They are never logged.
+    `config` has the limits and permissions. `skills` are folders, files or `Skill` values.
+    `output_type` is the type, or the JSON Schema, of the answer. `memory=True` keeps a long-term
+    memory in the store.
 
-    `check_input` and `check_output` are functions `f(value)` or `f(value, run)`, which may raise
-    `Refuse` or `Retry`. No tool runs before the first have passed, and no answer is shown before
-    the second have.
+    `system_prompt` and `memory` may be functions of a session's metadata. `deps` is a function of
+    the metadata that builds live objects, such as clients and secrets, which are never logged.
+
+    `check_input` and `check_output` list functions `f(value)` or `f(value, run)`, which may raise
+    `Refuse` or `Retry`. No tool runs before the input has passed, and no answer is shown before it
+    has passed.
     """
 
     _history: list[Message]
@@ -288,7 +292,7 @@ class AgentBase(Generic[Output]):
 
     @property
     def history(self) -> list[Message]:
-        """Each turn's input and answer. Edit it, and the next `run` starts from what you left."""
+        """The inputs and answers of `run` so far. The next `run` starts from it, also if edited."""
         return adapter.history_of(self, self._history)
 
     @history.setter
@@ -317,7 +321,7 @@ class AgentBase(Generic[Output]):
         return self.skill_resolver.render(skill, skill_args or "")
 
     def _execute_tool_call(self, tool_name: str, arguments: dict[str, Any]) -> str:
-        """Run a tool through the gates, and return the text of its message to the model."""
+        """Judge and run a tool call, and return the text of its message to the model."""
         scope = adapter.scope_of(self)
         if scope is None:
             tool = self.tool_registry.get_tool(tool_name)

@@ -14,23 +14,27 @@ _PRICED = {"input", "output", "cached", "cache_write"}
 class AgentConfig:
     """An agent's limits, prices and permissions. A field may be changed between runs."""
 
-    max_tool_iterations: int = 20  # model turns in one loop
-    max_react_steps: int = 20  # the same for ReAct
-    plan_max_steps: int = 8  # steps of a plan, or items of a checklist
-    max_total_tokens: int | None = None  # this and the next two: for a run and its sub-agents
-    max_tool_calls: int | None = None
-    max_seconds: float | None = None  # waiting for a person does not count
-    max_cost: float | None = None  # in the currency of `prices`
-    # By model, for a million tokens: "input" and "output", and optionally "cached", "cache_write".
+    max_tool_iterations: int = 20  # the most model calls in one scope
+    max_react_steps: int = 20  # the same limit for a `ReActAgent`
+    plan_max_steps: int = 8  # the most steps of a plan, or items of a checklist
+    max_total_tokens: int | None = None  # the most tokens of a run, with its sub-agents
+    max_tool_calls: int | None = None  # the most tool calls of a run, with its sub-agents
+    max_seconds: float | None = None  # the most working time of a run. Waiting does not count
+    max_cost: float | None = None  # the most that a run may cost, in the currency of `prices`
+    # The price of a million tokens, by model. Each entry has "input" and "output", and may have
+    # "cached" and "cache_write".
     prices: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    context_window: int | None = None  # in tokens; unset, the server or its profile says
-    max_menu_tokens: int = 8000  # past it, tools that do not suit the task are found by search
-    mode: Mode | None = None  # unset: "ask", or for a sub-agent whatever its parent allows
-    allow: Sequence[str] = ()  # rules, such as "run_command(git *)" or "zone:files"
-    ask: Sequence[str] = ()
-    deny: Sequence[str] = ()
-    # Do not run again an unsafe call that has just succeeded. Unset, this is on for local models
-    # and for `text` and `constrained` calling.
+    context_window: int | None = None  # in tokens. If unset, the server or its profile gives it
+    # The most tokens of tool definitions in a request. Beyond it, the model finds the tools that do
+    # not suit the task by search.
+    max_menu_tokens: int = 8000
+    # The permission mode. If unset, it is "ask", or for a sub-agent whatever its parent allows.
+    mode: Mode | None = None
+    allow: Sequence[str] = ()  # rules for calls that run unasked, such as "run_command(git *)"
+    ask: Sequence[str] = ()  # rules for calls that need an approval, such as "zone:files"
+    deny: Sequence[str] = ()  # rules for calls that never run. Deny beats ask, and ask beats allow
+    # Whether an unsafe call that has just succeeded is kept from running again. If unset, this is
+    # on for local models, and for "text" and "constrained" calling.
     guard_repeats: bool | None = None
 
     def __post_init__(self) -> None:

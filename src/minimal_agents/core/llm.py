@@ -22,14 +22,18 @@ __all__ = ["HelloAgentsLLM", "LLMResponse", "ScriptedLLMBackend", "ToolCall"]
 
 
 class HelloAgentsLLM:
-    """A model behind an endpoint, or a `backend`: any object with a `complete` like this one's.
+    """A connection to a model.
 
-    Further keyword arguments, such as `max_tokens`, go with every request.
+    The first argument is a model spec such as "deepseek:deepseek-flash", or a backend, which is any
+    object with a `complete` method like this one's. `calling` says how tools are offered: "auto",
+    "native", "text" or "constrained". `profile` describes the server, and `fallbacks` are the
+    models to ask when this one cannot be reached. Other keyword arguments, such as `max_tokens`,
+    are sent with every request.
     """
 
-    # For a subclass that has a `complete` of its own and skips `__init__`.
+    # The model's name. The default is for a subclass that does not call `__init__`.
     model: str = "custom"
-    temperature: float | None = None
+    temperature: float | None = None  # the sampling temperature. If it is None, none is sent
     _options: Mapping[str, Any] = {}
 
     def __init__(

@@ -21,11 +21,14 @@ _ONLY_CHANGE_FILES = ("write_file", "edit_file", "save_query")
 
 
 class RewindReport(Struct, frozen=True):
-    to: int  # the last event that is kept
-    diff: str
-    restored: list[str]
-    kept: list[str]  # something else changed them later
-    cannot_undo: list[str]
+    """What `session.rewind` did, or would do in a dry run."""
+
+    to: int  # the seq of the last event that is kept
+    diff: str  # the changes to the files, as a unified diff
+    restored: list[str]  # the files that are put back
+    # The files that are left as they are, because something else changed them later.
+    kept: list[str]
+    cannot_undo: list[str]  # the calls whose effects remain
 
 
 class Rewind(NamedTuple):

@@ -55,7 +55,8 @@ class Agent(Protocol):
 class Session(Generic[Output_co]):
     """A conversation whose every step is stored. Get one from `agent.session(id)`.
 
-    Any process can open the same id and go on with it. One process at a time may write to it.
+    `session.id` is its id. Any process can open the same id and go on with it. One process at a
+    time may write to it.
     """
 
     def __init__(self, agent: Agent, id: str, store: Store) -> None:
@@ -160,7 +161,7 @@ class Session(Generic[Output_co]):
             sending.result()
 
     async def resume(self) -> Result[Output_co]:
-        """Go on with a run that crashed, failed or was cancelled. This is never consent."""
+        """Go on with a run that crashed, failed or was cancelled. It approves nothing."""
         return await self._advance(Resume())
 
     async def approve(
@@ -205,7 +206,10 @@ class Session(Generic[Output_co]):
         return branch
 
     def rewind(self, to: int | None = None, *, dry_run: bool = False) -> "RewindReport":
-        """Take files and conversation back to event `to`, or to before the last message."""
+        """Take the files and the conversation back to event `to`, or to before the last message.
+
+        With `dry_run` nothing changes, and the report says what would.
+        """
         from .rewind import rewind
 
         report = rewind(self._own_runner(), to, dry_run)
@@ -214,7 +218,10 @@ class Session(Generic[Output_co]):
         return report
 
     async def replay(self) -> None:
-        """Run the agent over the log with no model and no effect. Raises `LogMismatch`."""
+        """Compare the agent's code with the log, and raise `LogMismatch` where they differ.
+
+        No model is called and no tool runs.
+        """
         await self._runner.checked_state()
         await replay(self._runner)
 
@@ -237,7 +244,7 @@ class Session(Generic[Output_co]):
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """What the session was begun with, or will be."""
+        """The metadata that the session was begun with, or will be begun with."""
         state = self._state()
         return copy.deepcopy(state.metadata if state.seq else self._runner.metadata or {})
 
@@ -267,7 +274,7 @@ class Session(Generic[Output_co]):
             journal.add(ev.Noted(COMPACT, True))
 
     def delete(self) -> None:
-        """Remove the log, its artifacts and its snapshots for good."""
+        """Remove the log, its artifacts and its snapshots permanently."""
         from .rewind import delete
 
         delete(self._own_runner().store, self.id)

@@ -31,33 +31,35 @@ _BAD_EXIT = re.compile(
 
 
 class StepView(Struct):
-    """One model call, tool call, scope, question or recorded value, with its events joined."""
+    """One model call, tool call, scope, question, wait or recorded value, with its events."""
 
-    key: str
-    opened: _Opening | _Instant
-    request: int | None = None  # a model call's latest request, counted from 1 in the whole log
-    decision: str = ""
-    verdict: ev.ToolJudged | None = None
-    question: ev.HumanAsked | None = None  # the latest
-    answer: ev.HumanAnswered | None = None  # to that question
-    started: ev.ToolStarted | None = None  # the first start
-    outcome: _Ending | None = None
-    events: list[ev.AnyEvent] = []
-    last_seq: int = 0  # of the last event in this step, or in a step inside it
-    last_time: float = 0.0
+    key: str  # the step's key, such as "2.3"
+    opened: _Opening | _Instant  # the event that began the step
+    # The number of a model call's latest request, from 1 in the whole log.
+    request: int | None = None
+    decision: str = ""  # what the loop did with a model call's reply
+    verdict: ev.ToolJudged | None = None  # the policy's latest verdict on a tool call
+    question: ev.HumanAsked | None = None  # the latest question about this step
+    answer: ev.HumanAnswered | None = None  # the answer to that question
+    started: ev.ToolStarted | None = None  # the first start of a tool call
+    outcome: _Ending | None = None  # the event that ended the step, if it has ended
+    events: list[ev.AnyEvent] = []  # all events of this step, in order
+    last_seq: int = 0  # the seq of the last event in this step, or in a step inside it
+    last_time: float = 0.0  # the Unix time of that event
 
 
 class RunView(Struct):
-    """One input and the work on it. Steps are listed as they opened, nested ones included."""
+    """One run with its steps, as `session.runs()` returns it."""
 
-    key: str
-    started: ev.RunStarted
-    ended: ev.RunEnded | None = None  # cleared when the run is resumed
-    thinking: str = ""
-    usage: Usage = Usage()
-    steps: list[StepView] = []
-    last_seq: int = 0
-    last_time: float = 0.0
+    key: str  # the run's number, as text
+    started: ev.RunStarted  # the event that began the run, which has its input
+    # The event that ended it. This is None again once it is resumed.
+    ended: ev.RunEnded | None = None
+    thinking: str = ""  # the text of its latest `run.think`
+    usage: Usage = Usage()  # its tokens and cost
+    steps: list[StepView] = []  # its steps in the order in which they began, with the nested ones
+    last_seq: int = 0  # the seq of its last event
+    last_time: float = 0.0  # the Unix time of that event
     steers: list[ev.Steered] = []  # the messages that came during the run
 
 

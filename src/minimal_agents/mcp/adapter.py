@@ -20,10 +20,11 @@ _LONGEST_NAME = 64  # the strictest vendor's limit
 class MCPToolSpec:
     """A tool as an MCP server lists it."""
 
-    name: str
-    description: str = ""
+    name: str  # the tool's name on its server
+    description: str = ""  # what the tool does
     parameters: Any = field(default_factory=dict)  # a JSON Schema, or a list of `ToolParameter`
-    annotations: dict[str, Any] = field(default_factory=dict)  # such as readOnlyHint
+    # The server's hints about the tool, such as readOnlyHint.
+    annotations: dict[str, Any] = field(default_factory=dict)
 
 
 class MCPClient(Protocol):
@@ -36,7 +37,7 @@ class MCPToolAdapter(Tool):
     """One tool of an MCP client as a `Tool`, named `prefix` plus the tool's own name."""
 
     zone = "mcp"
-    server = ""  # the name of its server; an in-memory client has none
+    server = ""  # the name of its server. It is empty for an in-memory client
 
     def __init__(self, client: MCPClient, spec: MCPToolSpec, prefix: str = "mcp_") -> None:
         super().__init__(prefix + spec.name, spec.description)

@@ -59,8 +59,11 @@ class _Entry(msgspec.Struct):
 class Connections:
     """The servers that `connect_servers` started. They stop on `close()` or garbage collection."""
 
+    # The tools of all servers that started.
     tools: list[MCPToolAdapter] = field(default_factory=list)
-    errors: dict[str, str] = field(default_factory=dict)  # by server name
+    # Why each other server did not start, by its name.
+    errors: dict[str, str] = field(default_factory=dict)
+    # The client of each server, by its name.
     clients: dict[str, ServerClient] = field(default_factory=dict)
 
     def close(self) -> None:

@@ -197,8 +197,8 @@ async def run_sub_agent(
 class Run:
     """The steps that an agent's `solve` can take.
 
-    Each step is logged, gated and budgeted, and on resume it returns what it returned before. So
-    `solve` may depend only on its task and on the results of its steps.
+    Each step is logged, and is subject to the agent's permissions and budgets. On resume it returns
+    what it returned before. So `solve` may depend only on its task and on the results of its steps.
     """
 
     def __init__(self, scope: Scope) -> None:
@@ -306,7 +306,7 @@ class Run:
         *,
         for_model: bool = False,
     ) -> ToolResponse:
-        """Run one tool, given by name or as it is, through the same gates as a model's call.
+        """Run one tool, given by name or as an object. It is judged like a call by the model.
 
         Say `for_model=True` if the result goes into a prompt. A long one is then cut, and the
         model can read the rest with `read_artifact`.
@@ -355,7 +355,10 @@ class Run:
         return await waits.wait_for_human(self._scope, asked)
 
     async def sleep(self, duration: waits.Duration) -> None:
-        """Wait for some seconds or a timedelta, or until a datetime. `agent.work()` wakes it."""
+        """Wait for some seconds or a timedelta, or until a datetime.
+
+        The run ends as "waiting" meanwhile. A worker, such as `agent.work()`, must run to wake it.
+        """
         await self._wait("", 0 if duration is None else duration)
 
     async def wait(self, signal: str, *, timeout: waits.Duration | None = None) -> Any:
@@ -375,7 +378,10 @@ class Run:
         return await waits.wait(self._scope, wanted)
 
     def patched(self, name: str) -> bool:
-        """Guard a change to `solve`. It is false for a run that passed here before the change."""
+        """Guard a change to `solve`: write `if run.patched("a name"):` around the new steps.
+
+        It is false for a run that passed this place before the change, and true for all others.
+        """
         scope, run = self._scope, self._scope.state.run
         if name not in (known := scope.execution.patches):
             known[name] = name in run.patches or not _is_past(scope)

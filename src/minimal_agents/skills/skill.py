@@ -16,21 +16,20 @@ LISTS = ("tools", "requires", "aliases", "keywords", "examples", "counter_exampl
 class Skill:
     """Instructions (`body`) and tools for one kind of task, which an agent loads when needed."""
 
-    name: str
-    description: str = ""
-    body: str = ""
-    tools: Sequence[
-        str | Tool | Callable[..., Any]
-    ] = ()  # names of the agent's tools, or new tools
-    requires: Sequence[str] = ()
-    when_to_use: str = ""
-    aliases: Sequence[str] = ()
-    keywords: Sequence[str] = ()
-    examples: Sequence[str] = ()
-    counter_examples: Sequence[str] = ()
-    limits: Sequence[str] = ()
-    source: Path | None = None
-    manual: bool = False  # only a person can activate it
+    name: str  # the name by which it is loaded
+    description: str = ""  # what it is for, as the model reads it in the list of skills
+    body: str = ""  # the instructions
+    # Names of the agent's tools, or new tools, that it needs.
+    tools: Sequence[str | Tool | Callable[..., Any]] = ()
+    requires: Sequence[str] = ()  # the skills whose instructions and tools come first
+    when_to_use: str = ""  # when the model should load it
+    aliases: Sequence[str] = ()  # other names that load it
+    keywords: Sequence[str] = ()  # words in a message that activate it
+    examples: Sequence[str] = ()  # requests that it is for
+    counter_examples: Sequence[str] = ()  # requests that it is not for
+    limits: Sequence[str] = ()  # what it cannot do
+    source: Path | None = None  # the file that it was read from
+    manual: bool = False  # whether it is hidden from the model, so that only a person can load it
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip() or "\n" in self.name:

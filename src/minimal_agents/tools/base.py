@@ -48,13 +48,13 @@ _CONTEXT = re.compile(r"\bToolContext\b")
 
 
 class ToolParameter(Struct):
-    """One parameter of a `Tool` subclass. `type` is a JSON type, such as "string"."""
+    """One parameter of a `Tool` subclass."""
 
-    name: str
-    type: str = "string"
-    description: str = ""
-    required: bool = True
-    default: Any = None
+    name: str  # the argument's name
+    type: str = "string"  # a JSON type such as "string" or "integer", or "any"
+    description: str = ""  # what the model is told about it
+    required: bool = True  # whether the model must give it
+    default: Any = None  # the value that is used when it is not given
 
     def to_schema(self) -> Schema:
         """Return this parameter as a JSON Schema."""
@@ -72,22 +72,26 @@ class ToolParameter(Struct):
 class Tool:
     """Subclass this with `get_parameters` and `run`, or make one from a function with `@tool`."""
 
-    risk: Risk | None = None  # undeclared: runs unasked, one at a time, and is unsafe to repeat
-    # Ask a person in every mode: always, or when this function of some of the arguments is true.
+    # What the tool does. With None it runs without an approval, one call at a time, and is unsafe
+    # to repeat.
+    risk: Risk | None = None
+    # Whether a call needs an approval in every mode. It may be a function of some of the arguments.
     confirm: bool | Callable[..., bool] = False
-    also_called: tuple[str, ...] = ()  # other names by which rules know it
+    also_called: tuple[str, ...] = ()  # other names by which rules can refer to it
     zone: str = ""  # a group that rules can name, such as "files"
-    untrusted: bool = False  # its results come from outside, and may try to instruct the model
-    outbound: bool = False  # it can send data out; a tool whose risk is "network" always can
-    idempotent: bool = False  # safe to run again after a crash
-    polling: bool = False  # the same result again and again is expected, not a stuck model
-    background: bool = False  # the conversation goes on, and the outcome joins it later
-    lasting: bool = False  # always shown to the model, and its results survive compaction
-    timeout: float | None = 120.0  # seconds
-    max_output: int = 12_000  # characters of a result that the model sees
-    examples: Sequence[ToolExample] = ()
+    untrusted: bool = False  # whether its results are outside content
+    outbound: bool = False  # whether it can send data out. With the risk "network" it always can
+    idempotent: bool = False  # whether it is safe to run again after a crash
+    polling: bool = False  # whether the model may repeat a call that keeps giving the same result
+    background: bool = False  # whether the conversation goes on while a call runs
+    lasting: bool = False  # whether it is always offered, and its results are never summarised
+    timeout: float | None = 120.0  # the most seconds that a call may take
+    max_output: int = 12_000  # the most characters of a result that the model sees
+    examples: Sequence[ToolExample] = ()  # sample calls, which help small models
+    # A function that finds out whether an interrupted call had its effect. It gets the arguments
+    # that it names, and returns the result, or None or False if there was no effect.
     reconcile: Callable[..., Any] | None = None
-    usage_notes: str = ""  # joins the system prompt, once for all the tools that share it
+    usage_notes: str = ""  # text for the system prompt, added once for all tools that share it
 
     _description: str | Callable[[], str] = ""
     _spec: ToolSpec | None = None
@@ -112,7 +116,7 @@ class Tool:
         return []
 
     def get_schema(self) -> Schema:
-        """The parameters as a JSON Schema. Override it where a flat list is not enough."""
+        """Return the parameters as a JSON Schema. Override it where a flat list is not enough."""
         parameters = self.get_parameters()
         return {
             "type": "object",
@@ -140,7 +144,7 @@ class Tool:
         return entry
 
     def read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Return the arguments as plain JSON, with common slips corrected but not validated."""
+        """Return the arguments as JSON data, with common mistakes corrected but not validated."""
         read: dict[str, Any] = self._get_checker().read(self._rename(to_plain(arguments)))
         return read
 
@@ -149,7 +153,7 @@ class Tool:
         return to_plain(self._with_defaults(self._prepare(arguments)))
 
     def preview_call(self, arguments: dict[str, Any], context: ToolContext) -> str:
-        """What a person sees before approving, such as a diff. Has no effect.
+        """Return what a person sees before approving, such as a diff. It must have no effect.
 
         A `ToolError` goes to the model instead, so nobody is asked about a call that cannot work.
         """

@@ -67,9 +67,12 @@ class _Settings(TypedDict, total=False):
 
 
 class FunctionTool(Tool, Generic[P, R]):
-    """A function as a tool: `FunctionTool(func)` or `FunctionTool(name, description, func)`."""
+    """A function as a tool: `FunctionTool(func)` or `FunctionTool(name, description, func)`.
 
-    output_type: Any = None
+    The settings are those of the `tool` decorator.
+    """
+
+    output_type: Any = None  # a type or JSON Schema that the result must fit
 
     def __init__(
         self,
@@ -190,7 +193,13 @@ def tool(function: Callable[P, R], /, **settings: Unpack[_Options]) -> FunctionT
 @overload
 def tool(**settings: Unpack[_Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Any = None, /, **settings: Any) -> Any:
-    """Make a tool of a function, which stays callable. Use it bare, or with settings."""
+    """Make a tool of a function, which stays callable. Write `@tool`, or `@tool(risk="read")`.
+
+    The function's name, docstring and annotations describe the tool to the model. The settings are
+    `name`, `description`, `output_type`, and these fields of `Tool`: `risk`, `confirm`, `zone`,
+    `untrusted`, `outbound`, `idempotent`, `polling`, `background`, `timeout`, `max_output`,
+    `reconcile` and `examples`.
+    """
     if isinstance(function, str):
         raise ConfigError(f"Give a tool's name by keyword: @tool(name={function!r}).")
     if function is None:

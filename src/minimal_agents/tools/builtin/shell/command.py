@@ -53,9 +53,11 @@ def command_tool(
     sandbox: bool = True,
     access: bool = False,
 ) -> Tool:
-    """Make `run_command`. If no sandbox is available, each call asks, unless `sandbox` is false.
+    """Make `run_command`, which runs shell commands in a sandbox around `workspace`.
 
-    With `access`, the model chooses a level for each command: read, write, network or full.
+    `hidden` and `read_only` are as for `file_tools`. `visible` adds outside paths that commands may
+    read. With `access`, the model chooses a level for each command: read, write, network or full.
+    If no sandbox is available, each call needs an approval, unless `sandbox` is false.
     """
     folder = Workspace(workspace, hidden, read_only)
     if access:
