@@ -16,8 +16,9 @@ def test_what_was_public_still_is():
 
 
 def test_what_is_public_is_listed_and_documented():
-    assert sorted(set(surface.facts()) - surface.listed()) == [], "see docs/api.md"
-    page = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")
+    assert sorted(set(surface.facts()) - surface.listed()) == [], "see CONTRIBUTING.md"
+    docs = Path(__file__).parents[2] / "docs"
+    page = "".join((docs / name).read_text("utf-8") for name in ("api.md", "events.md"))
     assert [name for _, name in surface.exported() if f"`{name}`" not in page] == []
 
 
