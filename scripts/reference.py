@@ -99,7 +99,9 @@ class PlainTypes(ast.NodeTransformer):
         return ast.Name(node.id.removesuffix("_co"))
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        return node if ast.unparse(node.value) == "Literal" else self.generic_visit(node)
+        if (kind := ast.unparse(node.value)) == "Unpack":  # the docstring lists these keywords
+            return ast.Name("Any")
+        return node if kind == "Literal" else self.generic_visit(node)
 
     def visit_Constant(self, node: ast.Constant) -> Any:
         quoted = isinstance(node.value, str)

@@ -56,7 +56,7 @@ def code_tool(
 ) -> Tool:
     """Make `run_code`, with which the model calls its other tools from a sandboxed Python script.
 
-    Each call in a script is gated and logged like any other. `max_seconds` is for the script's own
+    Each call in a script is judged and logged like any other. `max_seconds` is for the script's own
     computing, without the time of its calls, and `max_memory` is in bytes.
     """
     if importlib.util.find_spec("pydantic_monty") is None:
