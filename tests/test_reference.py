@@ -21,7 +21,7 @@ def test_the_pages_have_every_member_that_is_promised_to_keep_working():
     sections = {}
     for text in reference.pages().values():
         sections |= dict(re.findall(r"(?ms)^#{2,3} `?([\w ]+)`?\n(.*?)(?=^#{2,3} |\Z)", text))
-    kinds = {value.__name__: value for value in reference.public()}
+    kinds = {value.__name__: value for value in reference.entries()}
     missing = []
     for fact in surface.facts():
         if found := re.match(r"(?:await )?(\w+)\.(\w+)", fact):
@@ -36,6 +36,10 @@ def test_the_pages_have_every_member_that_is_promised_to_keep_working():
         if not re.search(rf"(?m)^(\| `|#### `\w+\.){found[2]}`", text):
             missing.append(fact)
     assert missing == []
+
+
+def test_each_record_that_the_reference_describes_is_promised_to_keep_working():
+    assert reference.entries().keys() - reference.public().keys() == set(surface.RECORDS)
 
 
 def test_each_signature_is_well_formed_and_has_no_module_path():

@@ -12,9 +12,15 @@ import msgspec
 
 from minimal_agents import AgentBase
 from minimal_agents.cli.arguments import parser, script_parser
-from minimal_agents.contracts.events import AnyEvent
+from minimal_agents.contracts.events import AnyEvent, BackgroundCall, ListedCall, Notice
+from minimal_agents.contracts.messages import Usage
+from minimal_agents.contracts.model import Delta
+from minimal_agents.contracts.store import SessionInfo
+from minimal_agents.contracts.tools import ToolSpec
+from minimal_agents.core.rewind import RewindReport
 from minimal_agents.evals.cases import Case, FileChecks
 from minimal_agents.folder.settings import Route, Server, Settings, SubAgent
+from minimal_agents.log.views import RunView, StepView
 from minimal_agents.server import app
 
 LISTING = Path(__file__).with_name("surface.txt")
@@ -26,6 +32,9 @@ OTHERS = [
     (".core.llm", "HelloAgentsLLM"),
     (".cli", "folder_main"),
 ]
+# Public methods return these, or events hold them. Programs read their fields, and import none.
+RECORDS = [BackgroundCall, ListedCall, Notice, RewindReport, RunView, SessionInfo, StepView]
+RECORDS += [ToolSpec, Usage]
 PROTECTED = ("_build_messages", "_resolve_skill_context", "_execute_tool_call", "_save_turn")
 
 
@@ -86,7 +95,9 @@ def facts():
     yield from of_command("agent.py", script_parser())
     for kind in (Settings, Server, Route, SubAgent, Case, FileChecks):
         yield from (f"YAML {kind.__name__}: {field.name}" for field in dataclasses.fields(kind))
-    for kind in get_args(AnyEvent):
+    for kind in RECORDS:
+        yield from (f"{kind.__name__}.{name}" for name in dir(kind) if name[0] != "_")
+    for kind in (*get_args(AnyEvent), *get_args(Delta)):
         yield from (f"event {kind.__struct_config__.tag}: {f}" for f in kind.__struct_fields__)
     service = app.Service(AgentBase("a", "m"))
     for route in app._operations(app.Api(service), app.OpenAIRoute(service)):
