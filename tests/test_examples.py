@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+KILLED = ("from_scratch", "refund")  # see test_from_scratch.py and test_walkthroughs.py
+PROGRAMS = sorted(path for path in EXAMPLES.glob("*.py") if path.stem not in KILLED)
 PRINTS = {
     "blocking_loop": "It is 5.",
     "checklist": "Open from 8:30 to 19:00.",
@@ -17,7 +19,7 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
 def test_an_example_runs(path, tmp_path):
     done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert (done.stdout.strip(), done.stderr) == (PRINTS[path.stem], "")
