@@ -1,20 +1,27 @@
-"""The manual's Python runs, its commands parse, and its links lead somewhere."""
+"""The manual's Python runs, its commands parse, its links work, and its translations match."""
 
 import re
 import shlex
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
+from markdown_it import MarkdownIt
 
 from minimal_agents.cli.arguments import parser
 from minimal_agents.evals.cases import CaseFile
 from minimal_agents.folder import AgentFolder
+from tests.support.manual import ROOT, fenced, file_name
 from tests.support.model_server import ModelServer
 
-ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+ORIGINALS = {page: ROOT / "docs" / page.name for page in ROOT.glob("docs/zh/*.md")}
+ORIGINALS[ROOT / "README.zh-CN.md"] = ROOT / "README.md"
+# test_walkthroughs.py and test_from_scratch.py follow these, with their files and commands.
+FOLLOWED = ("README.md", "tutorial.md", "agent-folder.md", "recipes.md", "from-scratch.md")
 TOP_LEVEL_AWAIT = '# mypy: disable-error-code="top-level-await,await-not-async"\n'
 AS_A_NOTEBOOK = """
 import ast, asyncio, sys
@@ -25,10 +32,17 @@ if waiting := eval(code):
 
 
 def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text("utf-8"))
+    return [block for kind, block in fenced(page.read_text("utf-8")) if kind == language]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+WITH_PYTHON = [page for page in PAGES if page not in ORIGINALS and blocks(page, "python")]
+
+
+@pytest.mark.parametrize("page", [p for p in WITH_PYTHON if p.name not in FOLLOWED], ids=name_of)
 def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     AgentFolder(tmp_path).create()
     with ModelServer(lambda _: '{"expression": "6*7"}') as model:
@@ -42,14 +56,21 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.timeout(600)  # with no cache, mypy reads the whole package first
 def test_the_manuals_python_passes_a_strict_type_check(tmp_path):
-    for page in filter(lambda page: blocks(page, "python"), PAGES):
-        name = re.sub(r"\W", "_", f"page_{page.stem}")
-        (tmp_path / f"{name}.py").write_text(
-            "".join([TOP_LEVEL_AWAIT, *blocks(page, "python")]), "utf-8"
-        )
+    for page in WITH_PYTHON:
+        module = re.sub(r"\W", "_", f"page_{page.stem}")
+        unnamed = [TOP_LEVEL_AWAIT]
+        for number, block in enumerate(blocks(page, "python")):
+            if page.name in FOLLOWED and (name := file_name(block)):
+                if (path := tmp_path / Path(name).name).exists():  # the page replaces this file
+                    path.rename(tmp_path / f"{module}_{number}.py")
+                path.write_text(block, "utf-8")
+            elif page.name != "from-scratch.md":  # which quotes parts of its example
+                unnamed.append(block)
+        (tmp_path / f"{module}.py").write_text("".join(unnamed), "utf-8")
     AgentFolder(tmp_path / "folder").create()
     (tmp_path / "agent.py").write_bytes((tmp_path / "folder/agent.py").read_bytes())
-    line = [sys.executable, "-m", "mypy", "src", *tmp_path.glob("*.py"), "tests/typing_examples.py"]
+    others = "src", "tests/typing_examples.py", "examples/from_scratch.py"
+    line = [sys.executable, "-m", "mypy", *tmp_path.glob("*.py"), *others]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
@@ -62,10 +83,44 @@ def test_commands_parse_and_the_case_file_loads(tmp_path):
     assert CaseFile(tmp_path / "cases.yaml").cases
 
 
-def test_links_lead_somewhere_and_each_readme_reaches_every_page():
-    for page in PAGES:
-        links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-        targets = {(page.parent / link).resolve() for link in links}
-        assert [target for target in targets if not target.exists()] == [], page
-        if page.parent == ROOT:
-            assert set(PAGES) - targets == {page}
+@pytest.mark.parametrize("page", sorted(ORIGINALS), ids=name_of)
+def test_a_translation_has_exactly_the_code_blocks_of_its_english_page(page):
+    assert fenced(page.read_text("utf-8")) == fenced(ORIGINALS[page].read_text("utf-8"))
+
+
+def parsed(page):
+    return MarkdownIt("commonmark").enable("table").parse(page.read_text("utf-8"))
+
+
+def links(page):
+    """Return the file and the anchor of each link or picture inside the repository."""
+    inline = [child for token in parsed(page) for child in token.children or ()]
+    urls = filter(None, (child.attrs.get("href") or child.attrs.get("src") for child in inline))
+    parts = (unquote(url).partition("#") for url in urls if not re.match(r"\w+:", url))
+    return {((page.parent / (path or page.name)).resolve(), anchor) for path, _, anchor in parts}
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives to a page's headings."""
+    tokens, seen, found = parsed(page), Counter(), set()
+    for at, token in enumerate(tokens):
+        if token.type == "heading_open":
+            text = "".join(child.content for child in tokens[at + 1].children)
+            name = re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-")
+            found.add(f"{name}-{seen[name]}" if seen[name] else name)
+            seen[name] += 1
+    return found
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("examples/**/*.md")], ids=name_of)
+def test_a_pages_links_lead_to_a_file_and_a_heading(page):
+    found = links(page)
+    assert [target for target, _ in found if not target.exists()] == []
+    headings = {target: anchors(target) for target in {t for t, anchor in found if anchor}}
+    assert [f"{t.name}#{a}" for t, a in found if a and a not in headings[t]] == []
+
+
+@pytest.mark.parametrize("readme", ["README.md", "README.zh-CN.md"])
+def test_a_readme_reaches_every_page(readme):
+    reached = {target for target, _ in links(ROOT / readme)}
+    assert [name_of(page) for page in PAGES if page not in reached] == [readme]
