@@ -129,9 +129,10 @@ def _system_message(system: str) -> Message:
 
 def _menu_number(journal: Journal, scope: str, tools: tuple[ToolSpec, ...]) -> int:
     menus = journal.state.menus
-    if tools not in menus:
+    try:
+        return menus.index(tools)
+    except ValueError:
         defined = as_stored(ev.MenuDefined(tools, step=scope))
-        if defined.tools not in menus:
-            journal.add(defined)
-        tools = defined.tools
-    return menus.index(tools)
+    if defined.tools not in menus:
+        journal.add(defined)
+    return menus.index(defined.tools)

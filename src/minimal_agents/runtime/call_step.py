@@ -102,7 +102,7 @@ class ToolCallStep:
         order = self.tool.get_schema().get("properties", ())
         return {**{name: None for name in order if name in meaning}, **meaning}
 
-    @property
+    @cached_property
     def effect(self) -> str:
         """A digest that is equal for two valid calls that would do the same.
 

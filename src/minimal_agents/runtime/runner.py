@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ..context.attachments import read_images
 from ..context.builder import RequestBuilder
 from ..contracts import events as ev
-from ..contracts.errors import AgentError, ConfigError, SessionBusy, StoreError
+from ..contracts.errors import AgentError, ConfigError, SessionBusy
 from ..contracts.result import Result
 from ..contracts.store import Entry, Store
 from ..log.journal import Halted, Journal, Suspended
@@ -24,7 +24,7 @@ from ..log.state import State, start_key
 from ..stores.nonblocking import off_loop
 from ..threads import SparedTask, start_task
 from ..tools.schema import OutputType
-from . import inbox
+from . import cancels, inbox
 from .commands import (
     CANCELLED,
     Command,
@@ -45,7 +45,6 @@ from .waits import describe_waits
 from .writer import Writer
 
 _PAUSE_SECONDS = 1  # a longer gap is logged, so that it does not count as work
-_CANCEL_POLL_SECONDS = 0.25  # how often a run looks for a cancel from another process
 
 
 class Advanced(NamedTuple):
@@ -228,14 +227,6 @@ class Runner(Writer):
             await off_loop(self.store.post, self.session, state.run.started.agent, entry)
         self.cancel_wanted = False
 
-    async def _watch_for_a_cancel(self, state: State) -> None:
-        while True:
-            await asyncio.sleep(_CANCEL_POLL_SECONDS)
-            with contextlib.suppress(StoreError):
-                if inbox.is_cancelled(state, await off_loop(self.store.inbox, self.session)):
-                    self.interrupt()
-                    return
-
     def interrupt(self) -> bool:
         """Cancel the run if this runner is advancing it, and return whether it is."""
         with self._lock:
@@ -258,14 +249,13 @@ class Runner(Writer):
         assert caller
         journal, cancellations = execution.journal, caller.cancelling()
         self._task = start_task(self.run_once(execution, spec))
-        watching = asyncio.ensure_future(self._watch_for_a_cancel(journal.state))
         try:
-            outcome = await self._task
+            with cancels.watching(journal, self.interrupt):
+                outcome = await self._task
         except asyncio.CancelledError:  # the task was cancelled before it began
             outcome = CANCELLED
         finally:
             self._task = None
-            watching.cancel()
         left_open = execution.leaving and outcome.status in ("cancelled", "failed")
         if outcome.status == "waiting":
             await inbox.set_timer(journal, journal.state.run.started.agent)
@@ -408,6 +398,8 @@ class Runner(Writer):
                 settings = self.settings or state.run.started.settings
                 started = replace(whole, notice=started.notice, settings=settings)
             await log_start(journal, Start(started.input), started)
+            # If the entry stayed, each step would read the inbox, and workers would find it due.
+            await off_loop(self.store.update_inbox, self.session, [start_key(started.key)], (), ())
 
     async def _log(
         self,

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import contextvars
 import logging
+import random
 import time
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
@@ -38,10 +39,12 @@ class Worker:
     def __init__(self) -> None:
         self.tasks: dict[str, asyncio.Task[None]] = {}
         self.faults: dict[str, str] = {}  # why a run that is still open could not go on
+        self.polled: set[str] = set()  # the sessions that only `poll` has asked for
         _workers.add(self)
 
     def wake(self, runner: Runner) -> None:
         """Have the session advanced. It is harmless if there is nothing to do."""
+        self.polled.discard(runner.session)
         task = self.tasks.get(runner.session)
         if not task or task.get_loop().is_closed():
             self.faults.pop(runner.session, None)
@@ -65,6 +68,8 @@ class Worker:
                         return
                     await runner.advance_as_worker()
                 except SessionBusy:  # another process is advancing it, or only refusing a request
+                    if session in self.polled:  # `poll` finds it again, if the other leaves it
+                        return
                     await asyncio.sleep(POLL_SECONDS)
                 except StoreError as error:
                     if (failures := failures + 1) > _RETRIES:
@@ -76,6 +81,7 @@ class Worker:
             _logger.error("Session %s stopped: %s", session, error)
         finally:
             del self.tasks[session]
+            self.polled.discard(session)
 
 
 _workers = weakref.WeakSet[Worker]()
@@ -139,6 +145,7 @@ async def _poll(
             if not warned:
                 _logger.warning("No session can be woken: %s", error)
             ids, warned = [], True
+        random.shuffle(ids)  # or all workers would race for the same session at each moment
         for id in dict.fromkeys(ids):
             if id in skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
                 continue
@@ -147,8 +154,10 @@ async def _poll(
                 if await off_loop(store.is_held, id):
                     del skipped[id]
                 elif is_ours(await runner.refresh()):
-                    retried = id in worker.faults
+                    retried, was_woken = id in worker.faults, id in worker.tasks
                     await wake(runner)
+                    if id in worker.tasks and not was_woken:
+                        worker.polled.add(id)
                     if id in worker.tasks and not retried:
                         del skipped[id]
                     elif id not in worker.tasks:  # it was handed to another process

@@ -5,6 +5,7 @@ freezes holds no lock on a row, and a pooler in transaction mode works.
 """
 
 import contextlib
+import functools
 import re
 import selectors
 import threading
@@ -32,6 +33,8 @@ _SETTINGS = b"""SELECT set_config('statement_timeout', $1, true),
     CASE current_setting('synchronous_commit')
         WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 _PARAMETER = re.compile(r"%\((\w+)\)s")
+# For one socket, `poll` is one system call, where `epoll` takes four. Windows has only `select`.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 _inherited: list[Connection] = []  # the parent's connections, which a child must not close
 
@@ -141,6 +144,13 @@ def _close_unused(outcome: Future[Connection]) -> None:
         outcome.result().close()
 
 
+@functools.lru_cache(maxsize=128)
+def _numbered(statement: str) -> tuple[bytes, list[str]]:
+    """Return the statement with $1, $2 and so on for its parameters, and their names in order."""
+    names = list(dict.fromkeys(_PARAMETER.findall(statement)))
+    return _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", statement).encode(), names
+
+
 # psycopg's own `execute` has no deadline, and its pipelines send the commit in a later packet.
 # So these two functions use its libpq interface.
 
@@ -153,19 +163,18 @@ def _send(
     deadline: Deadline,
 ) -> None:
     """Queue the settings and the statement as one transaction."""
-    names = list(dict.fromkeys(_PARAMETER.findall(statement)))
-    query = _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", statement)
+    query, names = _numbered(statement)
     parameters = adapter.dump_sequence([values[n] for n in names], [PyFormat.AUTO] * len(names))
     pgconn.enter_pipeline_mode()
     pgconn.send_query_params(_SETTINGS, [b"%d" % (deadline.remaining() * 1000 + 1)])
-    pgconn.send_query_params(query.encode(), parameters, adapter.types, adapter.formats)
+    pgconn.send_query_params(query, parameters, adapter.types, adapter.formats)
     pgconn.pipeline_sync()
 
 
 def _receive(pgconn: PGconn, deadline: Deadline) -> list[PGresult]:
     """Send what is queued and return its results, or raise `TimeoutError`."""
     results: list[PGresult] = []
-    with selectors.DefaultSelector() as selector:
+    with _Selector() as selector:
         selector.register(pgconn.socket, selectors.EVENT_READ)
         while True:
             writing = selectors.EVENT_WRITE if pgconn.flush() else 0

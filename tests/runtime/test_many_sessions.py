@@ -1,0 +1,105 @@
+"""What workers and waiting runs ask of a store does not grow with the number of sessions."""
+
+import asyncio
+
+import pytest
+
+from minimal_agents.core.session import runner_of
+from minimal_agents.runtime import cancels, worker
+from minimal_agents.runtime.commands import Start
+from tests.runtime.test_inbox import until, working
+from tests.support.scripts import call, scripted
+
+
+def waiting_agent(store, entered, leave):
+    """Each run calls a tool that waits for `leave`, and then answers."""
+
+    async def wait() -> str:
+        entered.append(True)
+        await leave.wait()
+        return "done"
+
+    def reply(messages, tools):
+        return "Done." if messages[-1]["role"] == "tool" else call("wait")
+
+    return scripted([reply] * 100, [wait], store=store)[0]
+
+
+async def queue(agent, ids):
+    for id in ids:
+        await runner_of(agent.session(id)).post(Start("Go"), steer=False)
+
+
+def count_calls(monkeypatch, store, name):
+    made, method = [], getattr(store, name)
+
+    def counted(*args):
+        result = method(*args)
+        made.append(args[0])
+        return result
+
+    monkeypatch.setattr(store, name, counted)
+    return made
+
+
+async def test_waiting_runs_share_one_query_for_cancels(any_store, monkeypatch):
+    monkeypatch.setattr(cancels, "_POLL_SECONDS", 0.01)
+    entered, leave = [], asyncio.Event()
+    agent, other = (waiting_agent(any_store, entered, leave) for _ in range(2))
+    runs = [asyncio.ensure_future(agent.session(f"s{n}").send("Go")) for n in range(5)]
+    await until(lambda: len(entered) == 5)
+    reads, polls = (count_calls(monkeypatch, agent._session_store, n) for n in ("inbox", "due"))
+    await until(lambda: len(polls) >= 3)
+    assert reads == []
+    await runner_of(other.session("s3")).submit_cancel()
+    await until(runs[3].done)
+    leave.set()
+    statuses = [result.status for result in await asyncio.gather(*runs)]
+    assert statuses == ["done", "done", "done", "cancelled", "done"]
+    assert not cancels._watches
+
+
+async def test_a_cancel_is_seen_behind_more_queued_sessions_than_are_listed(any_store, monkeypatch):
+    monkeypatch.setattr(cancels, "_IDS_A_RUN", 2)
+    entered = []
+    agent, other = (waiting_agent(any_store, entered, asyncio.Event()) for _ in range(2))
+    await queue(other, [f"queued{n}" for n in range(20)])
+    run = asyncio.ensure_future(agent.session("running").send("Go"))
+    await until(lambda: entered)
+    await runner_of(other.session("running")).submit_cancel()
+    await until(run.done)
+    assert run.result().status == "cancelled"
+
+
+async def test_two_workers_advance_twice_as_many_sessions_at_once(any_store, monkeypatch):
+    monkeypatch.setattr(worker, "_AT_ONCE", 3)
+    entered, leave = [], asyncio.Event()
+    first, second = (waiting_agent(any_store, entered, leave) for _ in range(2))
+    ids = [f"s{n}" for n in range(8)]
+    await queue(first, ids)
+    async with working(first), working(second):
+        try:
+            await until(lambda: len(entered) == 6)
+        finally:
+            leave.set()
+        await until(lambda: len(first.sessions(status="done")) == 8)
+    assert len(entered) == 8
+
+
+@pytest.mark.parametrize("polled", [True, False])
+async def test_a_worker_leaves_a_polled_session_to_the_process_that_took_it(
+    any_store, monkeypatch, polled
+):
+    monkeypatch.setattr(worker, "POLL_SECONDS", 0.01)
+    entered, leave, mine = [], asyncio.Event(), worker.Worker()
+    winner, loser = (waiting_agent(any_store, entered, leave) for _ in range(2))
+    run = asyncio.ensure_future(winner.session("s").send("Go"))
+    await until(lambda: entered)
+    tries = count_calls(monkeypatch, loser._session_store, "inbox")
+    mine.wake(runner_of(loser.session("s")))
+    mine.polled.update(["s"] * polled)
+    await until(lambda: not mine.tasks or len(tries) > 10)
+    assert bool(mine.tasks) != polled  # nothing else would find a session that was not polled
+    leave.set()
+    await run
+    await until(lambda: not mine.tasks)
