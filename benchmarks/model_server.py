@@ -1,8 +1,10 @@
 """A fast fake Chat Completions server, in a process of its own so that its CPU is not counted.
 
 The model "steps-N" calls a tool until the request holds N tool results, and then answers.
+"steps-N-slow" does the same, and takes a second for each reply.
 """
 
+import asyncio
 import contextlib
 import json
 import re
@@ -12,7 +14,7 @@ import sys
 
 TOOLS = 10
 _RESULT = re.compile(rb'"role": ?"tool"')
-_MODEL = re.compile(rb'"steps-(\d+)"')
+_MODEL = re.compile(rb'"steps-(\d+)(-slow)?"')
 _STREAM = re.compile(rb'"stream": ?true')
 
 
@@ -53,7 +55,10 @@ def main():
     from aiohttp import web
 
     async def complete(request):
-        kind, text = reply(await request.read())
+        body = await request.read()
+        if _MODEL.search(body)[2]:
+            await asyncio.sleep(1)
+        kind, text = reply(body)
         return web.Response(text=text, content_type=kind)
 
     app = web.Application(client_max_size=1 << 28)

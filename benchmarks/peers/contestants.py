@@ -1,6 +1,8 @@
-"""The same agent in each framework. Each function returns one that runs it once."""
+"""The same agent in each framework. Each function returns one that runs it once.
 
-import json
+Those that store their runs use the file log.db, and can also resume a session by its id.
+"""
+
 import os
 
 
@@ -10,8 +12,9 @@ def minimal_agents(url, model, tools, turns):
     llm, config = HelloAgentsLLM(model, base_url=url), AgentConfig(max_tool_iterations=turns)
     agent = MinimalAgent("benchmark", llm, tools=tools, config=config, store="log.db")
 
-    async def run():
-        return (await agent.session().send("Go.")).text
+    async def run(id=None, resume=False):
+        session = agent.session(id)
+        return (await (session.resume() if resume else session.send("Go."))).text
 
     return run
 
@@ -74,27 +77,70 @@ def agno(url, model, tools, turns):
     return run
 
 
-def bare_loop(url, model, tools, turns):
-    """The floor: no streaming, validation, permission or log."""
-    import aiohttp
+def langgraph_sqlite(url, model, tools, turns, state_schema=None):
+    import aiosqlite
+    from langchain.agents import create_agent
+    from langchain_openai import ChatOpenAI
+    from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
-    by_name = {tool.__name__: tool for tool in tools}
-    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
-    menu = [{"type": "function", "function": {"name": n, "parameters": schema}} for n in by_name]
-    client = aiohttp.ClientSession()
+    llm = ChatOpenAI(model=model, base_url=url)
+    saver = AsyncSqliteSaver(aiosqlite.connect(os.path.abspath("log.db")))
+    agent = create_agent(llm, tools, checkpointer=saver, state_schema=state_schema)
 
-    async def run():
-        messages = [{"role": "user", "content": "Go."}]
-        while True:
-            body = {"model": model, "messages": messages, "tools": menu}
-            async with client.post(f"{url}/chat/completions", json=body) as response:
-                messages.append(reply := (await response.json())["choices"][0]["message"])
-            if not reply.get("tool_calls"):
-                return reply["content"]
-            for call in reply["tool_calls"]:
-                result = by_name[call["function"]["name"]](
-                    **json.loads(call["function"]["arguments"])
-                )
-                messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    async def run(id="one", resume=False):
+        given = None if resume else {"messages": [("user", "Go.")]}
+        config = {"recursion_limit": 3 * turns, "configurable": {"thread_id": id}}
+        return (await agent.ainvoke(given, config, durability="sync"))["messages"][-1].content
 
     return run
+
+
+def langgraph_sqlite_delta(url, model, tools, turns):
+    """`DeltaChannel`, which is in beta, keeps the whole history out of most checkpoints."""
+    from typing import Annotated
+
+    from langchain.agents import AgentState
+    from langgraph.channels.delta import DeltaChannel
+    from langgraph.graph.message import _messages_delta_reducer
+
+    class State(AgentState):
+        messages: Annotated[list, DeltaChannel(_messages_delta_reducer)]
+
+    return langgraph_sqlite(url, model, tools, turns, State)
+
+
+def pydantic_ai_dbos(url, model, tools, turns):
+    """DBOS makes each model call a step. A function tool is one only if it is declared so."""
+    from dbos import DBOS, SetWorkflowID
+    from pydantic_ai import Agent, UsageLimits
+    from pydantic_ai.durable_exec.dbos import DBOSDurability
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    DBOS.destroy(destroy_registry=True)  # that of the warm-up
+    store = f"sqlite:///{os.path.abspath('log.db')}"
+    DBOS(config={"name": "benchmark", "system_database_url": store, "log_level": "ERROR"})
+    llm = OpenAIChatModel(model, provider=OpenAIProvider(base_url=url))
+    steps = [DBOS.step()(tool) for tool in tools]
+    agent = Agent(llm, name="benchmark", tools=steps, capabilities=[DBOSDurability()])
+
+    @DBOS.workflow()
+    async def solve():
+        return (await agent.run("Go.", usage_limits=UsageLimits(request_limit=turns))).output
+
+    DBOS.launch()  # it also resumes the workflows that were cut short
+
+    async def run(id="one", resume=False):
+        if resume:
+            return await (await DBOS.retrieve_workflow_async(id)).get_result()
+        with SetWorkflowID(id):
+            return await solve()
+
+    return run
+
+
+def bare_loop(url, model, tools, turns, level):
+    """The floor. See `floor.py` for the levels."""
+    import floor
+
+    return floor.Loop(url, model, tools, level).run

@@ -1,6 +1,10 @@
-"""One measurement, in a process of its own: trial.py CONTESTANT URL STEPS RUNS WARM_UPS"""
+"""One measurement, in a process of its own: trial.py CONTESTANT URL STEPS RUNS WARM_UPS
+
+It prints its CPU seconds and its peak MiB. A contestant may have a number, as in bare_loop:4.
+"""
 
 import asyncio
+import contextlib
 import os
 import resource
 import sys
@@ -8,24 +12,34 @@ import time
 
 import contestants
 
-calls = []
+
+def make_tools(effect):
+    def make(number):
+        def look_up(n: int) -> str:
+            """Look up a record by its number."""
+            effect(n)
+            return f"{n:-<200}"
+
+        look_up.__name__ = look_up.__qualname__ = f"tool_{number}"
+        return look_up
+
+    return [make(number) for number in range(10)]
 
 
-def make_tool(number):
-    def look_up(n: int) -> str:
-        """Look up a record by its number."""
-        calls.append(n)
-        return f"{n:-<200}"
-
-    look_up.__name__ = look_up.__qualname__ = f"tool_{number}"
-    return look_up
+def build(contestant, url, steps, tools):
+    name, *numbers = contestant.split(":")
+    return getattr(contestants, name)(url, f"steps-{steps}", tools, steps + 2, *map(int, numbers))
 
 
 async def main(name, url, steps, runs, warm_ups):
-    build, tools = getattr(contestants, name), [make_tool(number) for number in range(10)]
-    for _ in range(warm_ups):
-        await build(url, "steps-5", tools, 7)()
-    run = build(url, f"steps-{steps}", tools, steps + 2)
+    calls, warm = [], []
+    tools = make_tools(calls.append)
+    for number in range(warm_ups):
+        os.mkdir(folder := f"warm-up-{number}")  # so that its store is another
+        with contextlib.chdir(folder):
+            warm.append(build(name, url, 5, tools))  # kept, so that its clean-up is not measured
+            await warm[-1]()
+    run = build(name, url, steps, tools)
     calls.clear()
     began = time.process_time() if warm_ups else 0  # else the start of the process counts
     answers = await asyncio.gather(*(run() for _ in range(runs)))
@@ -36,4 +50,5 @@ async def main(name, url, steps, runs, warm_ups):
     os._exit(0)
 
 
-asyncio.run(main(*sys.argv[1:3], *map(int, sys.argv[3:])))
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:3], *map(int, sys.argv[3:])))
