@@ -91,7 +91,7 @@ async def events(
 ) -> AsyncIterator[ServerSentEvent]:
     """Stream the answers. Tool calls, reasoning and the causes of failures stay on the server."""
     async for event in chat.follow(after=last_event_id):
-        if event.type == "text_delta" and event.answer:
+        if event.type == "text_delta" and event.is_answer:
             yield ServerSentEvent(event="delta", data=event.text)
         elif event.type == "run_ended":
             answered = event.status in ("done", "limit", "refused")

@@ -73,7 +73,7 @@ async def play(store):
             "report",
             "0 9 * * *",
             "Report",
-            "--program",
+            "--agent-name",
             "nightly",
             "--tz",
             "UTC",

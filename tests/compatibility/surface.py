@@ -36,6 +36,7 @@ OTHERS = [
 RECORDS = [BackgroundCall, ListedCall, Notice, RewindReport, RunView, SessionInfo, StepView]
 RECORDS += [ToolSpec, Usage]
 PROTECTED = ("_build_messages", "_resolve_skill_context", "_execute_tool_call", "_save_turn")
+NOT_PROMISED = {"YAML Server: enabled"}  # it is read only because other programs write it
 
 
 def exported():
@@ -47,7 +48,8 @@ def exported():
 
 
 def of_callable(name, function):
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    declared = inspect.signature(function).parameters.values()
+    parameters = [p for p in declared if p.name != "self" and not p.name.startswith("_")]
     starred = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     required = [p.name for p in parameters if p.default is p.empty and p.kind not in starred]
     yield f"{'await ' * inspect.iscoroutinefunction(function)}{name}({', '.join(required)})"
@@ -94,7 +96,8 @@ def facts():
     yield from of_command("minimal-agents", parser())
     yield from of_command("agent.py", script_parser())
     for kind in (Settings, Server, Route, SubAgent, Case, FileChecks):
-        yield from (f"YAML {kind.__name__}: {field.name}" for field in dataclasses.fields(kind))
+        keys = {f"YAML {kind.__name__}: {field.name}" for field in dataclasses.fields(kind)}
+        yield from keys - NOT_PROMISED
     for kind in RECORDS:
         yield from (f"{kind.__name__}.{name}" for name in dir(kind) if name[0] != "_")
     for kind in (*get_args(AnyEvent), *get_args(Delta)):

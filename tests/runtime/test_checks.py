@@ -98,7 +98,7 @@ async def test_a_stream_has_only_the_answer_that_passed(last):
     assert "hunter2" not in repr((streamed, followed, session.messages()))
     passed = "hunter2" not in last
     assert session.result.status == ("done" if passed else "refused")
-    deltas = [(d.text, d.answer) for d in streamed if d.type == "text_delta"]
+    deltas = [(d.text, d.is_answer) for d in streamed if d.type == "text_delta"]
     assert deltas == [(last if passed else "No answer passed the check no_secret.", True)]
     assert "Leave the password out." in said(backend)
     await session.replay()

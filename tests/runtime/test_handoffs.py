@@ -104,7 +104,7 @@ def test_a_handoff_survives_a_crash_at_every_event():
 
 async def answer_deltas(agent):
     deltas = [d async for d in agent.session().stream("go") if d.type == "text_delta"]
-    return ["".join(d.text for d in deltas if d.answer == answer) for answer in (True, False)]
+    return ["".join(d.text for d in deltas if d.is_answer == answer) for answer in (True, False)]
 
 
 async def test_a_delta_says_whether_it_belongs_to_the_answer():

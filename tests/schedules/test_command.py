@@ -115,9 +115,9 @@ def test_the_command_that_list_names_would_run_the_schedule_with_any_model(sched
 
 def test_adding_for_a_program_listing_and_removing(schedule):
     assert "no schedules yet" in schedule("list")
-    assert "leave out" in schedule(*HOURLY, "--program", "shop", "--mode", "auto", code=2)
+    assert "leave out" in schedule(*HOURLY, "--agent-name", "shop", "--mode", "auto", code=2)
     assert "not a folder" in schedule(*HOURLY, "--workspace", "missing", code=2)
-    assert "work() of the agent 'shop'" in schedule(*HOURLY, "--program", "shop")
+    assert "work() of the agent 'shop'" in schedule(*HOURLY, "--agent-name", "shop")
     assert "no schedule 'other'" in schedule("remove", "other", code=2)
     schedule("remove", "job")
     assert schedule("list", "--json") == "[]\n"

@@ -29,8 +29,10 @@ class Clerk(AgentBase):
         return "Done."
 
 
-def add(store, cron="0 * * * *", task="work", name="job", zone="UTC", window=15, program="clerk"):
-    return add_schedule(store, Schedule(name, cron, zone, task, window, program=program))
+def add(
+    store, cron="0 * * * *", task="work", name="job", zone="UTC", max_delay=15, agent_name="clerk"
+):
+    return add_schedule(store, Schedule(name, cron, zone, task, max_delay, agent_name=agent_name))
 
 
 async def until(holds):
@@ -81,7 +83,7 @@ async def test_a_slot_runs_once_on_time_and_not_again_when_the_clock_goes_back(a
     assert not list_schedules(any_store)[0].has_worker
 
 
-async def test_slots_past_the_window_are_logged_once_as_missed_and_can_be_run_by_hand(
+async def test_slots_past_the_max_delay_are_logged_once_as_missed_and_can_be_run_by_hand(
     any_store, clock
 ):
     clerk, first = Clerk(any_store), add(any_store).next
@@ -99,7 +101,7 @@ async def test_slots_past_the_window_are_logged_once_as_missed_and_can_be_run_by
     assert (list_schedules(any_store)[0].last.status, clerk.done) == ("done", ["work"])
 
 
-async def test_of_several_slots_within_the_window_only_the_latest_runs(clock):
+async def test_of_several_slots_within_the_max_delay_only_the_latest_runs(clock):
     clerk = Clerk()
     add(clerk.store, "* * * * *")
     async with working(clerk):
@@ -145,9 +147,9 @@ async def test_no_slot_starts_while_the_last_run_is_under_way(clock):
 
 async def test_only_its_own_agent_runs_a_schedule_and_only_until_it_is_removed(any_store, clock):
     clerk, other = Clerk(any_store), Clerk(any_store, "other")
-    add(any_store, name="a", program="other")
+    add(any_store, name="a", agent_name="other")
     add(any_store, name="b")
-    add(any_store, name="c", program="other")
+    add(any_store, name="c", agent_name="other")
     remove_schedule(any_store, "c")
     async with working(other):
         await at("09:00", clock, any_store)
@@ -195,7 +197,7 @@ async def test_changes_of_daylight_saving(clock, cron, added, expected):
         ({"name": "x" * 65}, "name is up to 64 letters"),
         ({"task": " "}, "task is empty"),
         ({"task": "x" * 100_001}, "100,000 characters"),
-        ({"window": 1441}, "1 to 1,440 minutes"),
+        ({"max_delay": 1441}, "1 to 1,440 minutes"),
         ({"zone": "new york"}, "Did you mean America/New_York"),
         ({"zone": "Europe/Berln"}, "Did you mean Europe/Berlin"),
         ({"zone": "../etc/passwd"}, "no time zone"),

@@ -46,10 +46,10 @@ def test_runs_come_whole_or_as_changes(served):
     (asked,) = served.ask(f"{ONE}/input", {"text": "write oak", "wait": True})[1]["pending"]
     first = served.ask(f"{ONE}/runs")[1]
     assert (first["complete"], [run["key"] for run in first["runs"]]) == (True, ["1", "2"])
-    assert served.ask(f"{ONE}/runs?since={first['seq']}")[1]["runs"] == []
+    assert served.ask(f"{ONE}/runs?after={first['seq']}")[1]["runs"] == []
 
     served.ask(f"{ONE}/approve", {"step": asked["step"], "wait": True})
-    changes = served.ask(f"{ONE}/runs?since={first['seq']}")[1]
+    changes = served.ask(f"{ONE}/runs?after={first['seq']}")[1]
     (run,) = changes["runs"]
     write, reply = run["steps"]
     assert (changes["complete"], write["question"], reply["request"]) == (False, asked, 3)
@@ -59,10 +59,10 @@ def test_runs_come_whole_or_as_changes(served):
     command("delete", "s")
     assert served.ask(f"{ONE}/runs")[0] == 404
     served.ask(f"{ONE}/input", {"text": "say new", "wait": True})
-    again = served.ask(f"{ONE}/runs?since={changes['seq']}")[1]
+    again = served.ask(f"{ONE}/runs?after={changes['seq']}")[1]
     assert again["complete"]
     assert [run["started"]["input"] for run in again["runs"]] == ["say new"]
-    assert served.ask(f"{ONE}/runs?since=-1")[0] == 400
+    assert served.ask(f"{ONE}/runs?after=-1")[0] == 400
 
 
 def test_an_approval_outlasts_the_server_and_counts_once(served, tmp_path):
@@ -82,6 +82,7 @@ def test_an_approval_outlasts_the_server_and_counts_once(served, tmp_path):
 def test_a_denial_reaches_the_model_and_a_fork_waits_to_be_resumed(served, model):
     (asked,) = served.ask(f"{ONE}/input", {"text": "write oak", "wait": True})[1]["pending"]
     answer = {"step": asked["step"], "text": "not oak", "wait": True}
+    assert served.ask(f"{ONE}/deny", answer | {"arguments": {"path": "elm"}})[0] == 400
     assert "not oak" in served.ask(f"{ONE}/deny", answer)[1]["text"]
     status, branch = served.ask(f"{ONE}/fork", {"at": asked["seq"] - 1})
     assert (status, branch["status"], len(model.requests)) == (201, "cancelled", 2)

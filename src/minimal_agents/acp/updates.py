@@ -64,7 +64,7 @@ class Translator:
     def updates(self, item: ev.Event | Delta) -> Iterator[Update]:
         """Yield what the editor must be told of the next event or delta."""
         match item:
-            case TextDelta(answer=True):
+            case TextDelta(is_answer=True):
                 self._streamed.add((item.step, TextDelta))
                 yield self._reply(item.text, item.step)
             case ReasoningDelta() if ev.parent_of(item.step) == self._run:  # others may interleave
@@ -75,7 +75,7 @@ class Translator:
             case ev.ModelAsked():
                 self._streamed -= {(item.step, TextDelta), (item.step, ReasoningDelta)}
                 self._last = self._last and "earlier"
-            case ev.ModelAnswered(held=False):
+            case ev.ModelAnswered(needs_check=False):
                 yield from self._model_answered(item)
             case ev.RunStarted():
                 yield from self._unfinished_calls()

@@ -80,7 +80,7 @@ class PlanAndExecuteAgent(AgentBase[Output]):
             results.append((step, await worker.loop(prompt, instructions=_DO_STEP)))
 
         report = "".join(f"\n- {step}: {result}" for step, result in results)
-        return await run.child("summary", skill=False, answer=True).ask(
+        return await run.child("summary", skill=False, is_answer=True).ask(
             f"Original task: {task}{report}", instructions=_SUM_STEPS, output_type=run.output_type
         )
 
@@ -106,7 +106,7 @@ class ChecklistAgent(AgentBase[Output]):
             outcome = f"{mark}: {feedback}" if mark == "FAILED" else mark
             report += f"\n- [{outcome}] {item}: {result}"
 
-        return await run.child("summary", answer=True).ask(
+        return await run.child("summary", is_answer=True).ask(
             f"Original task: {task}{report}", instructions=_SUM_ITEMS, output_type=run.output_type
         )
 

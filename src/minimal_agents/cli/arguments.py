@@ -109,10 +109,14 @@ def parser() -> ArgumentParser:
         summary = f"List the {name} that load, and those that do not."
         _places(listing := command(name, f"folder:{name}", summary, id=False))
         _overrides(listing)
-    login = command("login", "login:login", "Sign in to an MCP server, in a browser.", id=False)
+    login = command(
+        "login", "login:login", "Sign in to an MCP server, in a browser.", id=False, store=False
+    )
     summary = "an OAuth scope to ask for too (repeatable)"
     login.add_argument("--scope", action="append", default=[], help=summary)
-    logout = command("logout", "login:logout", "Delete an MCP server's tokens.", id=False)
+    logout = command(
+        "logout", "login:logout", "Delete an MCP server's tokens.", id=False, store=False
+    )
     for sub in (login, logout):
         sub.add_argument("url", metavar="URL", help="the server's `url`, exactly as configured")
     _memory(commands.add_parser("memory", help="List, add, confirm and forget what is remembered."))
@@ -141,9 +145,9 @@ def _schedule(top: ArgumentParser) -> None:
     _task_or_script(add)
     add.add_argument("--tz", required=True, metavar="ZONE", help="such as Europe/Berlin or UTC")
     summary = "how late a run may still start (default: 15)"
-    add.add_argument("--window", type=_count, default=15, metavar="MINUTES", help=summary)
+    add.add_argument("--max-delay", type=_count, default=15, metavar="MINUTES", help=summary)
     summary = "the name of an agent in your own program, whose work() runs it"
-    add.add_argument("--program", metavar="NAME", help=summary)
+    add.add_argument("--agent-name", metavar="NAME", help=summary)
     _places(add)
     _boundaries(add)
     action("list", "schedule:listing", "Show each schedule's next time and last outcome.")
@@ -182,13 +186,21 @@ def _trials(sub: ArgumentParser) -> None:
 
 
 def _command(
-    commands: _Subparsers, name: str, function: str, summary: str, id: bool = True
+    commands: _Subparsers,
+    name: str,
+    function: str,
+    summary: str,
+    id: bool = True,
+    store: bool = True,
 ) -> ArgumentParser:
     sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     sub.set_defaults(command=function)
     if id:
         sub.add_argument("session", metavar="ID", help=_SESSION)
-    sub.add_argument("--store", metavar="PATH_OR_URL", help="where sessions and memory are kept")
+    if store:
+        sub.add_argument(
+            "--store", metavar="PATH_OR_URL", help="where sessions and memory are kept"
+        )
     sub.add_argument("--json", action="store_true", help="print JSON")
     return sub
 

@@ -85,7 +85,7 @@ class RunResumed(Event, frozen=True, tag="run_resumed"):
     # What the `minimal-agents` command needs to build this agent again.
     settings: dict[str, Any] = {}
     key: str = ""  # the sender's idempotency key
-    request: str = ""  # a digest of what was sent with that key
+    request_digest: str = ""  # a digest of what was sent with that key
 
 
 class RunEnded(Event, frozen=True, tag="run_ended"):
@@ -142,7 +142,7 @@ class ModelAnswered(Event, frozen=True, tag="model_answered"):
 
     type: ClassVar[Literal["model_answered"]]
     response: LLMResponse  # the reply, with its tool calls and its usage
-    held: bool = False  # whether its text must pass `check_output` before the user may see it
+    needs_check: bool = False  # whether its text must pass `check_output` before the user sees it
 
 
 class ModelFailed(Event, frozen=True, tag="model_failed"):
@@ -222,7 +222,8 @@ class ToolFinished(Event, frozen=True, tag="tool_finished"):
     artifact: str = ""  # the name of the artifact with the whole result, if this one was cut
     unknown: bool = False  # whether the outcome is unknown, so that the effect may have happened
     polling: bool = False  # whether the tool is declared with `polling=True`
-    settles: str = ""  # the `effect` of an earlier call whose outcome this result makes known
+    # The `effect` of an earlier call whose outcome this result makes known.
+    resolved_effect: str = ""
 
 
 class ListedCall(Struct, frozen=True, omit_defaults=True):
@@ -305,10 +306,10 @@ class Patched(Event, frozen=True, tag="patched"):
     name: str  # the name that was given to `run.patched`
 
 
-class Spent(Event, frozen=True, tag="spent"):
+class UsageAdded(Event, frozen=True, tag="usage_added"):
     """A tool ran another session, and a model call there counts towards this run too."""
 
-    type: ClassVar[Literal["spent"]]
+    type: ClassVar[Literal["usage_added"]]
     usage: Usage  # the tokens and the cost of that call
 
 
@@ -349,7 +350,7 @@ class Rewound(Event, frozen=True, tag="rewound"):
 
     type: ClassVar[Literal["rewound"]]
     to: int  # the seq of the last event that still counts
-    lasting: list[str] = []  # the `effect` of each rewound call that could not be undone
+    not_undone: list[str] = []  # the `effect` of each rewound call that could not be undone
     undone: list[str] = []  # the `effect` of each rewound call that was undone completely
 
 
@@ -376,7 +377,7 @@ AnyEvent = (
     | WaitStarted
     | WaitEnded
     | Patched
-    | Spent
+    | UsageAdded
     | Recorded
     | Noted
     | LimitReached

@@ -146,11 +146,6 @@ class Message(Struct, frozen=True, omit_defaults=True):
         return message
 
     @classmethod
-    def of(cls, message: "Message | Mapping[str, Any]") -> "Message":
-        """Take a message as it is, or read it from a dict."""
-        return message if isinstance(message, Message) else cls.from_dict(message)
-
-    @classmethod
     def from_dict(cls, message: Mapping[str, Any]) -> Self:
         """Read a message in the Chat Completions form. A missing role raises `ConfigError`."""
         if not isinstance(message, Mapping) or "role" not in message:
@@ -167,6 +162,11 @@ class Message(Struct, frozen=True, omit_defaults=True):
         )
         name, call_id = message.get("name"), message.get("tool_call_id")
         return cls(message["role"], content, name, call_id, calls, images=images)
+
+
+def as_message(message: Message | Mapping[str, Any]) -> Message:
+    """Take a message as it is, or read it from a dict."""
+    return message if isinstance(message, Message) else Message.from_dict(message)
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):

@@ -37,7 +37,7 @@ class TextDelta(_Delta, frozen=True, tag="text_delta"):
     text: str  # the new text
     step: str = ""  # the key of the model call
     # Whether it is said to the user. A plan's, a check's or a sub-agent's is not.
-    answer: bool = False
+    is_answer: bool = False
 
 
 class ReasoningDelta(_Delta, frozen=True, tag="reasoning_delta"):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from .messages import Image
 from .text import as_text
@@ -154,8 +154,9 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
     error_info: dict[str, Any] | None = None
     warning: str = ""  # a remark for the model, for example that it is repeating itself
     images: tuple[Image, ...] = ()  # the pictures in the result. `text` has a marker for each
-    deferred: Deferred | None = None  # set if the tool returned `Deferred`
-    text_only: bool = False  # whether the model gets only `text`, because `data` adds nothing
+    _deferred: Deferred | None = field(default=None, name="deferred")  # if the tool returned one
+    # Whether the model gets only `text`, because `data` adds nothing.
+    _text_only: bool = field(default=False, name="text_only")
 
     @classmethod
     def success(cls, text: str, data: dict[str, Any] | None = None) -> Self:
@@ -191,7 +192,7 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
     def to_message(self) -> str:
         """Return the JSON text for the model. If `text` and `data` agree, only one is sent."""
         message: dict[str, Any] = {"status": self.status, "text": self.text}
-        if self.text_only or (
+        if self._text_only or (
             self.data.keys() == {"output"} and as_text(self.data["output"]) == self.text
         ):
             pass

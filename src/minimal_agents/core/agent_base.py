@@ -17,7 +17,7 @@ from typing_extensions import TypeForm, TypeVar
 from ..blocking import adapter, steps
 from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.events import Status
-from ..contracts.messages import Message
+from ..contracts.messages import Message, as_message
 from ..contracts.model import Model
 from ..contracts.result import Result, RunCancelled, RunFailed, RunWaiting
 from ..contracts.store import SessionInfo, Store
@@ -355,7 +355,7 @@ class AgentBase(Generic[Output]):
         return [SessionMemory(memory, add=self._memory is None)]
 
     def _turns(self) -> list[Message]:
-        return list(map(Message.of, self.history))
+        return list(map(as_message, self.history))
 
     def _turn_limit(self) -> int:
         return self.config.max_tool_iterations

@@ -10,7 +10,7 @@ from ..blocking import steps
 from ..blocking.adapter import warn_if_stray
 from ..context.builder import Prompt
 from ..contracts.errors import ConfigError
-from ..contracts.messages import LLMResponse, Message, ToolCall
+from ..contracts.messages import LLMResponse, Message, ToolCall, as_message
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
 from ..providers.backend import BackendModel, ScriptedLLMBackend
@@ -73,7 +73,7 @@ class HelloAgentsLLM:
         **options: Any,
     ) -> LLMResponse:
         """Call the model and wait for its reply. Inside a run, the call is a logged step."""
-        said = list(map(Message.of, messages))
+        said = list(map(as_message, messages))
         menu = tuple(ToolSpec.from_dict(tool) for tool in tools or ())
         options = self._with_defaults(options)
         if tool_choice not in ("auto", None):

@@ -68,7 +68,7 @@ def _event_for(events: list[ev.Event], report: RewindReport) -> ev.Rewound:
         if isinstance(start, ev.ToolStarted) and start.effect and start.seq > report.to:
             key = start.idempotency_key
             if snapshots.changes_of(key) is None or snapshots.reached_outside(key):
-                event.lasting.append(start.effect)
+                event.not_undone.append(start.effect)
             elif restored and tools[start.step] in _ONLY_CHANGE_FILES:
                 event.undone.append(start.effect)
     return event

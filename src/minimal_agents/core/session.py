@@ -306,7 +306,7 @@ async def _wake(agent: Agent, id: str, wait: bool) -> None:
 
 def without_held_text(item: ev.Event | Delta) -> ev.AnyEvent | Delta:
     """A stream may go to the user, so it leaves out text that has not passed `check_output`."""
-    if isinstance(item, ev.ModelAnswered) and item.held:
+    if isinstance(item, ev.ModelAnswered) and item.needs_check:
         return replace(item, response=replace(item.response, content="", reasoning="", opaque=None))
     return cast("ev.AnyEvent | Delta", item)
 

@@ -112,7 +112,7 @@ class Server:
     untrusted: bool = False
     legacy_protocol: bool = False
     disabled: bool = False
-    enabled: bool = True
+    enabled: bool = True  # what other programs write in place of `disabled`
     enabled_tools: Texts | None = None
     disabled_tools: Texts = ()
     unmarked_tools: Literal["run", "ask"] | None = None

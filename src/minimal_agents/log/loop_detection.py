@@ -74,7 +74,7 @@ class Successes:
     _by_step: dict[str, Success] = field(default_factory=dict)
 
     def add(self, started: ToolStarted | None, finished: ToolFinished) -> None:
-        effect = started.effect if started else finished.settles
+        effect = started.effect if started else finished.resolved_effect
         if finished.response.ok and (effect or (started and not started.reads_only)):
             self.last_write = finished.step
             if effect:

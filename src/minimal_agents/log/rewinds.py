@@ -30,7 +30,7 @@ def outlasting(events: Sequence[ev.Event]) -> Outlasting:
                 facts.keyed += [(event, runs[-1])] if event.key else []
                 if notice := getattr(event, "notice", None):
                     unknown |= dict.fromkeys(notice.unknown_effects, "")
-            case ev.ModelAnswered(response=LLMResponse(usage=usage)) | ev.Spent(usage=usage):
+            case ev.ModelAnswered(response=LLMResponse(usage=usage)) | ev.UsageAdded(usage=usage):
                 facts.spent[runs[-1]] += usage
                 facts.total += usage
             case ev.Forked():
@@ -39,8 +39,10 @@ def outlasting(events: Sequence[ev.Event]) -> Outlasting:
                 starts.setdefault(event.step, []).append(event)
                 unknown[event.effect] = event.attempt
             case ev.ToolFinished() if not event.unknown:
-                if event.settles in unknown:
-                    settled.append((event.seq, event.settles, unknown.pop(event.settles)))
+                if event.resolved_effect in unknown:
+                    settled.append(
+                        (event.seq, event.resolved_effect, unknown.pop(event.resolved_effect))
+                    )
                 for start in starts.get(event.step, [])[-1:]:
                     unknown.pop(start.effect, None)
             case ev.Rewound():  # step keys are used again afterwards, for other calls
@@ -52,6 +54,6 @@ def outlasting(events: Sequence[ev.Event]) -> Outlasting:
                     unknown.setdefault(*settled.pop()[1:])
                 for effect in event.undone:
                     unknown.pop(effect, None)
-                for effect in event.lasting:
+                for effect in event.not_undone:
                     unknown.setdefault(effect, "")
     return facts

@@ -311,7 +311,7 @@ class State:
             case ev.RunStarted(input=text) | ev.Steered(text=text):
                 self.keys[start_key(event.key)] = run, digest(text)
             case ev.RunResumed():
-                self.keys[resume_key(event.key)] = run, event.request
+                self.keys[resume_key(event.key)] = run, event.request_digest
             case ev.WaitEnded():
                 self.keys[f"signal {event.key}"] = run, ""
 
@@ -361,7 +361,7 @@ class State:
                 self._checked(event)
             case ev.Patched():
                 self.run.patches.add(event.name)
-            case ev.Spent():
+            case ev.UsageAdded():
                 self._spend(event.step, event.usage)
             case ev.Forked() | ev.Rewound():
                 if isinstance(event, ev.Forked):
@@ -482,7 +482,7 @@ class State:
 
         ends = (step.ended for key, step in run.steps.items() if run.is_agents_own(key))
         answered = (end for end in ends if isinstance(end, ev.ModelAnswered))
-        replies = [end.response.content for end in answered if not end.held]
+        replies = [end.response.content for end in answered if not end.needs_check]
         whole = notice(*replies, run.partial)
         self.turns = self.turns.plus([*run.inputs, whole])
         if unknown_to_the_model:
@@ -545,7 +545,7 @@ class State:
             case ev.ToolFinished():
                 step.ended, step.question, step.answer = event, None, None
                 if not event.unknown:
-                    effect = step.started.effect if step.started else event.settles
+                    effect = step.started.effect if step.started else event.resolved_effect
                     self.unknown_effects.pop(effect, None)
                 if f"{event.step}.1" in self.run.steps:
                     self.run.stop_waiting(event.step)

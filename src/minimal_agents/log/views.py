@@ -134,7 +134,7 @@ class SessionView:
                 run.ended = None
             case ev.ModelAnswered():
                 run.usage += event.response.usage
-            case ev.Spent():
+            case ev.UsageAdded():
                 run.usage += event.usage
             case ev.Steered():
                 run.steers.append(event)

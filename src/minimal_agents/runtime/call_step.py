@@ -45,7 +45,7 @@ def runs_in_parallel(tool: Tool | None) -> bool:
 class CallResult(NamedTuple):
     response: ToolResponse
     unknown: bool = False  # the call may or may not have taken effect
-    settles: str = ""  # the `effect` of an earlier call whose result this really is
+    resolved_effect: str = ""  # the `effect` of an earlier call whose result this really is
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from typing_extensions import TypeForm
 from ..context.builder import Prompt
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, ModelError
-from ..contracts.messages import NOTICE, Message, ToolCall
+from ..contracts.messages import NOTICE, Message, ToolCall, as_message
 from ..contracts.model import TextDelta
 from ..contracts.text import as_text
 from ..contracts.tools import ToolResponse
@@ -93,7 +93,7 @@ async def run_agent(scope: Scope) -> Outcome:
     if checking := [agent for agent in authors if agent.spec.check_output]:
         outcome = await _release(scope, outcome, checking)
     if scope.history is not None and scope.history != scope.state.history(scope.key):
-        outcome.history = list(map(Message.of, scope.history))
+        outcome.history = list(map(as_message, scope.history))
     outcome.other_histories = scope.other_histories
     return outcome
 
@@ -149,7 +149,7 @@ async def _release(scope: Scope, outcome: Outcome, checking: Sequence[Scope]) ->
             outcome, scope.history = Outcome("limit", _WITHHELD, _WITHHELD), None
             break
     if scope.answers and not (scope.parent and scope.parent.holds_text) and not _is_past(scope):
-        scope.journal.notify(TextDelta(outcome.text, scope.upcoming_key, answer=True))
+        scope.journal.notify(TextDelta(outcome.text, scope.upcoming_key, is_answer=True))
     return outcome
 
 
@@ -397,16 +397,16 @@ class Run:
         skill: bool = True,
         llm: Any = None,
         system_prompt: str | None = None,
-        answer: bool = False,
+        is_answer: bool = False,
     ) -> "Run":
         """Open a scope with its own transcript, which begins with the earlier turns if `history`.
 
         With `skill=False` it does not get the text of the skill that the run was given. `llm` and
         `system_prompt` take the place of the agent's. Budgets and permissions stay the same.
-        With `answer=True`, the text that it streams is marked as the answer.
+        With `is_answer=True`, the text that it streams is marked as the answer.
         """
         scope = self._scope.inner(self._scope.open(name, inherits=history))
-        scope.answers = answer and self._scope.agents[-1].answers
+        scope.answers = is_answer and self._scope.agents[-1].answers
         if not skill:
             scope.guidance = ""
         if llm is not None:

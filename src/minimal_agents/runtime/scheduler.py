@@ -80,7 +80,7 @@ class Scheduler:
         for entry in await off_loop(self._store.inbox, INBOX):
             try:
                 schedule = schedule_in(entry)
-                if worker_kind(schedule.program, schedule.settings) == self._kind:
+                if worker_kind(schedule.agent_name, schedule.settings) == self._kind:
                     await self._catch_up(entry)
                 self._faults.pop(entry.key, None)
             except SessionBusy:  # another worker is at the same slot
@@ -170,9 +170,9 @@ def _start_of(schedule: Schedule, slot: float) -> Start:
 def _gap(schedule: Schedule, slot: float, now: float) -> tuple[float, str] | None:
     """If it is too late for a slot, return the time up to which slots are missed, and why.
 
-    Of several slots that are due, only the latest can start, and only within its window.
+    Of several slots that are due, only the latest can start, and only within `max_delay`.
     """
-    recent = schedule.slots(max(slot - 1, now - schedule.window * 60))
+    recent = schedule.slots(max(slot - 1, now - schedule.max_delay * 60))
     latest = max(itertools.takewhile(lambda moment: moment <= now, recent), default=None)
     if latest is not None and latest <= slot:
         return None

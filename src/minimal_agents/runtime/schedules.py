@@ -26,7 +26,7 @@ INBOX = "\tschedules"  # a session's id is printable, so none can have this one
 MISSED_UNTIL = "missed_until"  # the note that a missed slot's log has, with the end of the gap
 MAX_SCHEDULES = 200  # in one store
 MAX_TASK = 100_000  # characters
-MAX_WINDOW = 24 * 60  # minutes
+LONGEST_DELAY = 24 * 60  # minutes
 
 _KEY = "scheduled slot "
 # The settings that a worker chooses for itself. Any other must equal the schedule's.
@@ -41,9 +41,9 @@ class Schedule(Struct, frozen=True, omit_defaults=True):
     cron: str
     time_zone: str
     task: str
-    window: int  # minutes by which a slot may start late
+    max_delay: int  # minutes by which a slot may start late
     settings: dict[str, Any] = {}  # the command's flags: the agent folder, workspace and gates
-    program: str = ""  # or else the name of the agent in a program that runs it
+    agent_name: str = ""  # or else the name of the agent in a program that runs it
     script: str = ""  # the text of a script, which runs in place of the task
     id: str = ""  # differs from that of an earlier schedule with this name
     last: float | None = None  # the latest slot that was started or missed
@@ -87,7 +87,7 @@ class ScheduleInfo(Struct, frozen=True):
     has_worker: bool
 
 
-def worker_kind(program: str, settings: Mapping[str, Any]) -> str:
+def worker_kind(agent_name: str, settings: Mapping[str, Any]) -> str:
     """Return a name that is equal only for the same agent, in the same places, with the same gates.
 
     Schedules are stored under it, and one worker of each kind holds the lease of that name.
@@ -97,7 +97,7 @@ def worker_kind(program: str, settings: Mapping[str, Any]) -> str:
         for key, value in settings.items()
         if key not in _WORKERS_OWN
     }
-    logged = as_stored(ev.Recorded("" if settings else program, kept))
+    logged = as_stored(ev.Recorded("" if settings else agent_name, kept))
     return f"{INBOX} {digest(json.dumps([logged.name, logged.value], sort_keys=True))}"
 
 
@@ -116,7 +116,7 @@ def add_schedule(store: Store, schedule: Schedule) -> ScheduleInfo:
     if len(store.inbox(INBOX)) >= MAX_SCHEDULES:
         raise ConfigError(f"A store holds {MAX_SCHEDULES} schedules at most. Remove one first.")
     entry = entry_for(msgspec.structs.replace(schedule, id=uuid.uuid4().hex), due)
-    store.post(INBOX, worker_kind(schedule.program, schedule.settings), entry)
+    store.post(INBOX, worker_kind(schedule.agent_name, schedule.settings), entry)
     for stored in store.inbox(INBOX):
         if schedule_in(stored).id == schedule_in(entry).id:
             return _info(store, stored)
@@ -158,8 +158,10 @@ def _check(schedule: Schedule) -> None:
         raise ConfigError("The task is empty; say what you want done.")
     if len(schedule.task) + len(schedule.script) > MAX_TASK:
         raise ConfigError(f"A schedule's task or script may have {MAX_TASK:,} characters at most.")
-    if not 1 <= schedule.window <= MAX_WINDOW:
-        raise ConfigError(f"The window is from 1 to {MAX_WINDOW:,} minutes, not {schedule.window}.")
+    if not 1 <= schedule.max_delay <= LONGEST_DELAY:
+        raise ConfigError(
+            f"--max-delay is from 1 to {LONGEST_DELAY:,} minutes, not {schedule.max_delay}."
+        )
     # "localtime" would be another zone on each machine.
     if schedule.time_zone not in (zones := available_timezones() - {"localtime"}):
         from difflib import get_close_matches
@@ -183,10 +185,10 @@ def _check(schedule: Schedule) -> None:
 
 def _info(store: Store, entry: Entry) -> ScheduleInfo:
     schedule, due, missed_since = schedule_in(entry), entry.due, None
-    if due is not None and due <= (too_late := time.time() - schedule.window * 60):
+    if due is not None and due <= (too_late := time.time() - schedule.max_delay * 60):
         missed_since, due = due, next(schedule.slots(too_late), None)
     last = None if schedule.last is None else _slot_info(store, schedule, schedule.last)
-    has_worker = store.is_held(worker_kind(schedule.program, schedule.settings))
+    has_worker = store.is_held(worker_kind(schedule.agent_name, schedule.settings))
     return ScheduleInfo(schedule, due, last, missed_since, has_worker)
 
 

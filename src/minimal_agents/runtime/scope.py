@@ -157,7 +157,7 @@ class Execution:
         self, scope: "Scope", key: str, model: Model, request: Request
     ) -> LLMResponse:
         streamed = self._streamed[key] = []
-        answer = scope.answers and not scope.aside
+        is_answer = scope.answers and not scope.aside
 
         def emit(delta: Delta) -> None:
             if isinstance(delta, Retrying):
@@ -166,7 +166,7 @@ class Execution:
                 return
             elif isinstance(delta, TextDelta):
                 streamed.append(delta.text)
-                delta = TextDelta(delta.text, answer=answer)
+                delta = TextDelta(delta.text, is_answer=is_answer)
             self.journal.notify(replace(delta, step=key))
 
         reply = await self.interruptible(model.respond(request, emit))
@@ -196,7 +196,7 @@ class Execution:
 
             def add() -> None:
                 if payer.journal.open:
-                    payer.journal.annotate(ev.Spent(usage, step=payer.key))
+                    payer.journal.annotate(ev.UsageAdded(usage, step=payer.key))
                     payer.execution.charge(usage)
 
             if payer.execution.loop is self.loop:

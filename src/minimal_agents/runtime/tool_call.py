@@ -87,7 +87,7 @@ async def act(step: ToolCallStep) -> CallResult:
     if step.logged.wait:
         return await _deferred_result(step, step.logged.wait)
     result = await scope.execution.in_flight(_gate_and_run(step))
-    if later := result.response.deferred:
+    if later := result.response._deferred:
         wait = ev.WaitStarted(later.signal, waits.deadline(later.timeout), step=step.key)
         return await _deferred_result(step, wait)
     return result
@@ -122,7 +122,7 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
         raise Suspended  # only a person can answer, even if today's policy would not ask
     step.window = await window_for_results(step.scope, step.key)
     if answer is not None and answer.result:
-        return CallResult(answer.result, settles=step.unknown_effect)
+        return CallResult(answer.result, resolved_effect=step.unknown_effect)
     if answer is not None and not answer.approved:
         reason = f" Their reason: {answer.text}" if answer.text else ""
         denial = f"{'A person' if answer.by else 'The user'} denied this call.{reason}"
@@ -267,7 +267,7 @@ async def _late(step: ToolCallStep, wait: float = 0) -> abandoned.Late:
 
 def _result_of_earlier(step: ToolCallStep, late: ToolResponse) -> CallResult:
     response = late if step.logged.started else replace(late, warning=_LATE)
-    return CallResult(response, settles=step.unknown_effect)
+    return CallResult(response, resolved_effect=step.unknown_effect)
 
 
 async def _reconcile(step: ToolCallStep, tool: Tool) -> ToolResponse | None:
@@ -331,11 +331,11 @@ async def observe(step: ToolCallStep, result: CallResult) -> ToolResponse:
 
 
 async def _finish(step: ToolCallStep, result: CallResult) -> ToolResponse:
-    scope, tool, artifact, (response, unknown, settles) = step.scope, step.tool, "", result
+    scope, tool, artifact, (response, unknown, resolved_effect) = step.scope, step.tool, "", result
     if unknown:
         info = {**(response.error_info or {}), **_CHECK_FIRST}
         response = replace(response, text=f"{response.text} {_UNKNOWN}", error_info=info)
-    if tool and tool.untrusted and (step.logged.started or settles):
+    if tool and tool.untrusted and (step.logged.started or resolved_effect):
         _mark_untrusted(step)
     if step.for_model:
         response, artifact = _cut(step, response)
@@ -350,7 +350,7 @@ async def _finish(step: ToolCallStep, result: CallResult) -> ToolResponse:
         )
         response = replace(response, warning=f"A person approved this call.{said}")
     polling = bool(tool and tool.polling)
-    event = ev.ToolFinished(response, artifact, unknown, polling, settles, step=step.key)
+    event = ev.ToolFinished(response, artifact, unknown, polling, resolved_effect, step=step.key)
     event = scope.journal.add(event)
     await scope.journal.commit()
     return event.response

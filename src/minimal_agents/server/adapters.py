@@ -165,7 +165,7 @@ class OpenAIRoute:
                         yield b": working\n\n"
                     elif isinstance(item, ev.RunStarted):  # of a queued message, or a notice
                         break
-                    elif isinstance(item, TextDelta) and item.answer:
+                    elif isinstance(item, TextDelta) and item.is_answer:
                         yield answer.chunk(content=gap + item.text)
                         said, gap = said + item.text, ""
                     elif said and item.type in ("model_asked", "retrying"):
@@ -240,7 +240,7 @@ async def _outcome_for_caller(service: Service, session: Session, started: ev.Ru
     """Wait for a run. An error or a question may quote text that `check_output` holds back."""
     result = await service.outcome(session, started)
     if result.status in ("failed", "waiting") and any(
-        (isinstance(event, ev.ModelAnswered) and event.held) or ".output" in event.step
+        (isinstance(event, ev.ModelAnswered) and event.needs_check) or ".output" in event.step
         for event in await _events_of(session, started)
     ):
         state = "has failed" if result.status == "failed" else "is waiting"

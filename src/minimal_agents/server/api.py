@@ -56,12 +56,15 @@ class Answer(Resume):
     seq: _Seq | None = None
     step: Annotated[str, Meta(description="Its step, if there is no seq. A step can recur.")] = ""
     text: Annotated[str, Meta(description="The answer's words, or the reason to deny.")] = ""
-    arguments: Annotated[dict[str, Any], Meta(description="Those to change, if approved.")] = {}
     by: Annotated[str, Meta(description="Who answers.")] = ""
 
     def __post_init__(self) -> None:
         if not (self.seq or self.step):  # it could answer a question that nobody has seen
             raise ValueError("Name the question by its `seq`, or by its `step`")
+
+
+class Approval(Answer):
+    arguments: Annotated[dict[str, Any], Meta(description="The call's arguments to change.")] = {}
 
 
 class Resolution(Resume):
@@ -131,11 +134,11 @@ class Api:
 
     async def approve(self, request: Request) -> Response:
         """Say yes to a pending question."""
-        return await self._answer(request, True)
+        return await self._answer(request, Approval)
 
     async def deny(self, request: Request) -> Response:
         """Say no to a pending question."""
-        return await self._answer(request, False)
+        return await self._answer(request, Answer)
 
     async def resolve(self, request: Request) -> Response:
         """Say that a call with an unknown outcome did happen, and give its result."""
@@ -189,10 +192,10 @@ class Api:
         return stream(lines())
 
     async def runs(self, request: Request) -> Response:
-        """Runs with their steps, or only those that changed after the event `since`."""
-        session, since = await self._session(request), request.query_params.get("since", "0")
+        """Runs with their steps, or only those that changed since the event `after`."""
+        session, after = await self._session(request), request.query_params.get("after", "0")
         async with self.view_of(session) as view:
-            return reply(view.changes(whole_number(since)))
+            return reply(view.changes(whole_number(after)))
 
     async def request(self, request: Request) -> Response:
         """A model call's request, rebuilt from the log in Chat Completions form. Count from 1."""
@@ -229,10 +232,11 @@ class Api:
         started = await self._service.submit(session, given.text, options, key)
         return await self._accepted(session, started, given.wait)
 
-    async def _answer(self, request: Request, approved: bool) -> Response:
-        session, given = await self._session(request), await read(request, Answer)
+    async def _answer(self, request: Request, body: type[Answer]) -> Response:
+        session, given = await self._session(request), await read(request, body)
+        changed = given.arguments if isinstance(given, Approval) else None
         answer = answers.Answer(
-            approved, given.text, given.seq, given.step, None, given.arguments, given.by
+            body is Approval, given.text, given.seq, given.step, None, changed, given.by
         )
         return await self._resume(request, session, answer, given.wait)
 

@@ -25,7 +25,7 @@ from ..contracts.text import keep_secret
 from ..core import AgentBase
 from ..log.views import RunChanges
 from .adapters import Completion, McpRoute, OpenAIRoute
-from .api import Answer, Api, Fork, Input, Resolution, Resume, SessionStatus, Signal
+from .api import Answer, Api, Approval, Fork, Input, Resolution, Resume, SessionStatus, Signal
 from .http import Guard, failure, reply
 from .page_api import PageApi
 from .service import Service
@@ -33,9 +33,8 @@ from .service import Service
 _OPTIONS = {
     "Idempotency-Key": ("header", "string", "A request that is sent again changes nothing."),
     "Last-Event-ID": ("header", "integer", "The last event that the client has."),
-    "after": ("query", "integer", "The same, for a client that cannot set headers."),
+    "after": ("query", "integer", "The `seq` of the last event that the client has seen."),
     "follow": ("query", "boolean", "Stay open for later runs too."),
-    "since": ("query", "integer", "The `seq` of the last reply that the client has."),
     "status": ("query", "string", "Only the sessions that have this status."),
     "metadata": ("query", "string", "Only those that have this JSON object's keys and values."),
     "before": ("query", "string", "The id of the last session of the previous page."),
@@ -193,7 +192,7 @@ def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
         Operation("GET", "/api/sessions", api.sessions, None, list[SessionInfo], filters),
         Operation("POST", "/api/sessions", api.start, Input, SessionStatus, keyed),
         Operation("POST", f"{one}/input", api.input, Input, SessionStatus, keyed),
-        Operation("POST", f"{one}/approve", api.approve, Answer, SessionStatus, keyed),
+        Operation("POST", f"{one}/approve", api.approve, Approval, SessionStatus, keyed),
         Operation("POST", f"{one}/deny", api.deny, Answer, SessionStatus, keyed),
         Operation("POST", f"{one}/resolve", api.resolve, Resolution, SessionStatus, keyed),
         Operation("POST", f"{one}/resume", api.resume, Resume, SessionStatus, keyed),
@@ -201,7 +200,7 @@ def _operations(api: Api, openai: OpenAIRoute) -> list[Operation]:
         Operation("POST", f"{one}/cancel", api.cancel, None, SessionStatus, keyed),
         Operation("POST", f"{one}/fork", api.fork, Fork, SessionStatus, keyed),
         Operation("GET", f"{one}/events", api.events, None, AnyEvent | Delta, resumable, sse),
-        Operation("GET", f"{one}/runs", api.runs, None, RunChanges, ["since"]),
+        Operation("GET", f"{one}/runs", api.runs, None, RunChanges, ["after"]),
         Operation("GET", f"{one}/requests/{{number}}", api.request),
         Operation("GET", one, api.status, None, SessionStatus, id="standing"),
         Operation("GET", "/v1/models", openai.models),

@@ -87,7 +87,7 @@ class _Progress:
                 so_far.retries.append({"reason": item.reason, "time": now + item.delay})
             elif isinstance(item, TextDelta):
                 so_far.text.append(item.text)
-                so_far.is_answer = item.answer
+                so_far.is_answer = item.is_answer
             else:
                 so_far.reasoning.append(item.text)
 

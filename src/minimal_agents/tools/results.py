@@ -292,7 +292,7 @@ def _within_limit(items: list[Any]) -> list[Any]:
 def to_response(value: Any) -> ToolResponse:
     """A dict is the data, and its "text" the text. Any other value is `data["output"]`."""
     if isinstance(value, Deferred):
-        return structs.replace(ToolResponse.success(""), deferred=value)
+        return structs.replace(ToolResponse.success(""), _deferred=value)
     try:
         if isinstance(value, ToolResponse):
             data = _plain(value.data, (), True)
@@ -314,10 +314,10 @@ def to_response(value: Any) -> ToolResponse:
     shown = _with_tables(value, plain) if "pandas" in sys.modules else plain
     if isinstance(value, Mapping) and isinstance(plain, dict):
         response = ToolResponse.success(as_text(shown.get("text", shown)), plain)
-        return structs.replace(response, text_only="text" not in shown and shown != plain)
+        return structs.replace(response, _text_only="text" not in shown and shown != plain)
     shown = _with_field_names(value, shown)
     response = ToolResponse.success(as_text(shown), {"output": plain})
-    return response if shown == plain else structs.replace(response, text_only=True)
+    return response if shown == plain else structs.replace(response, _text_only=True)
 
 
 def _with_tables(value: Any, plain: Any) -> Any:

@@ -21,18 +21,23 @@ _FLAGS = {"folder": "agent", "databases": "db", "domains": "domain", "add_dirs":
 
 def add(arguments: Namespace) -> None:
     _, settings = settings_for(Namespace(**vars(arguments) | {"name": None}))  # not the agent's
-    if (program := arguments.program) is not None:
-        if not program or arguments.workspace or settings.keys() != {"workspace"}:
+    if (agent_name := arguments.agent_name) is not None:
+        if not agent_name or arguments.workspace or settings.keys() != {"workspace"}:
             raise ConfigError(
-                "--program takes the name of an agent that has its own tools and gates. "
+                "--agent-name takes the name of an agent that has its own tools and gates. "
                 "Give that name, and leave out --agent, --workspace, --mode and the like."
             )
         settings = {}
-    when = {"cron": arguments.cron, "time_zone": arguments.tz, "window": arguments.window}
+    when = {"cron": arguments.cron, "time_zone": arguments.tz, "max_delay": arguments.max_delay}
     script = read_script(arguments.task) if arguments.script else ""
     task = f"the script {arguments.task}" if script else arguments.task
     schedule = Schedule(
-        arguments.name, task=task, script=script, settings=settings, program=program or "", **when
+        arguments.name,
+        task=task,
+        script=script,
+        settings=settings,
+        agent_name=agent_name or "",
+        **when,
     )
     info = add_schedule(store_for(arguments, create=True), schedule)
     print_result(arguments, info, _describe(info, arguments))
@@ -54,7 +59,7 @@ def _describe(info: ScheduleInfo, arguments: Namespace) -> str:
     schedule, last = info.schedule, info.last
     lines = [
         f"{schedule.name}: {one_line(schedule.task, 80)}",
-        f"When: '{schedule.cron}' in {schedule.time_zone}, up to {schedule.window} min late",
+        f"When: '{schedule.cron}' in {schedule.time_zone}, up to {schedule.max_delay} min late",
         f"Next: {'never' if info.next is None else schedule.local(info.next)}",
     ]
     if last:
@@ -62,8 +67,8 @@ def _describe(info: ScheduleInfo, arguments: Namespace) -> str:
         lines += [f"      {one_line(last.text, 200)}"] if last.text else []
     if info.missed_since is not None:
         lines.append(f"Missed since {schedule.local(info.missed_since)}: no worker came in time")
-    if schedule.program:
-        worker = f"work() of the agent {schedule.program!r} in your program"
+    if schedule.agent_name:
+        worker = f"work() of the agent {schedule.agent_name!r} in your program"
     else:
         store = "URL" if "://" in (arguments.store or "") else arguments.store  # it may be secret
         words = [*_flags_of(schedule), *(["--store", store] if store else [])]

@@ -117,7 +117,7 @@ function stepOf(session, step, run) {
   // The last reply in a scope is a plan, the result of a plan's step, or the answer, which comes below.
   if (!replyOf(step) || (depthOf(key) && !(replyOf(step).tool_calls && isAgentsOwn(step, run)))) return null;
   const { content, reasoning } = replyOf(step);
-  const isAnswer = step.outcome.held || content?.trim() === run.ended?.text?.trim();
+  const isAnswer = step.outcome.needs_check || content?.trim() === run.ended?.text?.trim();
   return [thought(key, reasoning), content && !isAnswer && h("div.said", { key }, prose(session.prose.get(step.outcome.seq)))];
 }
 

@@ -320,6 +320,6 @@ def _value_of(response: ToolResponse) -> Any:
         as_text(inner),
         "".join(map(as_text, inner if type(inner) is list else [])),
     )
-    if response.text_only or "".join(text.split()) in ("".join(form.split()) for form in forms):
+    if response._text_only or "".join(text.split()) in ("".join(form.split()) for form in forms):
         return data if text == forms[0] else inner
     return {"text": text, **data}
