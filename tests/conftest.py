@@ -4,6 +4,8 @@ import pytest
 
 from minimal_agents.stores.opening import open_store
 from tests.support.clock import Clock
+from tests.support.model_server import ModelServer
+from tests.support.obedient import Obedient
 from tests.support.services import Postgres
 
 
@@ -38,3 +40,13 @@ def clock(monkeypatch, tmp_path_factory):
     made.set("08:00")
     monkeypatch.setenv("CLOCK", str(made.path))
     return made
+
+
+@pytest.fixture
+def model():
+    """A provider whose model does what each message says."""
+    obedient = Obedient()
+    with ModelServer(obedient) as server:
+        server.go = obedient.go
+        yield server
+        obedient.go.set()

@@ -71,6 +71,15 @@ def test_the_readmes_program_is_killed_and_pays_once(refund_py, tmp_path):
     assert (tmp_path / "bank.txt").read_text() == "Paid 17\n"
 
 
+def test_git_ignores_what_the_readmes_program_writes(refund_py, tmp_path):
+    shutil.copy(ROOT / ".gitignore", tmp_path)
+    type_command("python examples/refund.py", "Killed\n", tmp_path)
+    assert (tmp_path / "bank.txt").exists()
+    listing = "git init -q && git ls-files --others --exclude-standard"
+    seen = subprocess.check_output(listing, shell=True, cwd=tmp_path, text=True)
+    assert seen.split() == [".gitignore", "examples/refund.py"]
+
+
 def test_without_reconcile_the_readmes_program_waits_for_a_person(refund_py, tmp_path):
     refund_py.write_text(re.sub(r"@tool.*\n", "", refund_py.read_text()))
     type_command("python examples/refund.py", "Killed\n", tmp_path)

@@ -10,6 +10,7 @@ from .contracts.model import Delta
 from .contracts.tools import ToolContext
 from .core import AgentBase
 from .core.agent_base import add_observer
+from .core.llm import logged_name
 from .core.session import runner_of
 from .log.state import RunState
 from .providers.profiles import split_spec, vendor_at
@@ -131,6 +132,8 @@ class _Spans:
     def _provider(self, model: str) -> str:
         """Name the provider by its host or the spec's prefix. Any other server is "openai"."""
         llm = self._agent.llm
+        if logged_name(llm) != llm.model:  # a backend answers
+            return "custom"
         if not llm.model.endswith(model):
             return "openai"
         if llm.model.partition(":")[0] == "local":

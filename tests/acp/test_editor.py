@@ -20,7 +20,6 @@ from minimal_agents.cli.commands.acp import open_for_editor
 from minimal_agents.stores.opening import open_store
 from tests.support.command import served_by
 from tests.support.model_server import ModelServer
-from tests.support.obedient import Obedient
 from tests.support.scripts import call, calls
 
 PNG = base64.b64encode(b"\x89PNG and the rest").decode()
@@ -75,15 +74,6 @@ async def until(holds):
 @pytest.fixture
 def store(tmp_path_factory):
     return open_store(tmp_path_factory.mktemp("store") / "s.db")
-
-
-@pytest.fixture
-def model():
-    obedient = Obedient()
-    with ModelServer(obedient) as server:
-        server.go = obedient.go
-        yield server
-        obedient.go.set()
 
 
 @pytest.fixture

@@ -77,6 +77,16 @@ def test_a_bad_route_is_refused(route):
         make([], tool_routes={"look": route})
 
 
+def test_a_route_that_no_keyword_leads_to_gives_a_warning(recwarn):
+    routes = {"pay": {"patterns": [r"(?P<cents>\d+)"]}}
+    skills = [Skill("bills", tools=["pay"])]
+    make([], bank([]), tool_routes=routes, skills=skills, skill_keywords={"bills": ["bill"]})
+    assert list(recwarn) == []
+    for more in ({}, {"skills": skills}):
+        with pytest.warns(UserWarning, match="The route of pay is never taken"):
+            make([], bank([]), tool_routes=routes, **more)
+
+
 def test_a_skill_without_tools_gets_the_request_as_its_input_once():
     agent, backend = make(["ok"], skills=[Skill("t", body="Translate: {input}", keywords=["译"])])
     agent.run("译：茶")

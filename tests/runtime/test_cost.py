@@ -1,6 +1,12 @@
 import pytest
 
-from minimal_agents import AgentConfig, ConfigError, HelloAgentsLLM, MinimalAgent
+from minimal_agents import (
+    AgentConfig,
+    ConfigError,
+    HelloAgentsLLM,
+    MinimalAgent,
+    ScriptedLLMBackend,
+)
 from minimal_agents.contracts.messages import LLMResponse, Usage
 from minimal_agents.tools import Image
 from tests.support.model_server import ModelServer, error
@@ -26,10 +32,48 @@ async def test_cost_counts_cached_tokens_and_can_be_a_budget():
 
 async def test_a_cost_budget_without_a_price_spends_nothing():
     agent, backend = scripted(["ok"], max_cost=1)
-    assert "no price for 'gpt-4o-mini'" in (await agent.session().send("go")).text
+    assert "no price for 'scripted'" in (await agent.session().send("go")).text
     assert backend.calls == []
     with pytest.raises(ConfigError, match="price of m"):
         AgentConfig(prices={"m": {"in": 1}})
+
+
+class Echo:
+    def complete(self, messages):
+        return {"content": "ok", "usage": {"prompt_tokens": 1_000_000}}
+
+
+class Llama(Echo):
+    model = "llama-3"
+
+
+class OwnLLM(HelloAgentsLLM):
+    def complete(self, messages):
+        return Echo().complete(messages)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: ScriptedLLMBackend([Echo().complete([])]), "scripted"),
+        (Echo, "Echo"),
+        (Llama, "llama-3"),
+        (OwnLLM, "OwnLLM"),
+        (lambda: HelloAgentsLLM(Echo(), fallbacks=[Llama()]), "Echo"),
+    ],
+)
+async def test_a_backend_is_logged_by_its_name_and_priced_by_that_or_the_default_model(make, name):
+    for prices, cost in [(PRICES, 2), (PRICES | {name: {"input": 5, "output": 5}}, 5)]:
+        session = MinimalAgent("a", make(), config=AgentConfig(prices=prices, max_cost=9)).session()
+        assert (await session.send("go")).usage.cost == cost
+        assert [asked.model for asked in of_type(session, "model_asked")] == [name]
+
+
+async def test_a_backend_takes_a_given_name_but_not_that_of_the_environment(monkeypatch):
+    monkeypatch.setenv("LLM_MODEL_ID", "deepseek:deepseek-flash")
+    for llm, name in [(Echo(), "Echo"), (HelloAgentsLLM(Llama(), "mine"), "mine")]:
+        await (session := MinimalAgent("a", llm).session()).send("go")
+        assert [asked.model for asked in of_type(session, "model_asked")] == [name]
 
 
 async def test_a_change_of_model_version_is_reported_once():

@@ -589,10 +589,12 @@ def test_a_run_whose_process_died_is_not_shown_as_running(site, visit):
 
 def test_schedules_are_listed_with_what_became_of_them(site, visit):
     store = open_store(site.store)
-    last = Schedule("report", "0 9 1 1 *", "UTC", "Write the report", 60, program="shop", last=60)
+    last = Schedule(
+        "report", "0 9 1 1 *", "UTC", "Write the report", 60, agent_name="shop", last=60
+    )
     begin(site, last.session_of(60), last.task, "Sales are up.")
     add_schedule(store, last)
-    add_schedule(store, Schedule("stray", "0 9 1 1 *", "UTC", "Tidy up", 60, program="absent"))
+    add_schedule(store, Schedule("stray", "0 9 1 1 *", "UTC", "Tidy up", 60, agent_name="absent"))
     page = visit()
     page.get_by_role("link", name="Schedules").click()
     report, stray = page.locator(".schedule").first, page.locator(".schedule").last

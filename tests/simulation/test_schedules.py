@@ -69,7 +69,7 @@ class History:
         for module in (scheduler, schedules):
             monkeypatch.setattr(module, "time", self)
         task = self.random.choice(["do pay:1", "do wire:1"])  # `wire` waits for a person
-        made = Schedule(f"job{seed}", "*/5 * * * *", "Asia/Kathmandu", task, 7, program="a")
+        made = Schedule(f"job{seed}", "*/5 * * * *", "Asia/Kathmandu", task, 7, agent_name="a")
         info = schedules.add_schedule(stores[0], made)
         self.schedule, self.first = info.schedule, info.next
         self.workers = [Worker(self, store) for store in stores]

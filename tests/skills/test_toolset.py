@@ -52,7 +52,7 @@ async def test_body_and_tools_appear_on_loading_and_outlast_a_restart(tmp_path):
     [
         ("go", {"skill": "bank", "skill_args": "{input}"}, "Send {input}."),
         ("/银行 5 yuan", {}, "Send 5 yuan."),
-        ("帮我转账", {}, "Send ."),
+        ("帮我转账", {}, "Send (the user's request)."),
     ],
 )
 async def test_a_person_activates_a_skill_for_one_run(text, options, body):
@@ -62,6 +62,7 @@ async def test_a_person_activates_a_skill_for_one_run(text, options, body):
     assert system(backend).endswith(f"Be exact.\n\n{body}") and "pay" in tool_names(backend)
     assert (await session.send("/etc/hosts is what?")).skill is None
     assert "pay" not in tool_names(backend)
+    await session.replay()
 
 
 def test_a_missing_tool_or_folder_is_named(tmp_path):

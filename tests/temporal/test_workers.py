@@ -22,7 +22,7 @@ from minimal_agents.runtime.commands import Resume, Start
 from minimal_agents.runtime.scheduler import Scheduler
 from minimal_agents.runtime.schedules import Schedule, add_schedule, list_schedules
 from minimal_agents.temporal import Workers, workflow
-from minimal_agents.temporal.workers import Activities
+from minimal_agents.temporal.workers import Activities, connect
 from tests.support.command import command, served_by
 from tests.support.model_server import ModelServer
 from tests.support.obedient import Obedient
@@ -74,6 +74,25 @@ async def test_a_run_that_no_workflow_knows_goes_on_after_its_worker_died(tempor
     await asyncio.to_thread(until, lambda: agent.sessions(status="done"))
     working.cancel()
     await asyncio.wait([working])
+
+
+async def test_a_worker_leaves_a_terminals_run_whose_rules_may_be_stricter(temporal, tmp_path):
+    agent, _ = scripted(["Done."] * 3, store=tmp_path / "s.db")
+    workers, places = Workers(agent, temporal.address, queue="own"), {"workspace": str(tmp_path)}
+    await connect(workers, places)
+
+    async def begin(id, **settings):
+        (runner := runner_of(agent.session(id))).settings = places | settings
+        await runner.submit(Start("go"))
+
+    await begin("terminal", deny=["pay"])
+    working = asyncio.ensure_future(workers.work())
+    for id in ("first", "second"):  # so that the worker has looked at the terminal's run twice
+        await begin(id, served=True)
+        await asyncio.to_thread(until, lambda id=id: agent.session(id).result)
+    working.cancel()
+    await asyncio.wait([working])
+    assert [event.type for event in agent.session("terminal").events()] == ["run_started"]
 
 
 def test_serve_hands_runs_to_a_worker_which_can_be_cancelled_and_stopped(
@@ -215,7 +234,7 @@ async def test_a_worker_runs_schedules_and_leaves_their_runs_to_its_own_kind(
 ):
     agent, _ = scripted(["Done."], store=tmp_path / "s.db")
     store, workers = store_of(agent), Workers(agent, temporal.address)
-    add_schedule(store, Schedule("job", "0 * * * *", "UTC", "Go", 15, program="test"))
+    add_schedule(store, Schedule("job", "0 * * * *", "UTC", "Go", 15, agent_name="test"))
     clock.set("09:00")
 
     async def die(runner):  # it has logged the start, and has not told Temporal

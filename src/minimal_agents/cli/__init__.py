@@ -21,8 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _execute(parser().parse_args(["chat"] * bare + words))
 
 
-def folder_main(folder: Path, argv: Sequence[str] | None = None) -> int:
+def folder_main(folder: str | Path, argv: Sequence[str] | None = None) -> int:
     """Run `folder`'s agent.py: chat, or with `--test` run cases.yaml. Return the exit code."""
+    folder = Path(folder)
     arguments = script_parser().parse_args(argv, argparse.Namespace(folder=folder))
     arguments.command = "eval:run" if arguments.test else "chat:run"
     arguments.file = folder / "cases.yaml"

@@ -9,8 +9,8 @@ _Subparsers: TypeAlias = "argparse._SubParsersAction[ArgumentParser]"
 _SWITCH = argparse.BooleanOptionalAction
 _SESSION = "a session, as listed by `sessions`"
 _EXIT_CODES = (
-    "Exit codes: 0 done, 1 failed, 2 bad usage or configuration, 3 waiting for a person, "
-    "4 stopped at a limit, 130 interrupted."
+    "Exit codes: 0 done, 1 failed or refused, 2 bad usage or configuration, "
+    "3 waiting for a person, a signal or a timer, 4 stopped at a limit, 130 interrupted."
 )
 
 

@@ -17,7 +17,7 @@ from ..contracts.errors import AgentError
 from ..contracts.messages import Usage
 from ..contracts.model import Delta, Retrying
 from ..contracts.result import Result
-from ..contracts.text import as_text, redact
+from ..contracts.text import NOT_FROM_USER, as_text, call_line, redact
 from ..log.views import has_failed, text_of
 from ..runtime.tool_call import STEERED
 
@@ -94,10 +94,6 @@ def report_error(error: AgentError, arguments: Namespace) -> None:
     say(f"Error: {text}")
     if arguments.json and arguments.command.startswith("run:"):
         print_json(Result("failed", text, arguments.session or "", Usage()).to_dict())
-
-
-def call_line(tool: str, arguments: dict[str, object]) -> str:
-    return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
 
 
 def _code_of(finished: ev.ToolFinished) -> str:
@@ -212,7 +208,7 @@ def heading_of(scope: ev.ScopeOpened) -> str:
 def notice_of(message: ev.RunStarted | ev.Steered) -> str:
     """Return a notice about background work, without the words that are for the model."""
     text = message.text if isinstance(message, ev.Steered) else message.input
-    text = text.removeprefix("[Not from the user.] ")
+    text = text.removeprefix(f"{NOT_FROM_USER} ")
     return one_line(text.removesuffix(" The job tool gives its output."), 200)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..contracts import events as ev
+from ..contracts.text import call_line
 from ..core.rewind import Rewind
 from ..tools.builtin.files.snapshots import ABSENT
 from ..tools.builtin.shell.jobs import running_jobs
-from .output import call_line, one_line
+from .output import one_line
 
 _DIFF_LINES, _LISTED = 80, 20
 _INSTALLED = {"site-packages", "node_modules", ".venv", "venv", "__pycache__", ".pytest_cache"}

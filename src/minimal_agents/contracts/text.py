@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 REDACTED = "[redacted API key]"
+NOT_FROM_USER = "[Not from the user.]"  # begins what the runtime says in the user's role
 YES, NO = ("y", "yes", "是", "好"), ("n", "no", "否", "不")  # as a person types them
 
 # Local servers take placeholders such as "ollama" or "sk-no-key-required". They are no secrets.
@@ -26,6 +28,11 @@ def as_data(text: str) -> Any:
     except (ValueError, RecursionError):
         return text
     return value if isinstance(value, dict | list) else text
+
+
+def call_line(tool: str, arguments: Mapping[str, Any], show: Callable[[Any], str] = repr) -> str:
+    """Write a tool call as Python code."""
+    return f"{tool}({', '.join(f'{name}={show(value)}' for name, value in arguments.items())})"
 
 
 def fenced(text: str) -> str:

@@ -13,12 +13,14 @@ from ..contracts.errors import ConfigError
 from ..contracts.messages import LLMResponse, Message, ToolCall, as_message
 from ..contracts.model import Model, Request
 from ..contracts.tools import ToolSpec
-from ..providers.backend import BackendModel, ScriptedLLMBackend
+from ..providers.backend import BackendModel, ScriptedLLMBackend, name_of
 from ..providers.connect import FallbackModel, connect, is_bare_name, widen
 from ..runtime.scope import enclosing_scope
 from ..threads import block_on
 
 __all__ = ["HelloAgentsLLM", "LLMResponse", "ScriptedLLMBackend", "ToolCall"]
+
+_DEFAULT_MODEL = "gpt-4o-mini"
 
 
 class HelloAgentsLLM:
@@ -35,6 +37,7 @@ class HelloAgentsLLM:
     model: str = "custom"
     temperature: float | None = None  # the sampling temperature. If it is None, none is sent
     _options: Mapping[str, Any] = {}
+    _assumed_model: str | None = None  # the value of `model`, if the caller gave none
 
     def __init__(
         self,
@@ -52,7 +55,8 @@ class HelloAgentsLLM:
         if isinstance(backend, str):
             backend, model = None, backend
         self.backend = backend
-        self.model = model or os.environ.get("LLM_MODEL_ID") or "gpt-4o-mini"
+        self.model = model or os.environ.get("LLM_MODEL_ID") or _DEFAULT_MODEL
+        self._assumed_model = None if model else self.model
         self.api_key, self.base_url, self.temperature = api_key, base_url, temperature
         self._calling, self._options = calling, options
         self._profile = profile
@@ -86,8 +90,8 @@ class HelloAgentsLLM:
 
     def _for_agent(self, window: int | None = None) -> Model:
         """Return the model that an agent calls. It uses `complete` if that was overridden."""
-        if getattr(self.complete, "__func__", None) is not _COMPLETE:
-            return BackendModel(self, self.model)
+        if _has_own_complete(self):
+            return BackendModel(self, logged_name(self), self.model)
         return widen(self._model(), window)
 
     def _model(self) -> Model:
@@ -100,7 +104,7 @@ class HelloAgentsLLM:
 
     def _first_choice(self) -> Model:
         if self.backend is not None:
-            return BackendModel(self.backend, self.model)
+            return BackendModel(self.backend, logged_name(self), self.model)
         return connect(
             self.model,
             base_url=self.base_url,
@@ -122,6 +126,20 @@ class HelloAgentsLLM:
 
 
 _COMPLETE = HelloAgentsLLM.complete
+
+
+def _has_own_complete(llm: HelloAgentsLLM) -> bool:
+    return getattr(llm.complete, "__func__", None) is not _COMPLETE
+
+
+def logged_name(llm: HelloAgentsLLM) -> str:
+    """Name what answers. An assumed model says nothing about a backend, which never gets it."""
+    if llm.model != llm._assumed_model:
+        return llm.model
+    if llm.backend is not None:
+        return name_of(llm.backend)
+    is_custom = llm.model == _DEFAULT_MODEL and _has_own_complete(llm)
+    return type(llm).__name__ if is_custom else llm.model
 
 
 def is_plain_data(value: Any, depth: int = 64) -> bool:

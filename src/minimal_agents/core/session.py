@@ -333,6 +333,11 @@ def runner_of(session: Session) -> Runner:
     return session._runner
 
 
+def began_in_a_terminal(started: ev.RunStarted) -> bool:
+    """No server or worker wakes such a run by itself, because the run may have stricter rules."""
+    return bool(started.settings) and not started.settings.keys() & {"served", "schedule"}
+
+
 def belongs(started: ev.RunStarted, agent: str, settings: Mapping[str, Any]) -> bool:
     """Whether a session is new, or its latest run was this agent's, in the same places."""
     same = all(started.settings.get(key) == settings.get(key) for key in ("workspace", "folder"))

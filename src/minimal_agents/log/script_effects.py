@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ..contracts import events as ev
+from ..contracts.text import call_line
 from ..contracts.tools import ToolErrorCode, ToolResponse
 
 BEGUN = "clock and seed"  # the name of the value that a script records as its first step
@@ -25,7 +26,7 @@ class Step(Protocol):
 def effects_of(script: str, steps: Mapping[str, Step]) -> str:
     """List the calls inside the step `script` that may have changed something."""
     effects = [
-        f"- {call_line(call.tool, call.arguments | (s.approval.arguments if s.approval else {}))}"
+        f"- {brief_call(call.tool, call.arguments | (s.approval.arguments if s.approval else {}))}"
         f": {_how_it_ended(s)}"
         for key, s in steps.items()
         if key.startswith(f"{script}.") and s.started and not s.started.reads_only
@@ -49,9 +50,9 @@ def result_if_cut_short(
     return ToolResponse.error(ToolErrorCode.EXECUTION_ERROR, text, suggestion=advice)
 
 
-def call_line(tool: str, arguments: dict[str, Any]) -> str:
+def brief_call(tool: str, arguments: dict[str, Any]) -> str:
     """Each long value is cut by itself, so that it hides no other."""
-    return f"{tool}({', '.join(f'{name}={brief(value)}' for name, value in arguments.items())})"
+    return call_line(tool, arguments, brief)
 
 
 def brief(value: Any) -> str:

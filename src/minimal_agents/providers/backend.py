@@ -18,13 +18,13 @@ from .openai.chat_completions import read_usage
 class BackendModel:
     """Adapts `complete(messages, tools=None, tool_choice="auto", **options)` to `Model`."""
 
-    def __init__(self, backend: Any, name: str) -> None:
+    def __init__(self, backend: Any, name: str, priced_as: str = "") -> None:
         if not callable(getattr(backend, "complete", None)):
             raise ConfigError(
                 f"{type(backend).__name__} is not a backend; give it a method "
                 'complete(messages, tools=None, tool_choice="auto", **options).'
             )
-        self.name = name
+        self.name, self.priced_as = name, priced_as  # the second is used if `name` has no price
         self._backend = backend
 
     async def window(self) -> None:
@@ -49,6 +49,14 @@ class BackendModel:
         if reply.content:
             emit(TextDelta(reply.content))
         return reply
+
+
+def name_of(backend: Any) -> str:
+    """Name a backend for the log, by its `model` attribute or else by its class."""
+    model = getattr(backend, "model", None)
+    if model and isinstance(model, str):
+        return model
+    return "scripted" if isinstance(backend, ScriptedLLMBackend) else type(backend).__name__
 
 
 def _accepted_arguments(

@@ -131,6 +131,7 @@ class FallbackModel:
 
     def __init__(self, models: Sequence[Model]) -> None:
         self.name = models[0].name
+        self.priced_as = getattr(models[0], "priced_as", self.name)
         self.self_hosted = any(getattr(model, "self_hosted", False) for model in models)
         self._models = models
         self._cooldown_ends: dict[int, float] = {}

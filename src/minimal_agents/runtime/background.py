@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.store import Entry, Store
-from ..contracts.text import as_text
+from ..contracts.text import NOT_FROM_USER, as_text
 from ..contracts.tools import ToolErrorCode, ToolResponse
 from ..log.journal import Journal
 from ..log.state import State, outcome_keys, start_key
@@ -147,7 +147,7 @@ def report(store: Store, session: str, state: State, status: ev.Status, to: str 
         store.put_artifact(to, artifact, store.get_artifact(session, artifact) or "")
     message = ev.RunStarted(
         started.agent,
-        f"[Not from the user.] The background call {session}, {started.input:.300}, {outcome}",
+        f"{NOT_FROM_USER} The background call {session}, {started.input:.300}, {outcome}",
         key=f"{session} {kind}",
         metadata=state.metadata,
         notice=ev.Notice(unknown, state.variables.untrusted, bool(artifact)),

@@ -13,7 +13,7 @@ from ..context.tokens import estimate_messages
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
 from ..contracts.messages import LLMResponse, Message, Usage
-from ..contracts.model import Request
+from ..contracts.model import Model, Request
 from ..log.state import Step
 from .scope import Scope
 
@@ -96,19 +96,27 @@ def _clocks(scope: Scope) -> list[tuple[Scope, float]]:
     ]
 
 
-def require_price(scope: Scope, model: str) -> None:
+def _price_for(scope: Scope, model: Model, version: str = "") -> Price | None:
+    """Find the price of the version that answered, or else of the model that was asked."""
+    prices = {name: price for agent in scope.agents for name, price in agent.spec.prices.items()}
+    names = (version, model.name, getattr(model, "priced_as", "")) if prices else ()
+    return next(filter(None, (price_of(prices, name) for name in names)), None)
+
+
+def require_price(scope: Scope, model: Model) -> None:
     capped = any(agent.spec.max_cost is not None for agent in scope.agents)
-    if capped and not any(price_of(agent.spec.prices, model) for agent in scope.agents):
-        raise ConfigError(f"There is a cost budget, but no price for {model!r}; add it to prices.")
+    if capped and not _price_for(scope, model):
+        raise ConfigError(
+            f"There is a cost budget, but no price for {model.name!r}; add it to prices."
+        )
 
 
-def usage_of(scope: Scope, model: str, request: Request, reply: LLMResponse) -> Usage:
+def usage_of(scope: Scope, model: Model, request: Request, reply: LLMResponse) -> Usage:
     """Return a reply's tokens and cost. If a budget needs them, missing tokens are estimated."""
     usage, specs = reply.usage, [agent.spec for agent in scope.agents]
     if not usage.total_tokens and any(spec.max_tokens or spec.max_cost for spec in specs):
         usage = Usage(estimate_messages(request.messages), estimate_messages([reply.to_message()]))
-    prices = {name: price for spec in specs for name, price in spec.prices.items()}
-    if not (price := prices and (price_of(prices, reply.model) or price_of(prices, model))):
+    if not (price := _price_for(scope, model, reply.model)):
         return usage
     fresh = usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens
     cost = (

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError, SessionBusy
 from ..contracts.store import Entry, Store
-from ..contracts.text import clean
+from ..contracts.text import NOT_FROM_USER, clean
 from ..log.journal import Journal
 from ..log.state import State, start_key
 from ..stores.codec import as_stored, encode
@@ -34,7 +34,7 @@ def message(started: ev.RunStarted, steer: bool) -> Entry:
 def notify(store: Store, session: str, state: State, text: str, key: str) -> None:
     """Leave a notice that the model reads before its next call. It starts no run."""
     agent, metadata = state.run.started.agent, state.metadata
-    said = f"[Not from the user.] {text}"
+    said = f"{NOT_FROM_USER} {text}"
     started = ev.RunStarted(agent, said, key=f"notice {key}", metadata=metadata, notice=ev.Notice())
     if store.read(session, state.run.started.seq - 1):  # it is not deleted
         entry = Entry(start_key(started.key), "notice", started=as_stored(started))

@@ -57,7 +57,7 @@ async def infer(scope: Scope, key: str, prompt: Prompt, past_limit: bool = False
             case ev.ModelFailed() as end if journal.replaying or _was_caught(scope.state.run, end):
                 raise ModelError(end.message, end.fault)
 
-    budget.require_price(scope, prompt.model.name)
+    budget.require_price(scope, prompt.model)
     too_long: list[int] = []  # the sizes of the requests that overflowed
     while True:
         tokens = await _window_tokens(scope, prompt)
@@ -99,7 +99,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
         raise
     finally:
         current_scope.reset(outside)
-    reply = replace(reply, usage=budget.usage_of(scope, model.name, request, reply))
+    reply = replace(reply, usage=budget.usage_of(scope, model, request, reply))
     answered = journal.add(ev.ModelAnswered(reply, scope.holds_text, step=key))
     _log_version(scope, asked, reply.model)
     execution.charge(reply.usage)

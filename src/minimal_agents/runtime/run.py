@@ -17,7 +17,7 @@ from ..contracts import events as ev
 from ..contracts.errors import ConfigError, ModelError
 from ..contracts.messages import NOTICE, Message, ToolCall, as_message
 from ..contracts.model import TextDelta
-from ..contracts.text import as_text
+from ..contracts.text import NOT_FROM_USER, as_text
 from ..contracts.tools import ToolResponse
 from ..log.variables import SKILL, THINKING, skill_key
 from ..stores.nonblocking import off_loop
@@ -39,7 +39,7 @@ ToolLike = Tool | Callable[..., Any]
 
 _MAX_DEPTH = 8
 _MAX_RETRIES = 2  # of an answer that a check sends back
-_RETRY = "[Not from the user.] That answer was not accepted: {reason}\nGive a new, whole answer."
+_RETRY = NOT_FROM_USER + " That answer was not accepted: {reason}\nGive a new, whole answer."
 _WITHHELD = "The run stopped at a limit, before it had an answer that passed its checks."
 _CLOSING = (
     "You have reached {reason}, and can use no more tools. Say what you have done so far, give "

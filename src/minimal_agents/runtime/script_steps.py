@@ -21,7 +21,7 @@ from ..contracts.messages import ToolCall
 from ..contracts.scripts import Call, Rehearse, ScriptStopped
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.loop_detection import got_earlier_result
-from ..log.script_effects import BEGUN, brief, call_line, effects_of
+from ..log.script_effects import BEGUN, brief, brief_call, effects_of
 from ..log.state import Step
 from ..stores.codec import as_stored
 from ..tools.base import Tool
@@ -128,15 +128,15 @@ class ScriptSteps:
         elif action == "ask" or (action == "allow" and not step.reads_only):
             self._approved.clear()  # the script has left the path that was approved
         if got_earlier_result(step.logged.verdict):
-            self._not_repeated.append(call_line(call.name, call.arguments))
+            self._not_repeated.append(brief_call(call.name, call.arguments))
         if response.warning and step.logged.approval:
-            self._remarks.append(f"{call_line(call.name, call.arguments)}: {response.warning}")
+            self._remarks.append(f"{brief_call(call.name, call.arguments)}: {response.warning}")
         ended = step.logged.ended
         denied = action == "ask" and not (response.ok or step.logged.started)
         if denied or (
             isinstance(ended, ev.ToolFinished) and ended.unknown
         ):  # a script may catch it
-            self._remarks.append(f"{call_line(call.name, call.arguments)}: {response.text}")
+            self._remarks.append(f"{brief_call(call.name, call.arguments)}: {response.text}")
         return response
 
     async def _take_answer(self, step: ToolCallStep, question: ev.HumanAsked) -> None:
@@ -308,7 +308,7 @@ def _question(calls: list[ev.ListedCall], stopped: str, tool: str, key: str) -> 
 
 
 def describe(number: int, call: ev.ListedCall) -> str:
-    return f"{number}. {call_line(call.tool, call.arguments)}\n{call.preview}".strip()
+    return f"{number}. {brief_call(call.tool, call.arguments)}\n{call.preview}".strip()
 
 
 def _totals(calls: list[dict[str, Any]]) -> str:

@@ -28,7 +28,7 @@ Skills = SkillOrPath | Iterable[SkillOrPath] | SkillLoader | None
 
 _COMMAND = re.compile(r"\s*/(\S+)\s*(.*)", re.DOTALL)
 _NO_INPUT = "(the user's request, and what this skill's tools return)"
-_NO_ARGUMENTS = "(the user's request)"
+_NO_ARGUMENTS = "(the user's request)"  # when the model or a keyword chooses the skill
 _FOLDER = ("${CLAUDE_SKILL_DIR}", "{baseDir}")  # as published skills write it
 _PLACEHOLDER = re.compile(r"\$ARGUMENTS\b(?:\[\w*\])?|\$?\{\w+\}|\$\d\b(?![.,]\d)", re.ASCII)
 _CODE = re.compile(r"(```+|~~~+).*?\1|`[^`\n]+`", re.DOTALL)
@@ -101,12 +101,16 @@ class SkillSource(scope.Source):
         self._has_files: dict[str, bool] = {}
 
     def add_context(self, started: RunStarted) -> RunStarted:
-        options = started.options
+        options, args = started.options, started.options.get("skill_args")
         if not options.get("skill"):
-            options = options | self._asked_for(started.input)
-        guidance = options.get("skill") and self._render(
-            options["skill"], options.get("skill_args")
-        )
+            if (command := _COMMAND.match(started.input)) and (
+                skill := self.loader.get_skill(command[1])
+            ):
+                args = command[2].strip()
+                options = options | {"skill": skill.name, "skill_args": args}
+            elif name := self._skill_by_keyword(started.input):
+                options, args = options | {"skill": name, "skill_args": ""}, _NO_ARGUMENTS
+        guidance = options.get("skill") and self._render(options["skill"], args)
         return replace(started, options=options, guidance=guidance or "")
 
     def add_tools(
@@ -129,13 +133,9 @@ class SkillSource(scope.Source):
     def skills_for(self, name: str) -> list[str]:
         return [skill.name for skill in self.loader.resolve(name)]
 
-    def _asked_for(self, task: str) -> dict[str, str]:
-        """Return the run options that `/name args`, or a keyword in the message, stands for."""
-        if (command := _COMMAND.match(task)) and (skill := self.loader.get_skill(command[1])):
-            return {"skill": skill.name, "skill_args": command[2].strip()}
+    def _skill_by_keyword(self, task: str) -> str | None:
         choices = [(s.name, s.keywords) for s in self.loader if self._by_keyword and s.keywords]
-        name = best_match(task, choices) if choices else None
-        return {"skill": name, "skill_args": ""} if name else {}
+        return best_match(task, choices) if choices else None
 
     def _active(self, started: RunStarted, variables: Variables) -> list[Skill]:
         chosen, loaded = started.options.get("skill"), variables.skills

@@ -24,7 +24,7 @@ from ..contracts.result import Result
 from ..contracts.text import redact
 from ..core import AgentBase, Session
 from ..core.agent_base import store_of
-from ..core.session import WhenBusy, belongs, runner_of, submit
+from ..core.session import WhenBusy, began_in_a_terminal, belongs, runner_of, submit
 from ..log.state import State
 from ..runtime import worker
 from ..runtime.answers import Answer
@@ -87,8 +87,9 @@ class Workers:
                 await self.wake(runner.session)
 
             def is_ours(state: State) -> bool:
-                places = self._settings if state.run.started.settings else {}
-                return belongs(state.run.started, agent.name, places)
+                started = state.run.started
+                places = self._settings if started.settings else {}
+                return belongs(started, agent.name, places) and not began_in_a_terminal(started)
 
             def open_session(id: str) -> Runner:
                 return runner_of(agent.session(id))

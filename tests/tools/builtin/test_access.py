@@ -187,6 +187,14 @@ async def test_home_and_tmp_last_for_the_session_and_go_with_it(root, tmp_path):
     assert len(os.listdir(home() / "commands")) == 1
 
 
+@pytest.mark.parametrize("visible", [["~/kit"], "~/kit"])
+def test_a_visible_path_may_be_a_string(root, tmp_path, visible):
+    put(tmp_path / "home/kit/a", "shown")
+    put(tmp_path / "home/diary", "s3cret")
+    text = shell(root, visible=visible)("cat ~/kit/a ~/diary")
+    assert "shown" in text and "s3cret" not in text
+
+
 def test_a_link_left_in_home_does_not_redirect_a_later_mount(root, tmp_path):
     kit = tmp_path / "home/kit/skills"
     run = shell(root, visible=[kit])

@@ -16,7 +16,7 @@ from rich.text import Text
 from ...contracts import events as ev
 from ...contracts.messages import Message
 from ...contracts.model import Delta, ReasoningDelta, Retrying, TextDelta
-from ...contracts.text import redact
+from ...contracts.text import call_line, redact
 from ...log.state import RunState, Step
 from ...log.views import has_failed
 from ..output import (
@@ -24,7 +24,6 @@ from ..output import (
     Progress,
     Remarks,
     answers,
-    call_line,
     describe,
     diff_lines,
     escape_controls,

@@ -241,7 +241,11 @@ def report(arguments: Namespace, result: Result, of_script: bool = False) -> int
     match result.status:
         case "waiting":
             if result.waits and not result.pending:
-                say(f"{result.text} `serve` or `worker` goes on then, or `resume {where}`.")
+                say(result.text)
+                for name in (wait.signal for wait in result.waits if wait.signal):
+                    say(f"Send it with: minimal-agents signal {where} {shlex.quote(name)} [VALUE]")
+                if any(wait.until for wait in result.waits):
+                    say(f"After that time, go on with: minimal-agents resume {where}")
             for asked in result.pending:
                 say(f"Waiting at step {asked.step}: {question_of(asked)}")
                 named = f"{where} --seq {asked.seq}"

@@ -48,7 +48,7 @@ def command_tool(
     *,
     hidden: Sequence[str | Path] = (),
     read_only: Sequence[str | Path] = (),
-    visible: Sequence[Path] = (),
+    visible: Paths = (),
     network: bool = False,
     sandbox: bool = True,
     access: bool = False,
@@ -71,7 +71,7 @@ def command_tools(
     hidden: Paths = (),
     read_only: Paths = (),
     extra: Paths = (),
-    visible: Sequence[Path] = (),
+    visible: Paths = (),
     network: bool = False,
     sandbox: bool = True,
 ) -> list[Tool]:
@@ -203,7 +203,7 @@ class _LevelledTool(_CommandTool):
     def __init__(
         self,
         workspace: Workspace,
-        visible: Sequence[Path],
+        visible: Paths,
         network: bool,
         sandbox: bool,
         background: bool,

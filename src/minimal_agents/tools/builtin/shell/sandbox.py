@@ -17,7 +17,7 @@ from ....contracts.tools import ToolError, ToolErrorCode
 from ....permission.access import Access
 from ....stores.sqlite.database import open_files
 from ..files.markers import lock_folder, marked, remove_leftovers
-from ..files.workspace import Workspace
+from ..files.workspace import Paths, Workspace
 from .toolchains import (
     installed_programs,
     links_to,
@@ -51,11 +51,13 @@ class Sandbox:
         self,
         workspace: Workspace,
         network: bool,
-        visible: Iterable[Path] = (),
+        visible: Paths = (),
         repository: Workspace | None = None,
         git: Iterable[Path] = (),
     ) -> None:
-        self._visible, self._git = [path.absolute() for path in visible], list(git)
+        visible = [visible] if isinstance(visible, str | Path) else visible
+        self._visible = [Path(os.path.expanduser(path)).absolute() for path in visible]
+        self._git = list(git)
         self._workspace, self._root, self._network = workspace, workspace.root, network
         self._hidden = [real(self._root / os.path.expanduser(entry)) for entry in workspace.hidden]
         self._repository = repository
