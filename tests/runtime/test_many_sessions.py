@@ -103,3 +103,15 @@ async def test_a_worker_leaves_a_polled_session_to_the_process_that_took_it(
     leave.set()
     await run
     await until(lambda: not mine.tasks)
+
+
+async def test_one_sweep_resumes_every_interrupted_run(any_store, monkeypatch):
+    monkeypatch.setattr(worker, "_IN_A_ROW", 1)
+    monkeypatch.setattr(worker, "POLL_SECONDS", 3600)
+    leave = asyncio.Event()
+    leave.set()
+    agent = waiting_agent(any_store, [], leave)
+    for number in range(4):  # a run that is only logged counts as interrupted
+        await runner_of(agent.session(f"s{number}")).submit(Start("Go"))
+    async with working(agent):
+        await until(lambda: len(agent.sessions(status="done")) == 4)

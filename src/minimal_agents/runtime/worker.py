@@ -27,6 +27,7 @@ from .waits import describe_waits
 POLL_SECONDS = 0.25  # for what other processes write
 _POLLS_A_SWEEP = 8  # between looks for interrupted runs
 _AT_ONCE = 200  # sessions that one process wakes
+_IN_A_ROW = 20  # due sessions that it wakes before it asks again, as other workers take some too
 _RETRIES, _RETRY_SECONDS = 150, 2  # while the store is locked or down
 _FAULT_SECONDS = 60  # before a session that could not go on is tried again
 
@@ -137,16 +138,19 @@ async def _poll(
         now = time.time()
         skipped = {id: until for id, until in skipped.items() if until > now}
         try:
-            ids = await off_loop(store.due, agent, now, _AT_ONCE + len(skipped))
-            if polls % _POLLS_A_SWEEP == 0:
-                ids += [info.id for info in await off_loop(store.sessions, None, "interrupted")]
+            due = await off_loop(store.due, agent, now, _AT_ONCE + len(skipped))
+            sweeps = polls % _POLLS_A_SWEEP == 0
+            interrupted = await off_loop(store.sessions, None, "interrupted") if sweeps else []
             warned = False
         except StoreError as error:
             if not warned:
                 _logger.warning("No session can be woken: %s", error)
-            ids, warned = [], True
-        random.shuffle(ids)  # or all workers would race for the same session at each moment
-        for id in dict.fromkeys(ids):
+            due, interrupted, warned = [], [], True
+        random.shuffle(due)  # or all workers would race for the same session at each moment
+        wakes_left = len(interrupted) + _IN_A_ROW
+        for id in dict.fromkeys([*(info.id for info in interrupted), *due]):
+            if not wakes_left:
+                break
             if id in skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
                 continue
             skipped[id], runner = now + _FAULT_SECONDS, open_session(id)
@@ -156,6 +160,7 @@ async def _poll(
                 elif is_ours(await runner.refresh()):
                     retried, was_woken = id in worker.faults, id in worker.tasks
                     await wake(runner)
+                    wakes_left -= 1
                     if id in worker.tasks and not was_woken:
                         worker.polled.add(id)
                     if id in worker.tasks and not retried:
@@ -165,7 +170,8 @@ async def _poll(
             except AgentError as error:
                 _logger.error("Session %s is left: %s", id, error)
         polls += 1
-        await asyncio.sleep(POLL_SECONDS / 10 if len(ids) >= _AT_ONCE else POLL_SECONDS)
+        more_are_due = len(due) >= _AT_ONCE or not wakes_left
+        await asyncio.sleep(POLL_SECONDS / 10 if more_are_due else POLL_SECONDS)
 
 
 async def follow(
