@@ -1,14 +1,12 @@
-"""Log size, memory, start-up and the cost of syncing: python benchmarks/footprint.py"""
+"""Memory, start-up and the cost of syncing: python benchmarks/footprint.py"""
 
 import asyncio
 import os
-import sqlite3
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 
 import model_server
@@ -25,7 +23,11 @@ def agent(url, steps, store):
     return MinimalAgent("benchmark", llm, tools=make_tools(None), config=config, store=store)
 
 
-async def log_and_sync(url, store):
+def print_row(what, figure):
+    print(f"| {what} | {figure} | `footprint.py` |", flush=True)
+
+
+async def syncing(url, store):
     measured, waits = agent(url, 200, store), []
     sync = measured._session_store.sync
 
@@ -36,19 +38,19 @@ async def log_and_sync(url, store):
 
     measured._session_store.sync = timed_sync
     await measured.session().send("Go.")
-    with closing(sqlite3.connect(store)) as db:
-        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    print(f"A 200-step log: {store.stat().st_size / 1e6:.2f} MB")
-    print(f"Syncing before an unsafe effect: {statistics.median(waits) * 1000:.2f} ms of wall time")
+    what = "Syncing before an unsafe effect, median wall time; it depends on the disk"
+    print_row(what, f"{statistics.median(waits) * 1000:.2f} ms")
 
 
 async def memory(url, store):
-    measured = agent(url, 1, store)
+    measured, sizes = agent(url, 1, store), []
     for number in range(1, 10_001):
         assert (await measured.session().send("Go.")).status == "done"
         if number in (1000, 5000, 10_000):
             size = subprocess.check_output(["ps", "-o", "rss=", "-p", str(os.getpid())])
-            print(f"Resident after {number:,} runs: {int(size) / 1024:.1f} MiB")
+            sizes.append(f"{int(size) / 1024:.1f}")
+    what = "Resident memory after 1,000, 5,000 and 10,000 runs in one process"
+    print_row(what, f"{', '.join(sizes)} MiB")
 
 
 def start_up():
@@ -57,11 +59,12 @@ def start_up():
         began = time.perf_counter()
         subprocess.check_output([sys.executable, "-m", "minimal_agents", "--help"])
         seconds.append(time.perf_counter() - began)
-    print(f"--help: {statistics.median(seconds):.3f} s")
+    print_row("`--help`, wall time", f"{statistics.median(seconds):.2f} s")
 
 
 if __name__ == "__main__":
+    print("| What | Figure | Script in `benchmarks/` |\n|---|---|---|")
     with model_server.running() as url, tempfile.TemporaryDirectory() as folder:
-        asyncio.run(log_and_sync(url, Path(folder, "one.db")))
+        asyncio.run(syncing(url, Path(folder, "one.db")))
         asyncio.run(memory(url, Path(folder, "many.db")))
     start_up()

@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from tests.support.services import Postgres
 
-SESSIONS, STEPS = 600, 5
+SESSIONS, STEPS = 800, 5
 MODELS = {"at once": f"steps-{STEPS}", "after 1 s": f"steps-{STEPS}-slow"}
 DONE = "SELECT count(*) FROM minimal_agents.sessions WHERE status = 'done' AND writer IS NULL"
 RESULTS = "SELECT count(*) FROM minimal_agents.events WHERE event::json->>'type' = 'tool_finished'"

@@ -1,16 +1,20 @@
-"""Client CPU per step as a run grows, with the SQLite log on: python benchmarks/steps.py"""
+"""The CPU of a step as a run grows, and of its parts: python benchmarks/steps.py"""
 
 import asyncio
+import contextlib
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import model_server
 
-from minimal_agents import AgentConfig, HelloAgentsLLM, MinimalAgent, tool
+from minimal_agents import AgentConfig, HelloAgentsLLM, MinimalAgent, threads, tool
+from minimal_agents.log import journal
+from minimal_agents.stores.sqlite.store import SQLiteStore
 
-REPEATS = 5
+REPEATS, REPEATS_OF_PARTS = 3, 15
 
 
 def make_tools(risk):
@@ -22,7 +26,7 @@ def make_tools(risk):
 
 
 async def measure(url, steps, risk):
-    """CPU and wall milliseconds a step."""
+    """CPU milliseconds a step."""
     with tempfile.TemporaryDirectory() as folder:
         agent = MinimalAgent(
             "benchmark",
@@ -31,21 +35,56 @@ async def measure(url, steps, risk):
             config=AgentConfig(max_tool_iterations=steps + 1),
             store=Path(folder, "log.db"),
         )
-        cpu, wall = time.process_time(), time.perf_counter()
+        began = time.process_time()
         result = await agent.session().send("Go.")
-        cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+        seconds = time.process_time() - began
     assert (result.status, result.usage.output_tokens) == ("done", 10 * (steps + 1)), result
-    return cpu * 1000 / steps, wall * 1000 / steps
+    return seconds * 1000 / steps
+
+
+async def as_a_run_grows(url):
+    print("| Steps | CPU ms a step | With read-only tools |\n|---|---|---|")
+    for steps in (50, 200, 1000, 2000):
+        plain, reading = [
+            statistics.median([await measure(url, steps, risk) for _ in range(REPEATS)])
+            for risk in (None, "read")
+        ]
+        print(f"| {steps:,} | {plain:.2f} | {reading:.2f} |", flush=True)
+
+
+async def by_part(url):
+    """Take the parts away one after another. What each one saves is its cost."""
+
+    async def nothing(store):
+        pass
+
+    async def on_the_loop(function, /, *args, **kwargs):
+        return function(*args, **kwargs)
+
+    parts = {
+        "The sync before the call": (journal, "_sync", nothing),
+        "Four commits": (SQLiteStore, "append", lambda *_: False),
+        "The tool's thread": (threads, "in_thread", on_the_loop),
+    }
+    rounds = []
+    for _ in range(REPEATS_OF_PARTS):
+        with contextlib.ExitStack() as removed:
+            rounds.append([await measure(url, 50, None)])
+            for replacement in parts.values():
+                removed.enter_context(patch.object(*replacement))
+                rounds[-1].append(await measure(url, 50, None))
+    left = [statistics.median(runs) for runs in zip(*rounds, strict=True)]
+    print("\n| Part of a step | CPU ms |\n|---|---|")
+    for number, label in enumerate(parts):
+        print(f"| {label} | {left[number] - left[number + 1]:.2f} |")
+    print(f"| The HTTP call and the rest of the runtime | {left[-1]:.2f} |")
+    print(f"| In all | {left[0]:.2f} |")
 
 
 async def main(url):
     await measure(url, 20, None)  # imports, and the connection
-    print("| Steps | Tools | CPU ms a step | Wall ms a step |\n|---|---|---|---|")
-    for risk, label in (("read", "read-only"), (None, "unsafe to repeat")):
-        for steps in (50, 200, 1000, 2000):
-            runs = [await measure(url, steps, risk) for _ in range(REPEATS)]
-            cpu, wall = map(statistics.median, zip(*runs, strict=True))
-            print(f"| {steps:,} | {label} | {cpu:.2f} | {wall:.2f} |", flush=True)
+    await as_a_run_grows(url)
+    await by_part(url)
 
 
 if __name__ == "__main__":

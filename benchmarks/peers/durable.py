@@ -47,7 +47,7 @@ def crash(name, url):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     repeats, costs = parser.parse_args().repeats, defaultdict(list)
     with processes.serving() as url:
         crashes = [crash(name, url) for name in NAMES]
