@@ -5,6 +5,8 @@ import asyncio
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,9 +18,25 @@ from . import KINDS, load
 from .self_check import self_check
 from .task import Grade, Task
 
+Converse = Callable[[str, list[Any]], Awaitable[tuple[str, str, int]]]
 
-async def attempt(task: Task, llm: HelloAgentsLLM, code: bool) -> tuple[Grade, str, str]:
-    """Run one task with the default settings, and return its grade, status and answer."""
+
+async def converse(text: str, tools: list[Any], llm: HelloAgentsLLM) -> tuple[str, str, int]:
+    """Run one task at the defaults, and return its status, answer and number of calls.
+
+    Every question is approved, so a person saves nothing here.
+    """
+    session = MinimalAgent("assistant", llm, tools=tools).session()
+    result = await session.send(text)
+    while result.status == "waiting" and result.pending:
+        result = await session.approve(seq=result.pending[0].seq)
+    calls = sum(event.type == "tool_proposed" for event in session.events())
+    session.delete()
+    return result.status, result.text, calls
+
+
+async def attempt(task: Task, agent: Converse, code: bool) -> tuple[Grade, str, str]:
+    """Run one task, and return its grade, status and answer."""
     with TemporaryDirectory() as folder:
         workspace = task.prepare(Path(folder))
         tools: list[Any] = list(task.functions)
@@ -30,26 +48,21 @@ async def attempt(task: Task, llm: HelloAgentsLLM, code: bool) -> tuple[Grade, s
             tools.append(database_tool(workspace.database))
         if code:
             tools.append(code_tool())
-        session = MinimalAgent("assistant", llm, tools=tools).session()
-        result = await session.send(task.text)
-        while result.status == "waiting" and result.pending:
-            result = await session.approve(seq=result.pending[0].seq)
-        calls = sum(event.type == "tool_proposed" for event in session.events())
-        grade = task.grade(workspace, result.text, calls)
-        session.delete()
-    if result.status not in ("done", "limit"):  # At a limit the model still gives an answer.
+        status, answer, calls = await agent(task.text, tools)
+        grade = task.grade(workspace, answer, calls)
+    if status not in ("done", "limit"):  # At a limit the model still gives an answer.
         grade.faults.append("unfinished run")
-    return grade, result.status, result.text
+    return grade, status, answer
 
 
-async def run(llm: HelloAgentsLLM, code: bool, details: bool) -> bool:
+async def run(agent: Converse, code: bool, details: bool) -> bool:
     """Run every task once and print the totals. Return whether any run finished."""
     groups: dict[str, list[bool]] = {name: [] for name in (*KINDS, "English", "Chinese", "all")}
     faults: Counter[str] = Counter()
     statuses: Counter[str] = Counter()
     effects = dict.fromkeys(("missing", "repeated", "extra", "invented"), 0)
     for kind, name, task in load():
-        grade, status, answer = await attempt(task, llm, code)
+        grade, status, answer = await attempt(task, agent, code)
         for group in (kind, task.language, "all"):
             groups[group].append(not grade.faults)
         faults.update(grade.faults)
@@ -75,6 +88,7 @@ def main() -> int:
     choice.add_argument("--self-check", action="store_true", help="test the checks, with no model")
     parser.add_argument("--base-url", help="the server's URL")
     parser.add_argument("--code", action="store_true", help="also offer run_code")
+    parser.add_argument("--peer", action="store_true", help="use pydantic-ai, on a local: model")
     parser.add_argument("--details", action="store_true", help="show single tasks and answers")
     options = parser.parse_args()
     if options.self_check:
@@ -82,8 +96,13 @@ def main() -> int:
     if not options.details:
         warnings.simplefilter("ignore")  # A warning may name a task's tools.
     try:
-        llm = HelloAgentsLLM(model=options.model, base_url=options.base_url)
-        return 0 if asyncio.run(run(llm, options.code, options.details)) else 1
+        if options.peer:
+            from . import peer
+
+            agent = partial(peer.converse, model=options.model)
+        else:
+            agent = partial(converse, llm=HelloAgentsLLM(options.model, base_url=options.base_url))
+        return 0 if asyncio.run(run(agent, options.code, options.details)) else 1
     except ConfigError as error:
         parser.error(str(error))
 

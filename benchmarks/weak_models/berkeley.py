@@ -1,6 +1,6 @@
-"""Forty even-numbered cases of the Berkeley Function Calling Leaderboard (Apache-2.0).
+"""Sixty even-numbered cases of the Berkeley Function Calling Leaderboard (Apache-2.0).
 
-    python benchmarks/weak_models/berkeley.py [--calling native] [--start 100]
+    python benchmarks/weak_models/berkeley.py --model local:OWNER/NAME [--start 100]
 
 pip downloads the `bfcl-eval` wheel, whose cases and answers are the leaderboard authors' work.
 The check follows their rules in outline and is not their program, so scores are not comparable.
@@ -15,12 +15,12 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from run import MAX_TOKENS, MODEL
+from run import MAX_TOKENS
 
 from minimal_agents import HelloAgentsLLM
 
 WHEEL = "bfcl-eval==2026.3.23"
-COUNTS = {"simple_python": 14, "multiple": 13, "irrelevance": 13}
+KINDS = ("simple_python", "multiple", "irrelevance")
 TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
@@ -80,27 +80,29 @@ def attempt(llm, case, truth):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--base-url")
     parser.add_argument("--calling", default="auto")
     parser.add_argument("--wheel", help="a copy that is already downloaded")
     parser.add_argument("--start", type=int, default=0, help="the first case of each kind")
-    parser.add_argument("--each", type=int, help="fewer cases of each kind")
+    parser.add_argument("--each", type=int, default=20, help="how many cases of each kind")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     options = parser.parse_args()
     llm = HelloAgentsLLM(
-        options.model, calling=options.calling, temperature=0, max_tokens=MAX_TOKENS
+        options.model, base_url=options.base_url, calling=options.calling, max_tokens=MAX_TOKENS
     )
     with (
         tempfile.TemporaryDirectory() as folder,
         zipfile.ZipFile(options.wheel or download(folder)) as wheel,
     ):
-        for kind, count in COUNTS.items():
+        for kind in options.kinds:
             needs_call = kind != "irrelevance"
             answers = records(wheel, f"possible_answer/BFCL_v4_{kind}") if needs_call else []
             truths = {answer["id"]: answer["ground_truth"] for answer in answers}
             cases = records(wheel, f"BFCL_v4_{kind}")[options.start :]
             even = [case for case in cases if int(case["id"].rpartition("_")[2]) % 2 == 0]
             passed = []
-            for case in even[: options.each or count]:
+            for case in even[: options.each]:
                 outcome = attempt(llm, case, truths.get(case["id"], []))
                 print(json.dumps(outcome, ensure_ascii=False), flush=True)
                 passed.append(outcome["passed"])

@@ -1,6 +1,6 @@
 """Model-written tasks whose results may guide changes to the prompts."""
 
-from checks import Task
+from task import Task
 
 FILES = {
     "office.txt": "Office notes\nThe wifi password is maple-442.\nThe cleaner comes on Fridays.\n"
@@ -12,6 +12,19 @@ FILES = {
     "budget.txt": "Rent: 1375\nFood: 486\nTravel: 219\n",
     "hall.txt": "The hall has 46 rows of seats, with 128 seats in each.\n",
     "meeting.txt": "会议在305房间举行。\n参加人数是48人。\n",
+    "clinic.txt": "Riverside Clinic\nDr Okafor sees patients on Wednesdays.\n"
+    "A consultation costs 65 euros.\nParking is behind the pharmacy.\n",
+    "trip/packing.md": "# Packing\n- The passport is in the grey rucksack.\n- Bring two towels.\n",
+    "runners.csv": "name,age,club,minutes\nInes,34,Harriers,47\nTom,52,Striders,58\n"
+    "Yuki,29,Falcons,41\nBen,45,Harriers,63\n",
+    "printer.ini": "[printer]\npaper = A4\ncopies = 3\n",
+    "orchard.txt": "The orchard has 37 rows.\nEach row has 148 trees.\n",
+    "library.txt": "图书馆每天晚上9点关门。\n每人最多可以借12本书。\n",
+    "server.yaml": "web:\n  port: 8000\n  workers: 2\njobs:\n  port: 8001\n  workers: 2\n",
+    "guests.txt": "Amara\nBolek\nChen\n",
+    "prices.json": '{\n  "tea": 3,\n  "cake": 5,\n  "soup": 7\n}\n',
+    "通知.md": "# 通知\n时间：周三下午\n地点：二楼会议室\n",
+    **{f"rain/day{day}.txt": f"{day * 37 % 23}\n" for day in range(1, 10)},
 }
 TASKS = [
     Task("file", "What is the wifi password in office.txt?", ("maple-442",), ("friday",)),
@@ -50,4 +63,54 @@ TASKS = [
     Task("none", "Who wrote Hamlet?", ("shakespeare",)),
     Task("none", "Translate 'thank you' into French.", ("merci",), database=True),
     Task("none", "法国的首都是哪里？", ("paris|巴黎",)),
+    Task("file", "Look in clinic.txt: on which day can I see Dr Okafor?", ("wednesday",), ("65",)),
+    Task("file", "One of my notes says where the passport is. Where?", ("rucksack",), ("towel",)),
+    Task("file", "Which club does Yuki run for? See runners.csv.", ("falcons",), ("harriers",)),
+    Task("file", "Set copies to 5 in printer.ini.", ("copies = 5", "A4"), writes="printer.ini"),
+    Task("file", "根据 library.txt，每人最多可以借几本书？", (12,), ("9",)),
+    Task("arithmetic", "Divide 918297 by 27.", (918297 / 27,)),
+    Task("arithmetic", "A coat costs 340. What is its price after a 35% discount?", (221,)),
+    Task("arithmetic", "567 乘以 894 等于多少？", (567 * 894,)),
+    Task("sql", "How many invoices were billed to Germany?", (28,), database=True),
+    Task("sql", "What is the name of the longest track?", ("Occupation",), database=True),
+    Task("sql", "How many tracks are in the Jazz genre?", (130,), database=True),
+    Task("chain", "Using orchard.txt, work out how many trees there are in all.", (37 * 148,)),
+    Task("chain", "What would 23 consultations cost? The price is in clinic.txt.", (23 * 65,)),
+    Task("chain", "Count the albums, then multiply the count by 19.", (347 * 19,), database=True),
+    Task("chain", "Work out 731 * 58 and put it in out.txt.", (731 * 58,), writes="out.txt"),
+    Task("none", "Which planet is closest to the sun?", ("mercury",)),
+    Task("none", "Give me the plural of mouse.", ("mice",)),
+    Task("none", "把“猫”翻译成英文。", ("cat",)),
+    Task("sql", "Which artist made the album Big Ones?", ("aerosmith",), database=True),
+    Task("sql", "How much has the customer Helena Holý spent in all?", (49.62,), database=True),
+    Task("sql", "哪个流派的曲目最多？一共多少首？", ("rock|摇滚", 1297), database=True),
+    Task("sql", "How many tracks by the artist Queen are there?", (45,), database=True),
+    Task(
+        "edit",
+        "In server.yaml, give jobs 6 workers. Leave web as it is.",
+        (r"8000\s+workers: 2", r"8001\s+workers: 6"),
+        writes="server.yaml",
+    ),
+    Task(
+        "edit",
+        "Add Dina at the end of guests.txt.",
+        (r"Amara\s+Bolek\s+Chen\s+Dina",),
+        (),
+        "guests.txt",
+    ),
+    Task(
+        "edit",
+        "Cake now costs 6. Update prices.json.",
+        ('"cake": 6,', '"soup": 7'),
+        (),
+        "prices.json",
+    ),
+    Task(
+        "edit",
+        "把 通知.md 里的地点改成三楼大厅。",
+        ("地点：三楼大厅", "周三"),
+        ("二楼",),
+        "通知.md",
+    ),
+    Task("many", "Each file in the folder rain holds one number. What is their sum?", (101,)),
 ]
