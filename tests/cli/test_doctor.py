@@ -11,6 +11,7 @@ def only_obeys_a_schema(body):
     if "response_format" not in body:
         return "I cannot know that, but Rome is nice."
     last = body["messages"][-1]["content"]
+    last = last.rpartition("\n\n")[2] if last.startswith("Tools:") else last
     if "Result" in last or not (number := re.search(r"\d+", last)):
         return json.dumps({"answer": f"{last} Rome"})
     if "script" in last:
@@ -19,7 +20,7 @@ def only_obeys_a_schema(body):
     return json.dumps({"tool": name, "arguments": {key: int(number[0])}})
 
 
-def test_doctor_measures_the_three_ways_and_names_the_best(tmp_path):
+def test_doctor_measures_each_way_and_names_the_best(tmp_path):
     with ModelServer(only_obeys_a_schema) as server:
         found = as_json("doctor", "--context-window", 32000, *served_by(server), cwd=tmp_path)
     details = {finding["name"]: finding["detail"] for finding in found}
@@ -30,10 +31,20 @@ def test_doctor_measures_the_three_ways_and_names_the_best(tmp_path):
     assert "sandbox" in details
 
 
+def test_doctor_lets_auto_choose_between_ways_that_score_the_same(tmp_path):
+    pages = {
+        "/props": {"chat_template_caps": {"supports_tools": False}},
+        "/v1/models": {"data": [{"meta": {"n_params": 3_075_098_624}}]},
+    }
+    with ModelServer(only_obeys_a_schema, pages) as server:
+        found = as_json("doctor", "--model", "llamacpp:m", "--base-url", server.url, cwd=tmp_path)
+    assert found[-1]["detail"] == "use --calling reasoned"
+
+
 def test_doctor_ends_with_the_flags_to_use_and_scripts_only_if_they_work(tmp_path):
     def writes_scripts(body):
         last = body["messages"][-1]["content"]
-        if "response_format" in body and last.startswith("Use a script"):
+        if "response_format" in body and "\n\nUse a script" in last and "Result" not in last:
             code = "print(sum(weigh_parcel(n) for n in range(1, 31)))"
             return json.dumps({"tool": "run_code", "arguments": {"code": code}})
         return only_obeys_a_schema(body)

@@ -243,3 +243,19 @@ async def test_a_run_that_is_reopened_at_every_call_makes_the_same_requests(name
         return sent
 
     assert await requests(reopen=True) == await requests(reopen=False)
+
+
+@pytest.mark.parametrize("calling", ["text", "constrained"])
+async def test_the_examples_in_a_prompt_do_not_make_a_result_seem_longer(calling):
+    def respond(body):
+        has_read = "记录 3" in body["messages"][-1]["content"]
+        action = {"answer": "Read."} if has_read else {"tool": "read", "arguments": {}}
+        return {"content": json.dumps(action), "usage": {"prompt_tokens": tokens(body)}}
+
+    read = tool(lambda: "".join(map(record, range(12))), name="read", risk="read")
+    with ModelServer(respond) as server:
+        llm = HelloAgentsLLM("m", base_url=server.url, calling=calling)
+        config = AgentConfig(context_window=8192)
+        session = MinimalAgent("test", llm, tools=[read], config=config).session()
+        await session.send("Go.")
+    assert len(server.requests) == 2 and not of_type(session, "compacted")

@@ -28,7 +28,7 @@ def sender(sent, **options):
 
 
 def guarded(replies, *tools, **config):
-    return scripted(replies, tools, **{"guard_repeats": True, "mode": "auto"} | config)
+    return scripted(replies, tools, **{"guard_effects": True, "mode": "auto"} | config)
 
 
 def script(code):
@@ -130,7 +130,7 @@ async def test_a_background_call_is_started_once():
 
 async def test_a_sub_agent_does_not_repeat_its_parents_call():
     sent = []
-    inner, _ = scripted([A, "Sent."], [sender(sent)], guard_repeats=False)
+    inner, _ = scripted([A, "Sent."], [sender(sent)], guard_effects=False)
     replies = [A, call("helper", task="Tell a."), "Done."]
     agent, _ = guarded(replies, sender(sent), inner.as_tool("helper"))
     assert (await agent.session().send("Go.")).status == "done"
@@ -195,15 +195,15 @@ async def test_the_default_depends_on_the_model(model, calling, setting, count):
     sent, reply = [], AS_TEXT if calling in ("text", "constrained") else A
     with ModelServer([reply, reply, '{"answer": "Done."}'], {"/api/show": {}}) as server:
         llm = HelloAgentsLLM(model, base_url=server.url, calling=calling)
-        config = AgentConfig(guard_repeats=setting, mode="auto")
+        config = AgentConfig(guard_effects=setting, mode="auto")
         agent = MinimalAgent("test", llm, tools=[sender(sent)], config=config)
         assert (await agent.session().send("Go.")).status == "done"
     assert len(sent) == count
 
 
 def test_the_setting_is_read_from_config_yaml_and_checked(tmp_path):
-    (tmp_path / "config.yaml").write_text("model: vllm:m\npermissions:\n  guard_repeats: off\n")
+    (tmp_path / "config.yaml").write_text("model: vllm:m\npermissions:\n  guard_effects: off\n")
     agent = assembly.build_agent(load_settings(tmp_path), [], SkillLoader())
-    assert agent.config.guard_repeats is False
-    with pytest.raises(ConfigError, match="guard_repeats"):
-        AgentConfig(guard_repeats="no")
+    assert agent.config.guard_effects is False
+    with pytest.raises(ConfigError, match="guard_effects"):
+        AgentConfig(guard_effects="no")

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from ..contracts.messages import Message
+from ..contracts.model import Request
 from ..contracts.text import as_text
 from ..contracts.tools import ToolSpec
+from ..providers.calling import as_sent
 
 _PER_MESSAGE = 6
 _PER_IMAGE = 1200
@@ -26,7 +28,10 @@ def estimate_messages(messages: Iterable[Message]) -> int:
     )
 
 
-def estimate_tools(specs: Iterable[ToolSpec]) -> int:
+def estimate_tools(specs: Sequence[ToolSpec], calling: str = "native") -> int:
+    """Estimate what it takes to offer tools. In a prompt, they come with rules and examples."""
+    if calling != "native":
+        return estimate_messages(as_sent(Request([], specs), calling).messages)
     return sum(estimate(as_text(spec.to_dict())) for spec in specs)
 
 
@@ -42,15 +47,15 @@ class TokenCounter:
 
     def __init__(self) -> None:
         self._messages: Sequence[Message] = ()
-        self._tools: Sequence[ToolSpec] = ()
+        self._tools: tuple[Sequence[ToolSpec], str] = (), ""
         self._for_messages = self._for_tools = 0
 
-    def count(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
+    def count(self, messages: Sequence[Message], tools: Sequence[ToolSpec], calling: str) -> int:
         known = len(self._messages)
         if messages[:known] != self._messages:
             known = self._for_messages = 0
         self._for_messages += estimate_messages(messages[known:])
-        if tools != self._tools:
-            self._for_tools = estimate_tools(tools)
-        self._messages, self._tools = messages, tools
+        if (tools, calling) != self._tools:
+            self._for_tools = estimate_tools(tools, calling)
+        self._messages, self._tools = messages, (tools, calling)
         return self._for_messages + self._for_tools

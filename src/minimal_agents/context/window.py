@@ -54,6 +54,8 @@ class ContextWindow:
     def __post_init__(self) -> None:
         self._transcript = self.state.transcript(ev.parent_of(self.key), self.prompt.replaces)
         self._cache = self.builder.cache(self._transcript)
+        measured = self._transcript.measured
+        self._calling = measured.calling if measured else "native"
         reply = self.prompt.options.get("max_tokens") or min(self.tokens // 6, _MOST_FOR_THE_REPLY)
         self._for_input = self.tokens - min(int(reply), self.tokens // 2)
 
@@ -140,7 +142,7 @@ class ContextWindow:
 
     def _count(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
         self._cache.counter = self._cache.counter or TokenCounter()
-        return self._cache.counter.count(messages, tools)
+        return self._cache.counter.count(messages, tools, self._calling)
 
     def _estimate_of(self, sent: SentRequest) -> int:
         known = self._cache.estimates
@@ -171,7 +173,9 @@ class ContextWindow:
 
     def _limit(self, scale: _Scale) -> int:
         """Return the estimated tokens that the messages may take."""
-        return int(self._for_input / max(scale.ratio, 1.0)) - estimate_tools(self.tools)
+        return int(self._for_input / max(scale.ratio, 1.0)) - estimate_tools(
+            self.tools, self._calling
+        )
 
     def _essential(self, messages: Sequence[Message]) -> set[int]:
         """Return the positions of the essential messages, among those that are not summarised."""
@@ -232,7 +236,7 @@ class ContextWindow:
 
         parts = {
             "the system prompt": estimate(self.prompt.system) + of("system"),
-            "the tool definitions": estimate_tools(self.prompt.tools),
+            "the tool definitions": estimate_tools(self.prompt.tools, self._calling),
             "the request": of("user"),
             "the active skills": of("assistant", "tool"),
         }

@@ -201,7 +201,8 @@ class LLMResponse(Struct, frozen=True, omit_defaults=True):
     stop: str = ""  # the server's reason for stopping. A reply cut at the token limit has "length"
     fault: str = ""  # if the reply is unusable, such as with a half-written call, the reason
     model: str = ""  # the exact version that answered
-    calling: str = "native"  # how the tools were offered: "native", "text" or "constrained"
+    # How the tools were offered: "native", "text", "constrained" or "reasoned".
+    calling: str = "native"
     origin: str = ""  # the endpoint and model that wrote it
     opaque: Any = None  # the provider's own data, which is sent back only to `origin`
     warning: str = ""  # what was left out of the request because the server refused it

@@ -21,6 +21,8 @@ class ToolExample(Struct, frozen=True, omit_defaults=True):
     answer: str = ""  # what the model should then answer
     # The tool, arguments and result of a call that comes before this one.
     after: tuple[str, dict[str, Any], str] | None = None
+    # What the model should think before each call and before the answer, one sentence or two each.
+    thoughts: tuple[str, ...] = ()
 
 
 class ToolSpec(Struct, frozen=True, omit_defaults=True):
@@ -215,6 +217,15 @@ class ToolResponse(Struct, frozen=True, omit_defaults=True):
         value = self.data["result"] if self.data.keys() == {"result"} else self.data
         forms = as_text(self.data), "".join(map(as_text, value if type(value) is list else [value]))
         return "".join(self.text.split()) in ("".join(form.split()) for form in forms)
+
+
+def deferred_by(response: ToolResponse) -> Deferred | None:
+    """Return what the call still waits for, if its tool returned a `Deferred`."""
+    return response._deferred
+
+
+def is_text_only(response: ToolResponse) -> bool:
+    return response._text_only
 
 
 class ToolError(Exception):

@@ -409,7 +409,7 @@ class AgentBase(Generic[Output]):
             prices=config.prices,
             window=config.context_window,
             max_menu_tokens=config.max_menu_tokens,
-            guard_repeats=config.guard_repeats,
+            guard_effects=config.guard_effects,
         )
 
     def _submit(self, task: str, options: dict[str, Any]) -> Any:

@@ -33,15 +33,16 @@ class AgentConfig:
     allow: Sequence[str] = ()  # rules for calls that run unasked, such as "run_command(git *)"
     ask: Sequence[str] = ()  # rules for calls that need an approval, such as "zone:files"
     deny: Sequence[str] = ()  # rules for calls that never run. Deny beats ask, and ask beats allow
-    # Whether an unsafe call that has just succeeded is kept from running again. If unset, this is
-    # on for local models, and for "text" and "constrained" calling.
-    guard_repeats: bool | None = None
+    # Whether a model's unsafe call is stopped if it repeats one that has just succeeded, or acts on
+    # an id or a file that the model has not seen. If unset, this is on for local models, and for
+    # every calling mode but "native".
+    guard_effects: bool | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in (None, *get_args(Mode)):
             raise ConfigError(f"mode is {self.mode!r}; use one of {', '.join(get_args(Mode))}.")
-        if not isinstance(self.guard_repeats, bool | None):
-            raise ConfigError(f"guard_repeats is {self.guard_repeats!r}; use True, False or None.")
+        if not isinstance(self.guard_effects, bool | None):
+            raise ConfigError(f"guard_effects is {self.guard_effects!r}; use True, False or None.")
         Policy.read("ask", self.allow, self.ask, self.deny)  # raises if a rule is malformed
         for model, price in self.prices.items():
             named = isinstance(price, Mapping) and {"input", "output"} <= price.keys() <= _PRICED

@@ -28,9 +28,9 @@ class HelloAgentsLLM:
 
     The first argument is a model spec such as "deepseek:deepseek-flash", or a backend, which is any
     object with a `complete` method like this one's. `calling` says how tools are offered: "auto",
-    "native", "text" or "constrained". `profile` describes the server, and `fallbacks` are the
-    models to ask when this one cannot be reached. Other keyword arguments, such as `max_tokens`,
-    are sent with every request.
+    "native", "text", "constrained" or "reasoned". `profile` describes the server, and
+    `fallbacks` are the models to ask when this one cannot be reached. Other keyword arguments,
+    such as `max_tokens`, are sent with every request.
     """
 
     # The model's name. The default is for a subclass that does not call `__init__`.

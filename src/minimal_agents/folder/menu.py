@@ -16,7 +16,7 @@ def menu_for(settings: Settings) -> Menu:
     if (menu := settings.menu or ("short" if settings.folder else "auto")) != "auto":
         return menu
     spec = settings.model or "local:"
-    if spec.partition(":")[0] == "local" or settings.calling in ("text", "constrained"):
+    if spec.partition(":")[0] == "local" or settings.calling not in (None, "auto", "native"):
         return "short"
     with contextlib.suppress(AgentError):  # the first model call reports it
         model = connect(

@@ -58,7 +58,7 @@ class Model:
     api_key: str | None = field(default=None, repr=False)
     temperature: Amount | None = None
     max_tokens: Count | None = None
-    calling: Literal["auto", "native", "text", "constrained"] | None = None
+    calling: Literal["auto", "native", "text", "constrained", "reasoned"] | None = None
     profile: Any = None
     fallbacks: Texts | None = None
 
@@ -86,7 +86,7 @@ class Permissions:
     add_dirs: Texts = ()
     network: bool = False
     sandbox: bool = True
-    guard_repeats: bool | None = None
+    guard_effects: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

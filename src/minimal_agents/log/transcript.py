@@ -62,6 +62,7 @@ class SentRequest(NamedTuple):
     length: int  # how many of the transcript's messages it held
     compaction: Compacted | None
     tokens: int  # as the server reported them
+    calling: str = "native"  # how the tools were offered
 
 
 @dataclass(eq=False)
@@ -94,7 +95,7 @@ class Transcript:
     def add_reply(self, response: LLMResponse, menu: int) -> None:
         """Append the reply, and for each of its calls a result that reads "not run"."""
         if tokens := response.usage.input_tokens:
-            self.measured, self.overflowed = self.as_sent(menu, tokens), None
+            self.measured, self.overflowed = self.as_sent(menu, tokens, response.calling), None
         if response.content or response.tool_calls:  # servers refuse an empty message
             self.messages.append(response.to_message())
         self.first_result = len(self.messages)
@@ -108,8 +109,8 @@ class Transcript:
     def compact(self, event: Compacted) -> None:
         self.compaction, self.compacted_by = event, (self.measured, self.overflowed)
 
-    def as_sent(self, menu: int, tokens: int = 0) -> SentRequest:
-        return SentRequest(self.system, menu, len(self.messages), self.compaction, tokens)
+    def as_sent(self, menu: int, tokens: int = 0, calling: str = "native") -> SentRequest:
+        return SentRequest(self.system, menu, len(self.messages), self.compaction, tokens, calling)
 
     def _keep_first(self, count: int, step: str) -> None:
         """Drop the other messages, and whatever was known about them."""

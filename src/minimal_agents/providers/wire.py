@@ -132,6 +132,10 @@ class Wire(ABC):
             return False
         return True if self.profile.key_variables else (await self._server_info()).shows_tools
 
+    async def size(self) -> int:
+        """Return the model's number of parameters, or 0 if the server does not say."""
+        return (await self._server_info()).size
+
     async def _server_info(self) -> ServerInfo:
         if self._may_probe:
             info = await fetch_server_info(self.profile.server, self.endpoint, self.name)

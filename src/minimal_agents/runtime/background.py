@@ -22,7 +22,7 @@ from ..stores.nonblocking import off_loop
 from ..tools.base import Tool
 from . import inbox
 from .call_step import AgentTool, ToolCallStep
-from .gates import ask_if_needed, guard_repeat
+from .gates import ask_if_needed, guard_effect
 from .reader import Reader
 from .scope import Scope
 
@@ -72,7 +72,7 @@ async def hand_over(
             latest = scope.state.notes.get(note := BACKGROUND + step.effect)
             if latest and (same := await _already_under_way(scope.journal, latest)):
                 return same
-            guarded, earlier = guard_repeat(step, verdict)
+            guarded, earlier = guard_effect(step, verdict)
             if earlier:
                 return earlier
             if guarded != verdict:

@@ -12,7 +12,7 @@ from ..log.variables import (
 from ..permission.policy import Verdict, strictest
 from ..threads import call_either
 from ..tools.base import Tool
-from . import repeats, waits
+from . import guesses, repeats, waits
 from .call_context import CallContext
 from .call_step import ToolCallStep
 
@@ -81,12 +81,14 @@ def log_verdict(step: ToolCallStep, verdict: Verdict) -> None:
         step.scope.journal.add(ev.ToolJudged(*verdict, step=step.key))
 
 
-def guard_repeat(step: ToolCallStep, verdict: Verdict) -> tuple[Verdict, ToolResponse | None]:
-    """Return the verdict, which asks if the model insists on a repeat, and any earlier result."""
-    verdict, earlier = repeats.judge(step, verdict)
-    if earlier:
-        log_verdict(step, verdict)
-    return verdict, earlier
+def guard_effect(step: ToolCallStep, verdict: Verdict) -> tuple[Verdict, ToolResponse | None]:
+    """Return the verdict, and what the model is told if its call is a repeat or a guess."""
+    guarded, told = repeats.judge(step, verdict)
+    if guarded == verdict:
+        guarded, told = guesses.judge(step, verdict)
+    if told:
+        log_verdict(step, guarded)
+    return guarded, told
 
 
 # Questions for a person

@@ -3,17 +3,13 @@
 The first repeat gets the earlier result. If the model has read that and insists, a person is asked.
 """
 
-from typing import Protocol
-
 from msgspec.structs import replace
 
 from ..contracts import events as ev
-from ..contracts.messages import ToolCall
 from ..contracts.tools import ToolResponse
 from ..log.loop_detection import ALREADY_DONE, Success
 from ..permission.policy import Verdict
-from ..tools.base import Tool
-from .scope import Scope
+from .call_step import ToolCallStep
 
 _TOLD = (
     "This call has already succeeded, so it was not run again. This is its earlier result. "
@@ -26,30 +22,8 @@ IN_A_SCRIPT = (
 _INSISTS = "the same call has already succeeded, and this would repeat it"
 
 
-class Proposed(Protocol):
-    """What the guard reads of a `ToolCallStep`."""
-
-    scope: Scope
-    key: str
-    call: ToolCall
-    tool: Tool | None
-    slot: int | None
-    for_model: bool
-
-    @property
-    def script(self) -> "Proposed | None": ...
-    @property
-    def proposal(self) -> ev.ToolProposed: ...
-    @property
-    def repeatable(self) -> bool: ...
-    @property
-    def effect(self) -> str: ...
-    @property
-    def unknown_effect(self) -> str: ...
-
-
 def judge(
-    step: Proposed, verdict: Verdict, after_write: bool = False
+    step: ToolCallStep, verdict: Verdict, after_write: bool = False
 ) -> tuple[Verdict, ToolResponse | None]:
     """Return the verdict on a call that the policy does not deny, and any result to use instead.
 
@@ -66,16 +40,16 @@ def judge(
     return Verdict("deny", ALREADY_DONE + finished.step), replace(finished.response, warning=_TOLD)
 
 
-def may_repeat(step: Proposed) -> bool:
+def may_repeat(step: ToolCallStep) -> bool:
     """Whether the guard may stop this call, once those before it in its reply have run."""
     before = ((call.name, call.arguments) for call in step.scope.requested[: step.slot])
-    return _is_guarded(step) and (
+    return is_guarded(step) and (
         (step.call.name, step.call.arguments) in before
         or step.effect in step.scope.state.run.successes.by_effect
     )
 
 
-def _is_guarded(step: Proposed) -> bool:
+def is_guarded(step: ToolCallStep) -> bool:
     """Whether this is an unsafe call of the model's, and the guard is on for that model."""
     if step.tool is None or step.repeatable or step.tool.polling:
         return False
@@ -83,16 +57,16 @@ def _is_guarded(step: Proposed) -> bool:
     scope = own.scope
     if not (own.for_model and any(call.name == own.call.name for call in scope.requested)):
         return False
-    if chosen := {agent.spec.guard_repeats for agent in scope.agents} - {None}:
+    if chosen := {agent.spec.guard_effects for agent in scope.agents} - {None}:
         return any(chosen)  # a sub-agent cannot loosen what the agent above it has set
     model = scope.last_prompt.model if scope.last_prompt else scope.spec.model
     return scope.usage.calling != "native" or getattr(model, "self_hosted", False)
 
 
-def _earlier(step: Proposed, after_write: bool) -> Success | None:
+def _earlier(step: ToolCallStep, after_write: bool) -> Success | None:
     """Return the success that this call would repeat, if there is one."""
     successes, tool = step.scope.state.run.successes, step.tool
-    if not (tool and successes.by_effect and _is_guarded(step)) or step.unknown_effect:
+    if not (tool and successes.by_effect and is_guarded(step)) or step.unknown_effect:
         return None
     if not (earlier := successes.by_effect.get(step.effect)):
         return None
@@ -108,7 +82,7 @@ def _earlier(step: Proposed, after_write: bool) -> Success | None:
     return earlier if unchanged and not after_write else None
 
 
-def _tries_again(step: Proposed, key: str) -> bool:
+def _tries_again(step: ToolCallStep, key: str) -> bool:
     """Whether this call's script is the script of step `key` again, or corrects its failure."""
     other = step.scope.state.run.steps.get(key)
     if not (step.script and other and isinstance(other.opened, ev.ToolProposed)):

@@ -96,7 +96,7 @@ class AgentSpec:
     prices: Mapping[str, Mapping[str, float]]
     window: int | None
     max_menu_tokens: int
-    guard_repeats: bool | None = None  # unset: it depends on the model
+    guard_effects: bool | None = None  # unset: it depends on the model
 
     @property
     def system(self) -> str:

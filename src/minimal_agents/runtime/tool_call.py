@@ -20,7 +20,7 @@ from ..context.tokens import clip
 from ..contracts import events as ev
 from ..contracts.scripts import for_script
 from ..contracts.text import as_text, clean
-from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
+from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse, deferred_by
 from ..log.journal import Halted, Suspended
 from ..log.loop_detection import ALREADY_DONE, WARNING, got_earlier_result
 from ..log.script_effects import result_if_cut_short
@@ -43,12 +43,13 @@ from .gates import (
     ask,
     ask_about_unknown_outcome,
     ask_if_needed,
-    guard_repeat,
+    guard_effect,
     judge,
     log_verdict,
     policy_verdict,
     preview_of,
 )
+from .guesses import GUESSED
 from .model_call import window_for_results
 from .scope import current_scope
 
@@ -87,7 +88,7 @@ async def act(step: ToolCallStep) -> CallResult:
     if step.logged.wait:
         return await _deferred_result(step, step.logged.wait)
     result = await scope.execution.in_flight(_gate_and_run(step))
-    if later := result.response._deferred:
+    if later := deferred_by(result.response):
         wait = ev.WaitStarted(later.signal, waits.deadline(later.timeout), step=step.key)
         return await _deferred_result(step, wait)
     return result
@@ -159,7 +160,7 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
             why = "It is still running in the background, and a resume uses its result once it ends"
             await ask_about_unknown_outcome(step, why)
         elif not logged.started:
-            verdict, earlier = guard_repeat(step, verdict)
+            verdict, earlier = guard_effect(step, verdict)
             if earlier:
                 return CallResult(earlier)
             try:
@@ -245,7 +246,8 @@ async def _replay(step: ToolCallStep) -> None:
     """Judge the call again and follow a sub-agent's steps, but cause no effect."""
     logged, (verdict, _) = step.logged, judge(step, step.logged.variables)
     old = logged.verdict
-    if old and old.action != verdict.action and not old.rule.startswith((REPEATED, ALREADY_DONE)):
+    by_guards = REPEATED, ALREADY_DONE, GUESSED  # these follow from the log, and not from a policy
+    if old and old.action != verdict.action and not old.rule.startswith(by_guards):
         was, now = (f"{v.action} ({v.rule})" for v in (old, verdict))
         step.scope.journal.mismatch(step.key, f"the verdict changed from {was} to {now}")
     if isinstance(step.tool, Delegation) and logged.started:

@@ -128,3 +128,19 @@ async def test_a_template_that_takes_one_call_gets_a_message_for_each():
 async def test_a_call_in_the_closing_turn_is_not_the_answer(text):
     result, _ = await converse([OSLO, text], turns=1)
     assert result.status == "limit" and result.text.endswith("Rain in Oslo")
+
+
+@pytest.mark.parametrize(
+    ("size", "calling"), [(0, "constrained"), (1_711_376_384, "constrained"), (3e9, "reasoned")]
+)
+@pytest.mark.parametrize("server", ["llamacpp", "ollama"])
+async def test_only_a_model_that_is_large_enough_is_asked_for_thoughts(server, size, calling):
+    pages = {
+        "/props": {"chat_template_caps": {"supports_tool_calls": False}},
+        "/v1/models": {"data": [{"meta": {"n_params": size}}]},
+        "/api/show": {"capabilities": [], "model_info": {"general.parameter_count": size}},
+    }
+    with ModelServer(['{"answer": "Rain."}'], pages) as mock:
+        request = Request([Message("user", "Weather?")], [weather.to_spec()])
+        reply = await connect(f"{server}:m", base_url=mock.url).respond(request, print)
+    assert reply.calling == calling

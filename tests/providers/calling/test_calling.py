@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall
-from minimal_agents.contracts.model import Request, Retrying, TextDelta
+from minimal_agents.contracts.messages import LLMResponse, Message, ToolCall, Usage
+from minimal_agents.contracts.model import ReasoningDelta, Request, Retrying, TextDelta
 from minimal_agents.contracts.tools import ToolExample, ToolResponse, ToolSpec
 from minimal_agents.providers.calling import as_sent, with_calling
 from minimal_agents.threads import block_on
@@ -48,7 +48,7 @@ class Says:
 
 def ask(model, request=ASKED):
     deltas = []
-    return block_on(with_calling(model, "constrained").respond(request, deltas.append)), deltas
+    return block_on(with_calling(model, "reasoned").respond(request, deltas.append)), deltas
 
 
 def after(result):
@@ -71,24 +71,54 @@ def test_an_action_becomes_a_tool_call_and_is_not_streamed():
     model = Says('{"tool": "weather", ', '"arguments": {"city": "Oslo"}}')
     reply, deltas = ask(model)
     assert [(c.name, c.arguments) for c in reply.tool_calls] == [("weather", {"city": "Oslo"})]
-    assert (reply.content, reply.calling, deltas) == ("", "constrained", [])
-    assert model.seen == as_sent(ASKED, "constrained")
+    assert (reply.content, reply.calling, deltas) == ("", "reasoned", [])
+    assert model.seen == as_sent(ASKED, "reasoned")
 
 
 def test_the_prompt_has_the_tool_list_and_worked_examples_in_alternating_turns():
-    sent = as_sent(ASKED, "constrained")
+    sent = as_sent(ASKED, "reasoned")
     system, *turns = sent.messages
     assert not sent.tools
     assert system.content.startswith("Be brief.")
-    assert 'weather(city, unit?: "C"|"F"): Weather in a city.' in system.content
     assert [turn.role for turn in turns] == ["user", "assistant"] * (len(turns) // 2) + ["user"]
-    assert '{"tool": "weather", "arguments": {"city": "Lima"}}' in [turn.content for turn in turns]
-    assert turns[-1] == OPENING[-1]
+    call = '{"thought": "I need weather.", "tool": "weather", "arguments": {"city": "Lima"}}'
+    assert call in [turn.content for turn in turns]
+    listing = 'Tools:\n- weather(city, unit?: "C"|"F"): Weather in a city.'
+    assert turns[-1].content == f"{listing}\n\n{OPENING[-1].content}"
+
+
+def test_an_examples_own_thoughts_go_with_its_calls_and_its_answer():
+    first = ("weather", {"city": "Lima"}, "dry")
+    example = ToolExample({}, "Pack.", "ok", "Packed.", first, ("Look.", "No coat.", "Done."))
+    sent = as_sent(Request(OPENING, [WEATHER, ToolSpec("pack", "", {}, (example,))]), "reasoned")
+    actions = [json.loads(turn.content) for turn in sent.messages if turn.role == "assistant"]
+    assert [(action["thought"], action.get("tool")) for action in actions[-3:]] == [
+        ("Look.", "weather"),
+        ("No coat.", "pack"),
+        ("Done.", None),
+    ]
+
+
+def test_agents_whose_tools_have_no_examples_share_the_start_of_their_prompts():
+    def sent(*tools):
+        return as_sent(Request(OPENING, tools), "reasoned").messages
+
+    one, other = sent(ToolSpec("a", "", {})), sent(ToolSpec("b", "", {}))
+    assert one[:-1] == other[:-1] and "list_loans" in str(one)
+    assert "list_loans" not in str(sent(WEATHER))
+
+
+def test_the_model_sees_its_own_thought_again():
+    reply, _ = ask(Says('{"thought": "Look it up.", "tool": "weather", "arguments": {}}'))
+    request = Request([*OPENING, reply.to_message(), Message("tool", "rain")], [WEATHER])
+    assert reply.reasoning == "Look it up."
+    assert "Look it up." in as_sent(request, "reasoned").messages[-2].content
+    assert "Look it up." not in str(as_sent(request, "text").messages)
 
 
 def test_each_request_extends_the_one_before():
-    first = as_sent(ASKED, "constrained").messages
-    second = as_sent(Request(after("rain"), [WEATHER]), "constrained").messages
+    first = as_sent(ASKED, "reasoned").messages
+    second = as_sent(Request(after("rain"), [WEATHER]), "reasoned").messages
     assert second[: len(first)] == first
 
 
@@ -104,7 +134,7 @@ def test_each_request_extends_the_one_before():
     ],
 )
 def test_results_are_shown_plainly(result, shown):
-    sent = as_sent(Request(after(result), [WEATHER]), "constrained")
+    sent = as_sent(Request(after(result), [WEATHER]), "reasoned")
     assert sent.messages[-1].content.startswith(shown)
 
 
@@ -113,7 +143,9 @@ def test_with_tool_history_and_no_tools_only_an_answer_is_allowed():
     reply, _ = ask(model, Request([*after("rain"), Message("user", "Sum up.")]))
     assert reply.content == "Rain."
     assert [m.role for m in model.seen.messages] == ["system", "user", "assistant", "user"]
-    assert not jsonschema_rs.is_valid(model.seen.schema, {"tool": "weather", "arguments": {}})
+    assert not jsonschema_rs.is_valid(
+        model.seen.schema, {"thought": "", "tool": "weather", "arguments": {}}
+    )
 
 
 def test_a_conversation_that_never_had_tools_is_left_alone():
@@ -128,18 +160,18 @@ def test_tools_keep_their_own_definitions_and_lose_their_patterns():
         return ToolSpec(name, "", {"properties": fields, "$defs": {"Item": definition}})
 
     tools = [tool("a", {"type": "integer"}), tool("b", {"type": "string", "pattern": "(?=x)"})]
-    allows = jsonschema_rs.validator_for(as_sent(Request(OPENING, tools), "constrained").schema)
-    assert allows.is_valid({"tool": "a", "arguments": {"pattern": 1}})
-    assert allows.is_valid({"tool": "b", "arguments": {"pattern": "y"}})
-    assert not allows.is_valid({"tool": "a", "arguments": {"pattern": "y"}})
-    assert not allows.is_valid({"tool": "c", "arguments": {}})
+    allows = jsonschema_rs.validator_for(as_sent(Request(OPENING, tools), "reasoned").schema)
+    assert allows.is_valid({"thought": "", "tool": "a", "arguments": {"pattern": 1}})
+    assert allows.is_valid({"thought": "", "tool": "b", "arguments": {"pattern": "y"}})
+    assert not allows.is_valid({"thought": "", "tool": "a", "arguments": {"pattern": "y"}})
+    assert not allows.is_valid({"thought": "", "tool": "c", "arguments": {}})
 
 
 def test_a_typed_answer_comes_back_as_json():
     model = Says('{"answer": {"wet": true}}')
     reply, _ = ask(model, Request(OPENING, [WEATHER], schema={"type": "object"}))
     assert json.loads(reply.content) == {"wet": True}
-    assert not jsonschema_rs.is_valid(model.seen.schema, {"answer": "wet"})
+    assert not jsonschema_rs.is_valid(model.seen.schema, {"thought": "", "answer": "wet"})
 
 
 def test_a_cut_action_runs_nothing():
@@ -148,7 +180,7 @@ def test_a_cut_action_runs_nothing():
 
 
 def test_a_cut_answer_keeps_its_text():
-    reply, _ = ask(Says('{"answer": "It rains in', stop="length"))
+    reply, _ = ask(Says('{"thought": "Wet.", "answer": "It rains in', stop="length"))
     assert (reply.content, reply.stop) == ("It rains in", "length")
 
 
@@ -162,17 +194,21 @@ def test_a_retry_starts_the_answer_again():
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.text(), st.booleans(), st.integers(1, 9))
-def test_an_answer_streams_exactly_however_it_is_split(answer, escaped, size):
-    text = json.dumps({"answer": answer}, ensure_ascii=escaped)
+@given(st.text() | st.just('", "answer": "'), st.text(), st.booleans(), st.integers(1, 9))
+def test_a_reply_streams_exactly_however_it_is_split(thought, answer, escaped, size):
+    text = json.dumps({"thought": thought, "answer": answer}, ensure_ascii=escaped)
     reply, deltas = ask(Says(*(text[i : i + size] for i in range(0, len(text), size))))
-    assert "".join(delta.text for delta in deltas) == reply.content == answer
+    thinks, says = (
+        "".join(delta.text for delta in deltas if isinstance(delta, kind))
+        for kind in (ReasoningDelta, TextDelta)
+    )
+    assert (thinks, says) == (reply.reasoning, reply.content) == (thought, answer)
 
 
 def test_only_a_mistake_of_the_model_asks_for_a_corrected_call():
     def shown(code):
         messages = after(ToolResponse.error(code, "No.").to_message())
-        return as_sent(Request(messages, [WEATHER]), "constrained").messages[-1].content
+        return as_sent(Request(messages, [WEATHER]), "reasoned").messages[-1].content
 
     assert "corrected" in shown("invalid_input")
     assert "corrected" not in shown("permission_denied")
@@ -195,51 +231,11 @@ def after_reading(task, result, *more):
     return Request([Message("user", task), call, Message("tool", result, "read", "1"), *more], DESK)
 
 
-def allowed(request):
-    actions = as_sent(request, "constrained").schema["anyOf"]
-    return [action["properties"].get("tool", {"const": "answer"})["const"] for action in actions]
-
-
-@pytest.mark.parametrize(
-    ("task", "answer", "then"),
-    [
-        ("Total of a.txt?", "1,250 and 0.5, in 2 lines.", None),
-        ("In under 50 words, does a.txt name Node.js?", "No.", None),
-        (f"- A hint (2026-12-25){BEFORE_REQUEST}Total of a.txt?", "1250.", None),
-        ("Total of a.txt?", "It is 1251.", ["sum"]),
-        ("Multiply a.txt by 37.", "1250.", ["sum"]),
-        ("Copy a.txt to b.txt.", "Copied.", ["read", "write"]),
-        ("Do not guess. Copy a.txt to b.txt.", "Copied.", ["read", "write"]),
-        ("Read a.txt. Do not open b.txt or c.txt.", "Done.", None),
-        ("读取 a.txt，不要动 b.txt。", "好了。", None),
-    ],
-)
-def test_an_answer_that_comes_too_soon_is_sent_back(task, answer, then):
-    says = Says(json.dumps({"answer": answer}))
-    reply, deltas = ask(says, after_reading(task, "1250\n0.48"))
-    assert (bool(reply.fault), reply.content) == ((True, "") if then else (False, answer))
-    if then:
-        assert isinstance(deltas[-1], Retrying)
-        correction = Message("user", reply.fault)
-        again = after_reading(task, "1250", correction)
-        assert allowed(again) == then
-        twice = after_reading(task, "1250", correction, correction, *again.messages[1:3])
-        assert ask(says, twice)[0].content == answer
-
-
-def test_after_a_first_mistake_it_must_read_again():
-    missing = ToolResponse.error("not_found", "No.").to_message()
-    once = after_reading("Go.", missing)
-    assert allowed(once) == ["read", "sum"]
-    assert "answer" in allowed(after_reading("Go.", missing, *once.messages[1:]))
-    assert "answer" in allowed(after_reading("Go.", ToolResponse.error("x", "No.").to_message()))
-
-
 def test_an_option_that_no_example_uses_opens_once_it_is_named():
-    paging = {"tool": "read", "arguments": {"start": 9}}
+    paging = {"thought": "", "tool": "read", "arguments": {"start": 9}}
 
     def fields(result):
-        schema = as_sent(after_reading("Go.", result), "constrained").schema
+        schema = as_sent(after_reading("Go.", result), "reasoned").schema
         assert jsonschema_rs.is_valid(schema, paging)
         return list(schema["anyOf"][0]["properties"]["arguments"]["properties"])
 
@@ -247,8 +243,8 @@ def test_an_option_that_no_example_uses_opens_once_it_is_named():
 
 
 def test_a_two_step_example_needs_both_of_its_tools():
-    assert "Add up b.txt." in str(as_sent(Request(OPENING, DESK), "constrained").messages)
-    assert "Add up b.txt." not in str(as_sent(Request(OPENING, DESK[1:]), "constrained").messages)
+    assert "Add up b.txt." in str(as_sent(Request(OPENING, DESK), "reasoned").messages)
+    assert "Add up b.txt." not in str(as_sent(Request(OPENING, DESK[1:]), "reasoned").messages)
 
 
 @pytest.mark.parametrize(
@@ -282,3 +278,51 @@ def test_auto_follows_what_the_server_says(shows, way):
 
     reply = block_on(with_calling(Telling('{"answer": "a"}'), "auto").respond(ASKED, print))
     assert reply.calling == way
+
+
+class SaysInTurn(Says):
+    def __init__(self, *replies):
+        self.replies, self.requests = list(replies), []
+
+    async def respond(self, request, emit):
+        self.requests.append(request)
+        return LLMResponse(json.dumps(self.replies.pop(0)), usage=Usage(10, 1))
+
+
+PLAIN = ToolSpec(WEATHER.name, WEATHER.description, WEATHER.parameters)
+GUESS = {"tool": "weather", "arguments": {"city": "Paris", "unit": "C"}}
+
+
+@pytest.mark.parametrize("chosen", ["none", "weather"])
+def test_a_first_call_with_an_invented_value_needs_a_separate_choice(chosen):
+    model = SaysInTurn(GUESS, chosen, {"answer": "Water."})
+    reply, deltas = ask(model, Request([Message("user", "What is rain?")], [PLAIN]))
+    assert model.requests[1].messages[-1].content.endswith("city.\n\nRequest: What is rain?")
+    assert reply.usage.input_tokens == 10 * len(model.requests)
+    if chosen == "none":
+        assert (reply.content, reply.tool_calls, type(deltas[-1])) == ("Water.", [], Retrying)
+        assert not jsonschema_rs.is_valid(model.requests[2].schema, {"thought": ""} | GUESS)
+    else:
+        assert (reply.tool_calls[0].name, len(model.requests)) == ("weather", 2)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        Request([Message("user", "Rain in paris?")], [PLAIN]),
+        Request([Message("user", "What is rain?")], [WEATHER]),
+        Request(
+            [*OPENING, Message("assistant", "And in France?"), Message("user", "Yes.")], [PLAIN]
+        ),
+    ],
+)
+def test_a_given_value_a_worked_example_or_a_history_needs_no_separate_choice(asked):
+    assert ask(SaysInTurn(GUESS), asked)[0].tool_calls
+
+
+def test_constrained_calling_is_the_same_without_thoughts():
+    model = Says('{"answer": "Rain."}')
+    reply = block_on(with_calling(model, "constrained").respond(ASKED, print))
+    assert (reply.content, reply.calling) == ("Rain.", "constrained")
+    assert model.seen == as_sent(ASKED, "constrained") and "thought" not in str(model.seen)
+    assert jsonschema_rs.is_valid(model.seen.schema, {"answer": "Rain."})

@@ -3,7 +3,13 @@ from pathlib import Path
 import pytest
 
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.providers.embedded.weights import DEFAULT, FALLBACK, choose_gguf, locate
+from minimal_agents.providers.embedded.weights import (
+    DEFAULT,
+    FALLBACK,
+    SMALLER_FALLBACK,
+    choose_gguf,
+    locate,
+)
 
 LOCATE = """
 import sys
@@ -43,6 +49,19 @@ def test_a_refused_default_falls_back_says_so_and_is_remembered(hub, python, tin
     hub.requests.clear()
     again, news = python(LOCATE, "").communicate()
     assert again == path and FALLBACK in news and not hub.requests
+
+
+def test_a_machine_that_fell_back_to_the_smaller_model_keeps_it_with_no_download(
+    hub, python, tiny_llama
+):
+    assert FALLBACK in python(LOCATE, "").communicate()[1]  # the hub refuses both
+    hub.repositories |= {SMALLER_FALLBACK: tiny_llama, FALLBACK: tiny_llama}
+    smaller, _ = python(LOCATE, SMALLER_FALLBACK).communicate()
+    hub.requests.clear()
+    path, news = python(LOCATE, "").communicate()
+    assert path == smaller and f"name local:{FALLBACK}" in news and not hub.requests
+    better, _ = python(LOCATE, FALLBACK).communicate()
+    assert python(LOCATE, "").communicate()[0] == better != smaller
 
 
 def test_the_default_is_used_where_the_hub_has_it(hub, python):

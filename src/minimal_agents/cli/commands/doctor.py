@@ -148,13 +148,25 @@ def _callings(settings: Settings) -> Iterator[Finding]:
         detail = f"{scores[calling]} of {len(_PROBES)} tasks in {time.monotonic() - began:.0f} s"
         status = "ok" if scores[calling] > 1 else "warning"  # one task needs no tool
         yield Finding(f"{calling} calls", status, "; ".join(filter(None, (detail, max(failures)))))
-    best = max(scores, key=scores.__getitem__)  # on a tie, the first, which is the simplest
+    # Four easy tasks cannot show what a thought gains on hard ones, so `auto` settles a tie.
+    usual = _usual_calling(settings)
+    best = max(scores, key=lambda calling: (scores[calling], calling == usual))
     if scores[best] <= 1:
         yield Finding("advice", "error", "this model used no tool well in any way; try another")
         return
     yield (scripts := block_on(_try_script(_first_choice(settings.overridden({"calling": best})))))
     code = " --code" if scripts.status == "ok" else " --no-code" * settings.code
     yield Finding("advice", "ok", f"use --calling {best}{code}")
+
+
+def _usual_calling(settings: Settings) -> str:
+    """Return the calling mode that `auto` chooses for this model, or "" if the model fails."""
+    llm = _first_choice(settings.overridden({"calling": "auto"}))
+    tools = [probe.to_spec().to_dict() for probe in _probe_tools()]
+    try:
+        return llm.complete([{"role": "user", "content": "Say OK."}], tools, max_tokens=1).calling
+    except AgentError:
+        return ""
 
 
 async def _try_script(llm: HelloAgentsLLM) -> Finding:

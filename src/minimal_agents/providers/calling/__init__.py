@@ -1,12 +1,22 @@
-"""Calling modes: native, text and constrained ways to offer tools to any `Model`."""
+"""Calling modes: native, text, constrained and reasoned ways to offer tools to any `Model`."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from ...contracts.errors import ConfigError, ModelError
 from ...contracts.messages import LLMResponse
 from ...contracts.model import Emit, Model, Request, Retrying
 from . import constrained, native, text
 
-CALLINGS = ("native", "text", "constrained")
-_RESPOND = {"native": native.respond, "text": text.respond, "constrained": constrained.respond}
+_RESPOND: dict[str, Callable[[Model, Request, Emit], Awaitable[LLMResponse]]] = {
+    "native": native.respond,
+    "text": text.respond,
+    "constrained": partial(constrained.respond, thinks=False),
+    "reasoned": partial(constrained.respond, thinks=True),
+}
+CALLINGS = tuple(_RESPOND)
+# In parameters. A thought helps SmolLM3 3B, but makes SmolLM2 1.7B repeat its last call.
+_ENOUGH_TO_THINK = 2_000_000_000
 
 
 def check_calling(calling: str, *also: str) -> None:
@@ -31,9 +41,10 @@ async def choose(calling: str, model: Model, request: Request) -> str:
         return calling
     shows = await model.shows_tools()  # type: ignore[attr-defined]
     if shows is False:
-        return "constrained"
+        size = await model.size() if hasattr(model, "size") else 0
+        return "reasoned" if size >= _ENOUGH_TO_THINK else "constrained"
     # A server that did not read the model's call may not show it to the model either.
-    return "text" if shows is None and native.has_recovered_calls(request.messages) else "native"
+    return "text" if shows is None and native.has_recovered_calls(request) else "native"
 
 
 def as_sent(request: Request, calling: str) -> Request:
@@ -41,7 +52,9 @@ def as_sent(request: Request, calling: str) -> Request:
     check_calling(calling)
     if calling == "native" or not _involves_tools(request):
         return request
-    return text.rewrite(request) if calling == "text" else constrained.rewrite(request)
+    if calling == "text":
+        return text.rewrite(request)
+    return constrained.rewrite(request, thinks=calling == "reasoned")
 
 
 def _involves_tools(request: Request) -> bool:
@@ -64,7 +77,8 @@ class _CallingModel:
             return await _RESPOND[calling](self._model, request, emit)
         except ModelError as error:
             refused = calling == "native" and error.fault == "bad_request"
-            if not refused or await choose(self._calling, self._model, request) != "constrained":
+            calling = await choose(self._calling, self._model, request)
+            if not refused or calling == "native":
                 raise
         emit(Retrying(f"The server takes no tools for {self.name}; using the prompt."))
-        return await constrained.respond(self._model, request, emit)
+        return await _RESPOND[calling](self._model, request, emit)

@@ -1,25 +1,32 @@
-"""Tool calls as JSON actions that the server's grammar forces to be well formed."""
+"""A grammar allows only one call or the answer. In reasoned calling, a thought comes first."""
 
 import json
 import re
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from ...contracts.messages import LLMResponse, Message, ToolCall
-from ...contracts.model import Delta, Emit, Model, Request, Retrying, TextDelta
+from ...contracts.model import Delta, Emit, Model, ReasoningDelta, Request, Retrying, TextDelta
 from ...contracts.text import as_text
 from ...contracts.tools import ToolSpec
 from ..wire_json import decode
-from .answer_checks import check_answer, required_tools, this_turn
-from .text import HOW_TO_CALL, as_conversation, fields_in_use, write_calls
+from . import choice
+from .prompt import as_conversation, fields_in_use
 
-_RULES = HOW_TO_CALL + ' When you know the answer, reply {"answer": TEXT}.'
-_RULES_WITHOUT_TOOLS = 'Reply {"answer": TEXT}.'
+_LONGEST_THOUGHT = 400  # characters
+_NO_GUESSES = (
+    "Never guess an id, an address or what a file says: look it up first. "
+    "If no tool fits the request, answer it yourself."
+)
 
-_ANSWER_OPENS = re.compile(r'\s*\{\s*"answer"\s*:\s*"')
+_THOUGHT_OPENS = re.compile(r'\s*\{\s*"thought"\s*:\s*"')
+_ANSWER_OPENS = re.compile(
+    r'\s*\{\s*(?:"thought"\s*:\s*"(?:[^"\\]|\\.)*+"\s*,\s*)?"answer"\s*:\s*"'
+)
 # Whole characters of a JSON string: an escape or a surrogate pair may be split between deltas.
 _CHARACTERS = re.compile(
     r'(?:[^"\\]|\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}'
@@ -31,38 +38,63 @@ _LITERAL = ("type", "enum", "const", "required")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
-def rewrite(request: Request) -> Request:
-    """Return the request with its tools moved into the prompt and an action schema."""
-    messages = as_conversation(request, _RULES if request.tools else _RULES_WITHOUT_TOOLS, _write)
+def rewrite(request: Request, thinks: bool) -> Request:
+    """Return the request with its tools moved into the prompt, and the schema of a reply."""
+    messages = as_conversation(request, _rules(request, thinks), partial(_write, thinks=thinks))
     options = {"temperature": 0} | request.options  # sampling makes a weak model less accurate
-    turn = this_turn(request.messages)
-    turn_text = " ".join(message.content for message in turn)
-    required = required_tools(request.tools, turn)
+    asked = max((at for at, m in enumerate(request.messages) if m.role == "user"), default=0)
+    turn_text = " ".join(message.content for message in request.messages[asked:])
     tools = [
         replace(tool, parameters=tool.parameters | {"properties": fields_in_use(tool, turn_text)})
         if tool.examples
         else tool
-        for tool in required or request.tools
+        for tool in request.tools
     ]
-    answer = None if required else request.schema or {"type": "string"}
-    return Request(messages, (), options, _action_schema(tools, answer))
+    schema = _action_schema(tools, request.schema or {"type": "string"}, thinks)
+    return Request(messages, (), options, schema)
 
 
-async def respond(model: Model, request: Request, emit: Emit) -> LLMResponse:
-    """Ask the model for one action, and reject an answer that fails the answer checks."""
-    reply = await model.respond(rewrite(request), _AnswerStream(emit))
-    reply = _read(reply, typed=request.schema is not None)
-    if reply.content and not reply.fault and (correction := check_answer(reply.content, request)):
-        emit(Retrying(correction))
-        reply = replace(reply, content="", fault=correction)
-    return replace(reply, calling="constrained")
+async def respond(model: Model, request: Request, emit: Emit, thinks: bool) -> LLMResponse:
+    """Ask the model for one action. A doubtful call gives way to an answer if no tool fits."""
+    reply = await _act(model, request, emit, thinks)
+    if not choice.is_doubtful(reply, request):
+        return reply
+    chosen = await model.respond(choice.question(request), lambda _: None)
+    usage = reply.usage + chosen.usage
+    if choice.chose_none(chosen):
+        emit(Retrying("No tool fits the request."))
+        reply = await _act(model, replace(request, tools=()), emit, thinks)
+        usage += reply.usage
+    return replace(reply, usage=usage)
 
 
-def _write(turn: Message) -> str:
-    return write_calls(turn) or as_text({"answer": turn.content})
+async def _act(model: Model, request: Request, emit: Emit, thinks: bool) -> LLMResponse:
+    reply = await model.respond(rewrite(request, thinks), _ActionStream(emit))
+    reply = _read(reply, request.schema is not None, _rules(request, thinks))
+    return replace(reply, calling="reasoned" if thinks else "constrained")
 
 
-def _read(reply: LLMResponse, typed: bool) -> LLMResponse:
+def _rules(request: Request, thinks: bool) -> str:
+    opening = '{"thought": TEXT, ' if thinks else "{"
+    call, answer = opening + '"tool": NAME, "arguments": {...}}', opening + '"answer": TEXT}'
+    if not request.tools:
+        return f"Reply {answer}."
+    return (
+        f"Work in steps. Reply with one JSON object: {call} to call a tool, "
+        f"or {answer} when every part of the request is done.\n{_NO_GUESSES}"
+    )
+
+
+def _write(turn: Message, thinks: bool) -> str:
+    thought = {"thought": turn.reasoning[-_LONGEST_THOUGHT:]} if thinks else {}
+    actions = [{"tool": call.name, "arguments": call.arguments} for call in turn.tool_calls]
+    return "\n".join(as_text(thought | action) for action in actions or [{"answer": turn.content}])
+
+
+def _read(reply: LLMResponse, typed: bool, rules: str) -> LLMResponse:
+    if opening := _THOUGHT_OPENS.match(reply.content):
+        thought = _partial_string(reply.content, opening.end())[0]
+        reply = replace(reply, reasoning=reply.reasoning + thought)
     match action := decode(reply.content):
         case {"tool": str(name)}:
             call = ToolCall.read(f"call_{secrets.token_hex(4)}", name, action.get("arguments"))
@@ -71,7 +103,7 @@ def _read(reply: LLMResponse, typed: bool) -> LLMResponse:
             text = json.dumps(answer, ensure_ascii=False) if typed else as_text(answer)
             return replace(reply, content=text)
     if reply.stop != "length":
-        return replace(reply, fault=f"That reply was not one JSON action. {_RULES}")
+        return replace(reply, fault=f"That reply was not one JSON action. {rules}")
     if opening := _ANSWER_OPENS.match(reply.content):
         return replace(reply, content=_partial_string(reply.content, opening.end())[0])
     return replace(reply, content="", fault="The action was cut off. Write a shorter one.")
@@ -84,28 +116,39 @@ def _partial_string(text: str, start: int) -> tuple[str, int]:
     return json.loads(f'"{whole[0]}"', strict=False), whole.end()
 
 
-class _AnswerStream:
-    """Emits the text of an answer as it arrives, and nothing of a tool call."""
+class _ActionStream:
+    """Emits the thought and the answer as they arrive, and nothing of a tool call."""
 
     def __init__(self, emit: Emit) -> None:
-        self._emit, self._text, self._done = emit, "", 0
+        self._emit, self._text = emit, ""
+        self._done: dict[re.Pattern[str], int] = {}  # how far each string has been emitted
 
     def __call__(self, delta: Delta) -> None:
         if not isinstance(delta, TextDelta):
             if isinstance(delta, Retrying):
-                self._text, self._done = "", 0
+                self._text, self._done = "", {}
             self._emit(delta)
             return
         self._text += delta.text
-        if opening := _ANSWER_OPENS.match(self._text):
-            fresh, self._done = _partial_string(self._text, self._done or opening.end())
-            if fresh:
-                self._emit(TextDelta(fresh, delta.step))
+        if thought := self._fresh(_THOUGHT_OPENS):
+            self._emit(ReasoningDelta(thought, delta.step))
+        if answer := self._fresh(_ANSWER_OPENS):
+            self._emit(TextDelta(answer, delta.step))
+
+    def _fresh(self, opens: re.Pattern[str]) -> str:
+        """Return the part of a string that has not been emitted."""
+        if not (opening := opens.match(self._text)):
+            return ""
+        fresh, self._done[opens] = _partial_string(self._text, self._done.get(opens, opening.end()))
+        return fresh
 
 
-def _action_schema(tools: Sequence[ToolSpec], answer: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the JSON Schema of one tool call or the answer. With no `answer`, only a call."""
+def _action_schema(
+    tools: Sequence[ToolSpec], answer: dict[str, Any], thinks: bool
+) -> dict[str, Any]:
+    """Return the JSON Schema of one tool call or the answer."""
     definitions: dict[str, Any] = {}
+    thought = {"thought": {"type": "string", "maxLength": _LONGEST_THOUGHT}} if thinks else {}
 
     def embed(schema: dict[str, Any], prefix: str) -> Any:
         """Move a schema's definitions to the root, where references start, under a prefix."""
@@ -114,11 +157,12 @@ def _action_schema(tools: Sequence[ToolSpec], answer: dict[str, Any] | None) -> 
         return _structure(schema, prefix, schema)
 
     actions = [
-        _object(tool={"const": tool.name}, arguments=embed(tool.parameters, f"tool{number}-"))
+        _object(
+            **thought, tool={"const": tool.name}, arguments=embed(tool.parameters, f"tool{number}-")
+        )
         for number, tool in enumerate(tools)
     ]
-    if answer is not None:
-        actions.append(_object(answer=embed(answer, "answer-")))
+    actions.append(_object(**thought, answer=embed(answer, "answer-")))
     return {"anyOf": actions} | ({"$defs": definitions} if definitions else {})
 
 

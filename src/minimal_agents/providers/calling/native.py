@@ -35,8 +35,14 @@ async def respond(model: Model, request: Request, emit: Emit) -> LLMResponse:
     return reply
 
 
-def has_recovered_calls(messages: Sequence[Message]) -> bool:
-    return any(call.id.startswith(_RECOVERED) for m in messages for call in m.tool_calls)
+def has_recovered_calls(request: Request) -> bool:
+    """Whether a call in the history came as text. Only messages that are new are looked at."""
+    seen = request.cache.get(_RECOVERED, ())  # messages that are known to have none
+    new = request.messages[len(seen) if request.messages[: len(seen)] == seen else 0 :]
+    if any(call.id.startswith(_RECOVERED) for message in new for call in message.tool_calls):
+        return True
+    request.cache[_RECOVERED] = request.messages[:]
+    return False
 
 
 def recover_json_calls(reply: LLMResponse, request: Request) -> LLMResponse:

@@ -67,7 +67,8 @@ class Server:
         self.url = self._start(window)
         properties = self.call("/props")
         advice = (o for pattern, o in _SAMPLING.items() if re.search(pattern, path.name.lower()))
-        self.info = read_llamacpp(properties)._replace(options=next(advice, {}))
+        info = read_llamacpp(properties, self.call("/v1/models"))
+        self.info = info._replace(options=next(advice, {}))
         self.prints_date = bool(_PRINTS_THE_DATE.search(properties.get("chat_template", "")))
         self.build: str = properties.get("build_info", "")
 
@@ -188,7 +189,7 @@ class EmbeddedModel:
 
     async def _connect(self) -> tuple[Server, ChatCompletions]:
         if not (self._client and self._client[0].running):
-            server = await in_thread(_serve, self._source, self._window)
+            server = await in_thread(server_for, self._source, self._window)
             url, profile = f"{server.url}/v1", Profile(plain_results=True)
             client = ChatCompletions(
                 server.source, url, server.key, profile=profile, info=server.info
@@ -204,7 +205,8 @@ def _without_images(message: Message) -> Message:
     return replace(message, content="\n".join([message.content, *markers]), images=())
 
 
-def _serve(source: str, window: int) -> Server:
+def server_for(source: str, window: int = _WINDOW) -> Server:
+    """Return the server of a model, after starting it if need be."""
     if not all(map(find_spec, _EXTRA)):
         raise ConfigError(
             'The embedded model is not installed: run pip install "minimal-agents[local]", '

@@ -12,7 +12,8 @@ import platformdirs
 from ...contracts.errors import ConfigError, ModelError
 
 DEFAULT = "Qwen/Qwen3-4B-GGUF:Q4_K_M"
-FALLBACK = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+FALLBACK = "HuggingFaceTB/SmolLM3-3B"
+SMALLER_FALLBACK = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # used if it is all that a machine has
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:[:/](.+))?")
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
@@ -56,15 +57,18 @@ def locate(source: str) -> tuple[str, Path]:
 
 def _default() -> tuple[str, Path]:
     refusal = _entry(DEFAULT, ".refused")  # remembered, so that later runs need no network
-    if _cached(DEFAULT) or not (refusal.exists() and _cached(FALLBACK)):
+    at_hand = next(filter(_cached, (FALLBACK, SMALLER_FALLBACK)), "") if refusal.exists() else ""
+    if _cached(DEFAULT) or not at_hand:
         try:
             return locate(DEFAULT)
         except ModelError as error:
             if error.fault != "unknown_model":
                 raise
             refusal.touch()
-    print(f"The hub refused {DEFAULT}, so the model is {FALLBACK}.", file=sys.stderr)
-    return locate(FALLBACK)
+    source = at_hand or FALLBACK
+    better = f" For better answers, name local:{FALLBACK} once." * (source != FALLBACK)
+    print(f"The hub refused {DEFAULT}, so the model is {source}.{better}", file=sys.stderr)
+    return locate(source)
 
 
 def _entry(source: str, suffix: str) -> Path:

@@ -23,6 +23,7 @@ class ServerInfo(NamedTuple):
     drops_calls: bool = False  # the template leaves out the model's earlier calls
     one_call: bool = False  # it takes only one call in a message
     options: Mapping[str, float] = {}  # to send where the user has set none
+    size: int = 0  # in parameters
 
 
 async def fetch_server_info(server: str, endpoint: Endpoint, model: str) -> ServerInfo:
@@ -52,8 +53,12 @@ async def fetch_server_info(server: str, endpoint: Endpoint, model: str) -> Serv
     return info if type(info.window) is int and info.window > 0 else info._replace(window=None)
 
 
-def read_llamacpp(props: Mapping[str, Any]) -> ServerInfo:
-    """Read /props. llama.cpp itself makes up for the template's other limits, such as no system."""
+def read_llamacpp(props: Mapping[str, Any], models: Mapping[str, Any]) -> ServerInfo:
+    """Read /props and /v1/models.
+
+    llama.cpp itself makes up for the template's other limits, such as no system message.
+    """
+    loaded = (models.get("data") or [{}])[0].get("meta") or {}
     caps = props.get("chat_template_caps", {})
     said = [caps[name] for name in ("supports_tools", "supports_tool_calls") if name in caps]
     return ServerInfo(
@@ -61,6 +66,7 @@ def read_llamacpp(props: Mapping[str, Any]) -> ServerInfo:
         all(said) if said else None,
         drops_calls=caps.get("supports_tool_calls") is False,
         one_call=caps.get("supports_parallel_tool_calls") is False,
+        size=int(loaded.get("n_params", 0)),
     )
 
 
@@ -69,7 +75,7 @@ def _entry(entries: Any, key: str, *names: str) -> Any:
 
 
 async def _llamacpp(ask: _Ask, model: str) -> ServerInfo:
-    return read_llamacpp(await ask("/props"))
+    return read_llamacpp(await ask("/props"), await ask("/v1/models"))
 
 
 async def _vllm(ask: _Ask, model: str) -> ServerInfo:
@@ -90,7 +96,8 @@ async def _ollama(ask: _Ask, model: str) -> ServerInfo:
     window = int(given["num_ctx"]) if "num_ctx" in given else loaded.get("context_length")
     tools = "tools" in shown["capabilities"] if "capabilities" in shown else None
     sampling = {name: float(given.get(name, usual)) for name, usual in _OLLAMA_SAMPLING.items()}
-    return ServerInfo(window, tools, options=sampling if shown else {})
+    size = int(shown.get("model_info", {}).get("general.parameter_count", 0))
+    return ServerInfo(window, tools, options=sampling if shown else {}, size=size)
 
 
 _READERS = {"llamacpp": _llamacpp, "vllm": _vllm, "lmstudio": _lmstudio, "ollama": _ollama}

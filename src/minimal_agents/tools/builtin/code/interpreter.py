@@ -14,7 +14,7 @@ import pydantic_monty as monty
 
 from ....contracts.scripts import Call, MakeCalls, ScriptStopped
 from ....contracts.text import as_text
-from ....contracts.tools import ToolErrorCode, ToolResponse
+from ....contracts.tools import ToolErrorCode, ToolResponse, is_text_only
 from ...base import Tool
 from ...results import to_plain
 from . import source
@@ -320,6 +320,6 @@ def _value_of(response: ToolResponse) -> Any:
         as_text(inner),
         "".join(map(as_text, inner if type(inner) is list else [])),
     )
-    if response._text_only or "".join(text.split()) in ("".join(form.split()) for form in forms):
+    if is_text_only(response) or "".join(text.split()) in ("".join(form.split()) for form in forms):
         return data if text == forms[0] else inner
     return {"text": text, **data}

@@ -193,26 +193,19 @@ class CalculatorTool(Tool):
             task="84 pears go into 6 crates. How many are in each?",
             result="84/6 = 14.0",
             answer="14 pears.",
-        ),
-        ToolExample(
-            {"expression": "sqrt(841)/2"},
-            task="Work out half the root of 841.",
-            result="sqrt(841)/2 = 14.5",
-            answer="14.5.",
+            thoughts=("I need 84/6.", "I have the number."),
         ),
         ToolExample(
             {"expression": "35*12"},
             task="ferry.txt has the fare. What do 12 tickets cost?",
-            after=("read_file", {"path": "ferry.txt"}, "Pier 2.\nThe fare is 35 crowns."),
+            after=("read_file", {"path": "ferry.txt"}, "Pier 2.\nThe fare is 35."),
             result="35*12 = 420.0",
-            answer="420 crowns.",
-        ),
-        ToolExample(
-            {"expression": "310+225"},
-            task="What is the total weight in load.txt?",
-            after=("read_file", {"path": "load.txt"}, "box: 310\nsail: 225"),
-            result="310+225 = 535.0",
-            answer="535.",
+            answer="12 tickets cost 420.",
+            thoughts=(
+                "I need to see ferry.txt first.",
+                "The fare is 35. The request is for 12 tickets, so I need 35*12.",
+                "I have the cost of 12 tickets.",
+            ),
         ),
     )
 

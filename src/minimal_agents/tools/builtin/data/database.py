@@ -47,10 +47,17 @@ _OVER_A_LIMIT = {  # by SQLite's message
     f"{query_process.MAX_SHEET_CELL:,} characters in a cell. A .csv file holds more.",
 }
 _EXAMPLE = ToolExample(
-    {"sql": "SELECT colour FROM kite GROUP BY colour ORDER BY COUNT(*) DESC LIMIT 1"},
-    task="Which colour of kite is the most common?",
-    result='{"columns": ["colour"], "rows": [["red"]], "row_count": 1}',
-    answer="The most common colour is red.",
+    {
+        "sql": "SELECT shop.name, COUNT(*) FROM kite JOIN shop ON shop.id = kite.shop_id "
+        "WHERE kite.colour = 'red' GROUP BY shop.id ORDER BY COUNT(*) DESC LIMIT 1"
+    },
+    task="Which shop has the most red kites?",
+    result='{"columns": ["name", "COUNT(*)"], "rows": [["Breeze", 8]], "row_count": 1}',
+    answer="Breeze, with 8.",
+    thoughts=(
+        "The name is in the table shop, and the colour is in kite. I join them on shop_id.",
+        "The row has the name and the count.",
+    ),
 )
 
 _SCHEMA_BUDGET = 1_500  # characters

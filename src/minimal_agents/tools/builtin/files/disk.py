@@ -26,6 +26,7 @@ _OPEN_FLAGS = sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _MAX_LINES = 2_000_000
+_SHORT_FILE = 1_000  # characters
 _MAX_DIFF_LINES = 20_000
 _DIFF_SECONDS = 2.0
 _SYSTEM_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin", "/opt/homebrew/bin")
@@ -218,6 +219,9 @@ def _find(text: str, old: str, every: bool | None) -> Iterable[tuple[int, int]]:
         raise _refusal("old is empty.", "Give the text to replace, or use write_file.")
     if not old:
         return [(len(text), len(text))]
+    # A small model that has failed to quote a short file can usually still write all of it.
+    is_short = every is None and len(text) <= _SHORT_FILE
+    last_resort = " Or call write_file with the whole new text of the file." * is_short
     exact = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)".join(map(re.escape, _LINE_END.split(old)))
     for form in (exact, re.sub(r"\\ |\xa0", "[ \xa0]", exact)):
         pattern = re.compile(form)
@@ -228,12 +232,13 @@ def _find(text: str, old: str, every: bool | None) -> Iterable[tuple[int, int]]:
                 a, b = (len(_LINE_END.findall(text, 0, m.start())) + 1 for m in (first, second))
                 message = f"old occurs more than once, first at lines {a} and {b}."
                 other_way = "" if every is None else ", or set replace_all"
-                raise _refusal(message, f"Add the lines around it to old and to new{other_way}.")
+                advice = f"Add the lines around it to old and to new{other_way}."
+                raise _refusal(message, advice + last_resort)
             return [first.span()]
     wanted = old.strip().partition("\n")[0][:200]
     lines = {line[:200] for line in _LINE_END.split(text, 5_000)[:5_000]}
     near = "".join(f" A similar line: {x}" for x in difflib.get_close_matches(wanted, lines, 1))
-    raise _refusal("old is not in the file.", f"Copy it exactly from read_file.{near}")
+    raise _refusal("old is not in the file.", f"Copy it exactly from read_file.{last_resort}{near}")
 
 
 def _with_line_ends(original: str, new: str, usual: str) -> str:

@@ -30,42 +30,57 @@ _GENERATED_NAMES = {
 _GENERATED_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")  # files inside such a folder
 
 _READ = ToolExample(
-    {"path": "ferry.txt"},
-    task="When does the ferry leave, according to ferry.txt?",
-    result="Pier 2.\nThe ferry leaves at 9:40.\nNo bicycles.",
-    answer="At 9:40.",
-)
-_READ_TABLE = ToolExample(
     {"path": "kites.csv"},
-    task="kites.csv 里 delta 的 weight 是多少？",
-    result="name,span,weight\nbox,90,310\ndelta,140,225\nsled,75,180",
-    answer="是 225。",
+    task="What is the weight of delta in kites.csv?",
+    result="name,span,weight\nbox,90,310\ndelta,140,225",
+    answer="The weight of delta is 225.",
+    thoughts=("I need to see kites.csv.", "The row is delta,140,225, and weight is column 3."),
 )
 _LIST = ToolExample(
-    {"path": "."},
-    task="Which files are here?",
-    result="beach.md\nferry.txt",
+    {"path": "trips"},
+    task="Which files are in the folder trips?",
+    result="trips/beach.md\ntrips/ferry.txt",
     answer="beach.md and ferry.txt.",
+    thoughts=("I need the names in trips.", "I have the names."),
 )
 _SEARCH = ToolExample(
     {"pattern": "kite"},
-    task="Where in my files is the kite mentioned?",
+    task="Who flies the kite, according to my notes?",
     result="beach.md:3: Oda flies the kite.",
-    answer="In beach.md: Oda flies the kite.",
+    answer="Oda, says beach.md.",
+    thoughts=("No file is named, so I search for a word.", "The line says that it is Oda."),
 )
 
-# Neither example starts with a read, or a small model would learn to write after every read.
+_APPEND = ToolExample(
+    {"path": "行李.txt", "content": "帽子\n地图\n绳子\n"},
+    task="在 行李.txt 末尾加上绳子。",
+    after=("read_file", {"path": "行李.txt"}, "帽子\n地图"),
+    result="Changed 行李.txt.",
+    answer="已经加上了。",
+    thoughts=(
+        "I need to see 行李.txt first.",
+        "It has 帽子 and 地图. write_file replaces all, so I write them again, and then 绳子.",
+        "The file is written.",
+    ),
+)
 _WRITE = ToolExample(
     {"path": "kite.txt", "content": "Buy string.\n"},
     task='Save "Buy string." as kite.txt.',
     result="Created kite.txt.",
-    answer="Saved.",
+    answer="I saved it as kite.txt.",
+    thoughts=("The text is given, and the file is new.", "The file is written."),
 )
 _EDIT = ToolExample(
-    {"path": "ferry.txt", "old": "9:40", "new": "10:15"},
-    task="In ferry.txt, change 9:40 to 10:15.",
-    result="Changed ferry.txt.",
-    answer="Changed.",
+    {"path": "piers.txt", "old": "South pier\nboats: 4", "new": "South pier\nboats: 9"},
+    task="In piers.txt, give the south pier 9 boats.",
+    after=("read_file", {"path": "piers.txt"}, "North pier\nboats: 4\nSouth pier\nboats: 4"),
+    result="Changed piers.txt.",
+    answer="The south pier now has 9 boats.",
+    thoughts=(
+        "I need to see piers.txt first.",
+        "The line to change is boats: 4. It is there twice, so I copy the line above it too.",
+        "The change is made.",
+    ),
 )
 
 
@@ -93,10 +108,10 @@ def short_tools(files: "Files") -> list[Tool]:
         return await edit.change(context, path=path, old=old, new=new, encoding=encoding)
 
     place = files.workspace
-    write = Writer(place, write_file, examples=[_WRITE])
+    write = Writer(place, write_file, examples=[_APPEND, _WRITE])
     edit = Writer(place, edit_file, examples=[_EDIT])
     return [
-        Reader(place, files.read_file, examples=[_READ, _READ_TABLE]),
+        Reader(place, files.read_file, examples=[_READ]),
         Reader(place, files.list_files, examples=[_LIST]),
         Reader(place, files.search, examples=[_SEARCH]),
         write,

@@ -1,5 +1,6 @@
 """The tools that change a file: each shows a preview, can be rewound, and survives a crash."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -48,6 +49,14 @@ class Writer(FileTool):
         remember(context, real, before)
         super().preview_call(arguments, context)
         return self._shown(real, before, outcome)
+
+    def unread_file(self, values: dict[str, Any], context: ToolContext) -> str:
+        """Return the path if the call would change a file that nobody in the session has seen."""
+        with contextlib.suppress(ToolError):  # the call itself will refuse
+            real = self._workspace.writable(values["path"])
+            if os.path.isfile(real) and not context.noted(f"file:{real}"):
+                return str(values["path"])
+        return ""
 
     async def change(self, context: ToolContext, **values: Any) -> ToolResponse:
         return await in_thread(self._write, values, context)
