@@ -259,3 +259,23 @@ async def test_the_examples_in_a_prompt_do_not_make_a_result_seem_longer(calling
         session = MinimalAgent("test", llm, tools=[read], config=config).session()
         await session.send("Go.")
     assert len(server.requests) == 2 and not of_type(session, "compacted")
+
+
+@pytest.mark.parametrize("chosen", ["none", "weather"])
+async def test_a_separate_choice_does_not_make_the_conversation_seem_longer(chosen):
+    guess, answer = {"tool": "weather", "arguments": {"city": "Paris"}}, {"answer": "Rain."}
+    replies = [json.dumps(guess), chosen]
+
+    def respond(body):
+        content = replies.pop(0) if replies else json.dumps(answer)
+        return {"content": content, "usage": {"prompt_tokens": tokens(body)}}
+
+    weather = tool(lambda city: "Rain.", name="weather", risk="read")
+    with ModelServer(respond) as server:
+        llm = HelloAgentsLLM("m", base_url=server.url, calling="constrained")
+        config = AgentConfig(context_window=8192)
+        session = MinimalAgent("test", llm, tools=[weather], config=config).session()
+        first = await session.send("Is it wet? " * 1200)
+        assert first.usage.input_tokens == sum(map(tokens, server.requests))
+        second = await session.send("And now?")
+    assert (first.status, second.status) == ("done", "done") and not of_type(session, "compacted")

@@ -6,6 +6,7 @@ import pytest
 
 from minimal_agents import AgentConfig, MinimalAgent, PlanAndExecuteAgent, Session, tool
 from minimal_agents.log import checkpoint
+from minimal_agents.log.state import State
 from minimal_agents.stores.opening import open_store
 from tests.support.scripts import call
 from tests.support.ways import OwnBlocking
@@ -92,3 +93,14 @@ async def test_the_log_outranks_a_checkpoint(fault):
         return (await chat(clerk(), store, ["read 99"]))[-1]
 
     assert await last_request(spoil=True) == await last_request(spoil=False)
+
+
+async def test_a_checkpoint_that_does_not_know_the_calling_mode_is_ignored(monkeypatch):
+    store = open_store(None)
+    await chat(clerk(), store, TURNS[:1])
+    state = State().fold(store.read("s")[:1], "s")
+    assert checkpoint.load(checkpoint.dump(state), store, "s")
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "_VERSION", b"4")
+        old = checkpoint.dump(state)
+    assert checkpoint.load(old, store, "s") is None

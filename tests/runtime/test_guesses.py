@@ -1,8 +1,11 @@
 """The guard against guessed effects."""
 
+import json
+
 import pytest
 
 from minimal_agents import tool
+from minimal_agents.log import checkpoint
 from minimal_agents.tools import Image
 from minimal_agents.tools.builtin import code_tool, file_tools
 from tests.support.scripts import call, calls, of_type, results, scripted
@@ -14,7 +17,7 @@ def shop(done, found="orders:\nA-7310"):
     @tool(risk="read")
     def find(name: str = "", order_id: str = "") -> str:
         if order_id:
-            raise ValueError(f"There is no order {order_id}.")
+            raise ValueError(f"There is no order {order_id}. The latest is C-88.")
         return found
 
     @tool(risk="write")
@@ -48,12 +51,16 @@ def guarded(replies, tools, **config):
         ({"userIds": ["B-52", "B-53"]}, False),
         ({"extra": {"lines": [{"id": "X-9"}]}}, False),
         ({"to": "mira@example.com"}, False),
+        ({"to": "wu@corp.example"}, False),  # a part of an address is another address
+        ({"to": "ann.wu@corp.example"}, False),
     ],
 )
 async def test_an_id_must_have_been_given_to_the_model(arguments, runs):
     done = []
     agent, backend = guarded([FIND, call("act", **arguments), "Done."], shop(done))
-    result = await agent.session().send("把订单B-52发给li@corp.example。")
+    result = await agent.session().send(
+        "把订单B-52发给li@corp.example. 抄送ann.wu@corp.example.cn。"
+    )
     assert (result.status, bool(done)) == ("done", runs)
     assert ("nowhere in the conversation" in results(backend)[-1]["text"]) != runs
 
@@ -85,6 +92,80 @@ async def test_insisting_on_an_id_asks_a_person(approved, guess, tmp_path):
     assert (result.status, done) == ("done", [guess] * approved)
     assert [event.action for event in of_type(session, "tool_judged")].count("deny") == 1
     await session.replay()
+
+
+@pytest.mark.parametrize("encode", [str, json.dumps])
+@pytest.mark.parametrize("value", [r"CORP\nancy", r"CORP\li", '李雷的"订单"', "B-52"])
+async def test_an_id_is_found_however_a_result_escapes_it(value, encode):
+    done = []
+    agent, _ = guarded(
+        [FIND, call("act", order_id=value), "Done."], shop(done, encode(f"单{value}"))
+    )
+    await agent.session().send("Go.")
+    assert done == [value]
+
+
+async def test_an_error_may_name_the_right_id():
+    done, replies = [], [call("find", order_id="Z-1"), call("act", order_id="C-88"), "Done."]
+    await guarded(replies, shop(done))[0].session().send("Go.")
+    assert done == ["C-88"]
+
+
+async def test_the_example_in_advice_on_arguments_gives_no_id():
+    @tool(risk="write", examples=[{"order_id": "E-1"}])
+    def cancel(order_id: str) -> str:
+        return "Cancelled."
+
+    agent, backend = guarded([call("cancel"), call("cancel", order_id="E-1"), "Done."], [cancel])
+    await agent.session().send("Go.")
+    advice, refusal = results(backend)
+    assert "E-1" in str(advice) and "nowhere in the conversation" in refusal["text"]
+
+
+async def test_a_person_may_name_the_right_id_in_a_denial():
+    replies = [call("act", order_id="H-1"), call("act", order_id="D-4"), "Done."]
+    session = guarded(replies, shop([]), mode="ask")[0].session()
+    await session.send("Go.")
+    (asked,) = (await session.deny(reason="No, I meant D-4.")).pending
+    assert asked.arguments == {"order_id": "D-4"} and "invented" not in asked.question
+
+
+async def test_a_guess_is_not_put_to_a_person_while_an_earlier_call_waits():
+    done, reply = [], calls(call("act", order_id="H-1"), call("act", order_id="Z-1"))
+    session = guarded([reply, "Done."], shop(done), mode="ask")[0].session()
+    assert len((await session.send("Go.")).pending) == 1
+    assert ((await session.approve()).status, done) == ("done", ["H-1"])
+
+
+async def test_an_id_in_an_earlier_answer_is_known_after_a_handoff():
+    done = []
+    replies = [FIND, "Shall I cancel A-7310?", call("act", order_id="A-7310"), "Done."]
+    handoff = guarded(replies, shop(done))[0].as_handoff(name="clerk")
+    session = guarded([call("clerk"), call("clerk")], [handoff])[0].session()
+    await session.send("Cancel Mira's order.")
+    await session.send("Yes.")
+    assert done == ["A-7310"]
+
+
+@pytest.mark.parametrize("interval", [1, 1000])
+@pytest.mark.parametrize(("value", "runs"), [("A-7310", True), ("Z-1", False)])
+async def test_a_summary_and_a_checkpoint_change_no_verdict(
+    value, runs, interval, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(checkpoint, "INTERVAL", interval)
+    done, store = [], tmp_path / "log.db"
+    turns = [
+        [FIND, call("act", order_id="Z-1", valid="x"), "Found."],
+        ["The agent tried Z-1.", "Yes."],  # the summary, and the answer
+        ["Yes."],
+        [call("act", order_id=value), "Done."],
+    ]
+    for number, replies in enumerate(turns):
+        session = guarded(replies, shop(done), store=store)[0].session("s")
+        if number == 1:
+            session.compact()
+        await session.send(f"Turn {number}.")
+    assert of_type(session, "compacted") and done == [value] * runs
 
 
 async def test_a_person_is_not_asked_about_a_first_guess():

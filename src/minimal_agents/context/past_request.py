@@ -6,7 +6,7 @@ from typing import Any
 
 from ..contracts import events as ev
 from ..contracts.errors import ConfigError
-from ..contracts.messages import Message
+from ..contracts.messages import Message, request_tokens
 from ..log.state import State
 from ..providers.calling import as_sent
 from .builder import RequestBuilder
@@ -55,7 +55,7 @@ class PastRequest:
             sources[_source(message)] += estimate_messages([message])
         whole = estimate_messages(self._sent.messages) + estimate_tools(self._sent.tools)
         sources["tool definitions"] = whole - sources.total()  # however they were offered
-        reported = self._reply.usage.input_tokens if self._reply else 0
+        reported = request_tokens(self._reply) if self._reply else 0
         return {"sources": dict((+sources).most_common()), "estimated": whole, "reported": reported}
 
 

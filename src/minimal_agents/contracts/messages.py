@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
 from .errors import ConfigError
@@ -206,6 +206,8 @@ class LLMResponse(Struct, frozen=True, omit_defaults=True):
     origin: str = ""  # the endpoint and model that wrote it
     opaque: Any = None  # the provider's own data, which is sent back only to `origin`
     warning: str = ""  # what was left out of the request because the server refused it
+    # The input tokens of the request itself, if `usage` also counts further requests.
+    _request_tokens: int = field(default=0, name="request_tokens")
 
     def to_message(self) -> Message:
         """Return the reply as the assistant message that joins the conversation."""
@@ -217,3 +219,8 @@ class LLMResponse(Struct, frozen=True, omit_defaults=True):
             origin=self.origin,
             opaque=self.opaque,
         )
+
+
+def request_tokens(reply: LLMResponse) -> int:
+    """Return the size that the server reported for the request that got this reply."""
+    return reply._request_tokens or reply.usage.input_tokens

@@ -18,7 +18,7 @@ from .transcript import SentRequest, Transcript, Turns
 from .variables import Variables
 
 INTERVAL = 100  # events
-_VERSION = b"4"  # change it with any change to what the fold makes of an event
+_VERSION = b"5"  # change it with any change to what the fold makes of an event
 
 
 class _Transcript(msgspec.Struct):

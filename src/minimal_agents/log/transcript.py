@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..contracts.events import Compacted, ModelAsked, RunStarted
-from ..contracts.messages import Image, LLMResponse, Message
+from ..contracts.messages import Image, LLMResponse, Message, request_tokens
 from ..contracts.tools import ToolErrorCode, ToolResponse
 
 NOT_RUN = ToolResponse.error(
@@ -94,7 +94,7 @@ class Transcript:
 
     def add_reply(self, response: LLMResponse, menu: int) -> None:
         """Append the reply, and for each of its calls a result that reads "not run"."""
-        if tokens := response.usage.input_tokens:
+        if tokens := request_tokens(response):
             self.measured, self.overflowed = self.as_sent(menu, tokens, response.calling), None
         if response.content or response.tool_calls:  # servers refuse an empty message
             self.messages.append(response.to_message())

@@ -10,6 +10,7 @@ from ..context.compaction import HISTORY, as_history
 from ..context.tokens import estimate
 from ..contracts.messages import Message
 from ..log.state import State
+from ..log.transcript import Transcript
 from ..log.variables import (
     Variables,
     key_of_note,
@@ -19,6 +20,16 @@ from ..tools.results import to_plain
 from . import inbox
 from .call_step import ToolCallStep
 from .model_call import call_model
+from .scope import Scope
+
+
+def whole_transcript(scope: Scope, replaced: bool = False) -> Transcript:
+    """Return a scope's transcript, with the messages that a checkpoint has left out."""
+    transcript, journal = scope.state.transcript(scope.key, replaced), scope.journal
+    if not transcript.omitted:
+        return transcript
+    state = State().fold(journal.store.read(journal.session), journal.session)
+    return state.transcript(scope.key, replaced)
 
 
 class CallContext:
@@ -61,10 +72,7 @@ class CallContext:
         replaced = bool(caller.last_prompt and caller.last_prompt.replaces)
         transcript = caller.state.transcript(caller.key, replaced)
         end = max(transcript.first_result - 1, 0)  # or a search would find its own call
-        if transcript.omitted:
-            log = caller.journal.store.read(self.session)
-            transcript = State().fold(log, self.session).transcript(caller.key, replaced)
-        return as_history(transcript.messages[:end], name)
+        return as_history(whole_transcript(caller, replaced).messages[:end], name)
 
     async def ask(self, prompt: str) -> str:
         question = Prompt(self.scope.spec.model, [Message("user", prompt)], replaces=True)

@@ -35,7 +35,7 @@ from ..threads import ThreadTracker, start_task, track_executor_jobs, tracker
 from ..tools.base import Tool
 from ..tools.delegation import Delegation
 from ..tools.results import to_failure, to_response
-from . import abandoned, background, budget, inbox, repeats, waits
+from . import abandoned, background, budget, guesses, inbox, repeats, waits
 from .call_context import CallContext
 from .call_step import CallResult, ToolCallStep
 from .gates import (
@@ -49,7 +49,6 @@ from .gates import (
     policy_verdict,
     preview_of,
 )
-from .guesses import GUESSED
 from .model_call import window_for_results
 from .scope import current_scope
 
@@ -246,7 +245,7 @@ async def _replay(step: ToolCallStep) -> None:
     """Judge the call again and follow a sub-agent's steps, but cause no effect."""
     logged, (verdict, _) = step.logged, judge(step, step.logged.variables)
     old = logged.verdict
-    by_guards = REPEATED, ALREADY_DONE, GUESSED  # these follow from the log, and not from a policy
+    by_guards = REPEATED, ALREADY_DONE, guesses.GUESSED  # these follow from the log, not a policy
     if old and old.action != verdict.action and not old.rule.startswith(by_guards):
         was, now = (f"{v.action} ({v.rule})" for v in (old, verdict))
         step.scope.journal.mismatch(step.key, f"the verdict changed from {was} to {now}")
@@ -308,7 +307,11 @@ async def ask_ahead(later: Sequence[ToolCallStep]) -> None:
             continue
         with contextlib.suppress(ToolError):
             if step.tool and not step.call.fault and policy_verdict(step).action == "ask":
-                asks_later = background.path_to(step) is not None or repeats.may_repeat(step)
+                asks_later = (
+                    background.path_to(step) is not None
+                    or repeats.may_repeat(step)
+                    or guesses.may_stop(step)
+                )
                 gated += [] if asks_later else [step]
     if not gated or not budget.allows_calls(scope, len(later)):
         return

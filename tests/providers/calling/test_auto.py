@@ -144,3 +144,19 @@ async def test_only_a_model_that_is_large_enough_is_asked_for_thoughts(server, s
         request = Request([Message("user", "Weather?")], [weather.to_spec()])
         reply = await connect(f"{server}:m", base_url=mock.url).respond(request, print)
     assert reply.calling == calling
+
+
+@pytest.mark.parametrize(
+    ("listed", "calling"),
+    [
+        ({"data": {"models": []}}, "constrained"),
+        ({"data": [{"meta": {"n_params": None}}]}, "constrained"),
+        ({"data": [{"id": "a"}, {"id": "m", "meta": {"n_params": 3e9}}]}, "reasoned"),
+    ],
+)
+async def test_an_unusual_list_of_models_loses_nothing_of_the_template(listed, calling):
+    pages = {"/props": {"chat_template_caps": {"supports_tool_calls": False}}, "/v1/models": listed}
+    with ModelServer(['{"answer": "Rain."}'], pages) as mock:
+        request = Request([Message("user", "Weather?")], [weather.to_spec()])
+        reply = await connect("llamacpp:m", base_url=mock.url).respond(request, print)
+    assert reply.calling == calling

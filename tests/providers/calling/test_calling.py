@@ -326,3 +326,23 @@ def test_constrained_calling_is_the_same_without_thoughts():
     assert (reply.content, reply.calling) == ("Rain.", "constrained")
     assert model.seen == as_sent(ASKED, "constrained") and "thought" not in str(model.seen)
     assert jsonschema_rs.is_valid(model.seen.schema, {"answer": "Rain."})
+
+
+@pytest.mark.parametrize(
+    ("choice", "allowed"),
+    [
+        ("auto", ["weather", "sum", "answer"]),
+        ("none", ["answer"]),
+        ("required", ["weather", "sum"]),
+        ({"type": "function", "function": {"name": "sum"}}, ["sum"]),
+    ],
+)
+def test_the_grammar_follows_tool_choice(choice, allowed):
+    sent = as_sent(Request(OPENING, [WEATHER, SUM], {"tool_choice": choice}), "constrained")
+    actions = [action["properties"] for action in sent.schema["anyOf"]]
+    assert [a["tool"]["const"] if "tool" in a else "answer" for a in actions] == allowed
+
+
+def test_the_separate_choice_does_not_undo_a_forced_call():
+    forced = Request([Message("user", "What is rain?")], [PLAIN], {"tool_choice": "required"})
+    assert ask(SaysInTurn(GUESS, "none", {"answer": "Water."}), forced)[0].tool_calls

@@ -50,8 +50,23 @@ def rewrite(request: Request, thinks: bool) -> Request:
         else tool
         for tool in request.tools
     ]
-    schema = _action_schema(tools, request.schema or {"type": "string"}, thinks)
+    if forced := _forced(request):
+        schema = _action_schema([tool for tool in tools if tool.name in forced], None, thinks)
+    else:
+        tools = [] if options.get("tool_choice") == "none" else tools
+        schema = _action_schema(tools, request.schema or {"type": "string"}, thinks)
     return Request(messages, (), options, schema)
+
+
+def _forced(request: Request) -> list[str]:
+    """Return the names of the tools of which `tool_choice` says that one must be called."""
+    names = [tool.name for tool in request.tools]
+    match request.options.get("tool_choice"):
+        case "required":
+            return names
+        case {"function": {"name": name}} if name in names:
+            return [name]
+    return []
 
 
 async def respond(model: Model, request: Request, emit: Emit, thinks: bool) -> LLMResponse:
@@ -60,12 +75,12 @@ async def respond(model: Model, request: Request, emit: Emit, thinks: bool) -> L
     if not choice.is_doubtful(reply, request):
         return reply
     chosen = await model.respond(choice.question(request), lambda _: None)
-    usage = reply.usage + chosen.usage
-    if choice.chose_none(chosen):
+    usage, size = reply.usage + chosen.usage, reply.usage.input_tokens
+    if choice.chose_none(chosen) and not _forced(request):
         emit(Retrying("No tool fits the request."))
         reply = await _act(model, replace(request, tools=()), emit, thinks)
         usage += reply.usage
-    return replace(reply, usage=usage)
+    return replace(reply, usage=usage, _request_tokens=size)
 
 
 async def _act(model: Model, request: Request, emit: Emit, thinks: bool) -> LLMResponse:
@@ -144,9 +159,9 @@ class _ActionStream:
 
 
 def _action_schema(
-    tools: Sequence[ToolSpec], answer: dict[str, Any], thinks: bool
+    tools: Sequence[ToolSpec], answer: dict[str, Any] | None, thinks: bool
 ) -> dict[str, Any]:
-    """Return the JSON Schema of one tool call or the answer."""
+    """Return the JSON Schema of one tool call, or of the answer unless `answer` is None."""
     definitions: dict[str, Any] = {}
     thought = {"thought": {"type": "string", "maxLength": _LONGEST_THOUGHT}} if thinks else {}
 
@@ -162,7 +177,8 @@ def _action_schema(
         )
         for number, tool in enumerate(tools)
     ]
-    actions.append(_object(**thought, answer=embed(answer, "answer-")))
+    if answer is not None:
+        actions.append(_object(**thought, answer=embed(answer, "answer-")))
     return {"anyOf": actions} | ({"$defs": definitions} if definitions else {})
 
 

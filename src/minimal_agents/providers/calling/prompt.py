@@ -1,4 +1,4 @@
-"""The prompt of `text` and `constrained` calling: rules, examples, the tool list and the history.
+"""The prompt of every calling mode but `native`: rules, examples, the tool list and the history.
 
 The parts that agents share come first, so that a server can reuse what it has read of them. The
 tool list comes last, which also tells the model where the examples end.

@@ -53,12 +53,11 @@ async def fetch_server_info(server: str, endpoint: Endpoint, model: str) -> Serv
     return info if type(info.window) is int and info.window > 0 else info._replace(window=None)
 
 
-def read_llamacpp(props: Mapping[str, Any], models: Mapping[str, Any]) -> ServerInfo:
+def read_llamacpp(props: Mapping[str, Any], models: Any, model: str = "") -> ServerInfo:
     """Read /props and /v1/models.
 
     llama.cpp itself makes up for the template's other limits, such as no system message.
     """
-    loaded = (models.get("data") or [{}])[0].get("meta") or {}
     caps = props.get("chat_template_caps", {})
     said = [caps[name] for name in ("supports_tools", "supports_tool_calls") if name in caps]
     return ServerInfo(
@@ -66,8 +65,17 @@ def read_llamacpp(props: Mapping[str, Any], models: Mapping[str, Any]) -> Server
         all(said) if said else None,
         drops_calls=caps.get("supports_tool_calls") is False,
         one_call=caps.get("supports_parallel_tool_calls") is False,
-        size=int(loaded.get("n_params", 0)),
+        size=_size(models, model),
     )
+
+
+def _size(models: Any, model: str) -> int:
+    """Read a model's parameters from /v1/models. A server with one model answers to any name."""
+    try:
+        entry = _entry(models["data"], "id", model) or models["data"][0]
+        return int(entry["meta"]["n_params"])
+    except (LookupError, TypeError, ValueError, AttributeError):  # a proxy may list anything
+        return 0
 
 
 def _entry(entries: Any, key: str, *names: str) -> Any:
@@ -75,7 +83,7 @@ def _entry(entries: Any, key: str, *names: str) -> Any:
 
 
 async def _llamacpp(ask: _Ask, model: str) -> ServerInfo:
-    return read_llamacpp(await ask("/props"), await ask("/v1/models"))
+    return read_llamacpp(await ask("/props"), await ask("/v1/models"), model)
 
 
 async def _vllm(ask: _Ask, model: str) -> ServerInfo:
