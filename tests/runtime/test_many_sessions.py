@@ -4,11 +4,12 @@ import asyncio
 
 import pytest
 
+from minimal_agents.contracts.errors import StoreError
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime import cancels, worker
 from minimal_agents.runtime.commands import Start
 from tests.runtime.test_inbox import until, working
-from tests.support.scripts import call, scripted
+from tests.support.scripts import call, of_type, scripted
 
 
 def waiting_agent(store, entered, leave):
@@ -115,3 +116,27 @@ async def test_one_sweep_resumes_every_interrupted_run(any_store, monkeypatch):
         await runner_of(agent.session(f"s{number}")).submit(Start("Go"))
     async with working(agent):
         await until(lambda: len(agent.sessions(status="done")) == 4)
+
+
+@pytest.mark.parametrize("removed", [False, True])
+async def test_a_queued_message_runs_once_if_its_worker_stops_while_taking_it(
+    any_store, monkeypatch, removed
+):
+    entered, leave = [], asyncio.Event()
+    leave.set()
+    first, second = (waiting_agent(any_store, entered, leave) for _ in range(2))
+    await queue(first, ["s", "s"])
+    update_inbox = first._session_store.update_inbox
+
+    def stops(*args):
+        if removed:
+            update_inbox(*args)
+        raise StoreError("The store is down.")
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError):
+        patch.setattr(first._session_store, "update_inbox", stops)
+        await runner_of(first.session("s")).advance()
+    async with working(second):
+        await until(lambda: len(of_type(second.session("s"), "run_ended")) == 2)
+        await until(lambda: not second._session_store.inbox("s"))
+    assert len(entered) == len(of_type(second.session("s"), "run_started")) == 2

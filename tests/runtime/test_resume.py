@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from minimal_agents import AgentBase, ConfigError, LogMismatch, SessionBusy, tool
+from minimal_agents.cli.output import describe
 from minimal_agents.tools import ToolContext
 from tests.support.command import as_json
 from tests.support.scripts import call, of_type, results, scripted
@@ -92,6 +93,21 @@ async def test_reconcile_decides_about_an_interrupted_call(cut, reconcile, statu
     session, backend = await cut("tool_started", [PAY, "ok"], bank([]), careful)
     assert ((await session.resume()).status, ledger) == (status, paid)
     assert (results(backend)[0]["text"] if backend.calls else None) == told
+    lines = [describe(event) for event in session.events() if event.type == "tool_finished"]
+    found = "ok (found by reconcile, not run again): found 1"
+    assert lines == {"found 1": [found], "paid": ["ok: paid"], None: []}[told]
+
+
+@pytest.mark.parametrize("at", ["human_answered", "tool_started"])
+async def test_an_answer_to_an_interrupted_run_says_how_to_go_on(cut, at):
+    ledger = []
+    session, _ = await cut(at, [WIRE, "ok"], bank([]), bank(ledger))
+    with pytest.raises(ConfigError, match=rf"was interrupted.*minimal-agents resume {session.id}"):
+        await session.approve()
+    session.cancel()
+    with pytest.raises(ConfigError, match=r"was cancelled.*resume"):
+        await session.approve()
+    assert ledger == []
 
 
 async def test_a_denials_reason_reaches_the_model_with_the_doubt(cut):

@@ -6,6 +6,7 @@ import functools
 import subprocess
 import sys
 import threading
+import warnings
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
@@ -15,7 +16,7 @@ import pytest
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from minimal_agents.contracts.errors import ConfigError
-from minimal_agents.tools import ToolContext, ToolError, tool
+from minimal_agents.tools import Tool, ToolContext, ToolError, ToolParameter, tool
 from minimal_agents.tools.direct import DirectContext
 from minimal_agents.tools.function import as_tool
 
@@ -170,6 +171,37 @@ async def test_a_method_keeps_its_instance_in_call_description_and_reconcile():
     assert (shop.pay.description, Shop().pay.description) == ("1 paid", "0 paid")
     with pytest.raises(ConfigError, match="instance"):
         as_tool(Shop.pay)
+
+
+@pytest.mark.parametrize("setting", ["reconcile", "confirm"])
+def test_a_misspelt_parameter_of_reconcile_or_confirm_gives_one_warning(setting):
+    class Pay(Tool):
+        def get_parameters(self):
+            return [ToolParameter("amount", "integer", "")]
+
+    subclass = Pay("pay")
+    setattr(subclass, setting, lambda amout: None)
+    for make in (
+        lambda: tool(lambda amount: None, name="pay", **{setting: lambda amout: None}),
+        lambda: subclass,
+    ):
+        with pytest.warns(UserWarning, match=f"{setting} .* pay needs 'amout'.*: amount") as given:
+            as_tool(make())
+        assert len(given) == 1
+
+
+def test_a_reconcile_or_confirm_that_can_be_called_gives_no_warning():
+    def with_context(amount, context: ToolContext): ...
+
+    def method(self, amount): ...
+
+    either = [lambda: None, lambda amount, limit=5: None, lambda *args, **rest: None]
+    with warnings.catch_warnings(action="error"):
+        for function in (*either, with_context, method, lambda parameters: None):
+            tool(lambda amount: None, name="pay", reconcile=function)
+        for function in (*either, True):
+            tool(lambda amount: None, name="pay", confirm=function)
+        tool(lambda **any_name: None, name="pay", confirm=lambda amount: True)
 
 
 async def test_a_failing_reconcile_raises():

@@ -67,6 +67,7 @@ def parser() -> ArgumentParser:
     )
     for sub in (approve, deny, resolve):
         sub.add_argument("--seq", type=_count, metavar="N", help="which question (default: first)")
+        sub.add_argument("--by", default="", metavar="NAME", help="who answers, for the log")
     for sub in (approve, deny):
         sub.add_argument("--step", help="the question's step, which unlike a seq can recur")
 

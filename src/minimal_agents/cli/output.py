@@ -167,13 +167,14 @@ def describe(event: ev.Event) -> str:
         case ev.ToolStarted():
             return "started"
         case ev.ToolFinished(response=result):
-            return f"{_code_of(event)}: {result.text}"
+            found = " (found by reconcile, not run again)" * event.reconciled
+            return f"{_code_of(event)}{found}: {result.text}"
         case ev.HumanAsked():
             return f"asked a person: {event.question}"
-        case ev.HumanAnswered() if event.result:
-            return f"resolved: {event.result.text}"
         case ev.HumanAnswered():
-            return f"{'approved' if event.approved else 'denied'} {event.text}"
+            verb = "resolved" if event.result else "approved" if event.approved else "denied"
+            said = event.result.text if event.result else event.text
+            return verb + f" by {event.by}" * bool(event.by) + f": {said}" * bool(said)
         case ev.Steered():
             return f"user, during the run: {event.text}"
         case ev.Checked():

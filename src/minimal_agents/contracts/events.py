@@ -224,6 +224,7 @@ class ToolFinished(Event, frozen=True, tag="tool_finished"):
     polling: bool = False  # whether the tool is declared with `polling=True`
     # The `effect` of an earlier call whose outcome this result makes known.
     resolved_effect: str = ""
+    reconciled: bool = False  # whether `reconcile` gave the result, so the call did not run again
 
 
 class ListedCall(Struct, frozen=True, omit_defaults=True):

@@ -83,6 +83,7 @@ class RunState:
 
     def __init__(self, started: ev.RunStarted) -> None:
         self.started = started
+        self.settings = started.settings  # the command's, as of the latest resume that had any
         self.ended: ev.RunEnded | None = None
         self.steps: dict[str, Step] = {}
         self.usage: dict[str, ScopeUsage] = defaultdict(ScopeUsage)
@@ -437,6 +438,7 @@ class State:
             case ev.RunResumed():
                 run.ended, run.rewound, run.partial = None, False, ""
                 run.idle += event.time - self.time
+                run.settings = event.settings or run.settings
             case ev.RunEnded(status="refused") if f"{event.step}.input" in run.objections:
                 run.ended, run.input_appended = event, True
             case ev.RunEnded(status="done" | "limit" | "refused"):

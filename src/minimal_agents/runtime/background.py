@@ -92,8 +92,9 @@ async def _start(scope: Scope, session: str, call: ev.BackgroundCall, asks: bool
     """Give the call to its session. Doing so again changes nothing."""
     journal, run = scope.journal, scope.state.run.started
     title = f"{call.tool}({as_text(call.arguments):.2000})"
+    settings = run.settings | scope.state.run.settings  # a server may have taken the run over
     started = ev.RunStarted(
-        run.agent, title, settings=run.settings, key="call", metadata=scope.state.metadata
+        run.agent, title, settings=settings, key="call", metadata=scope.state.metadata
     )
     with journal.storing():
         entry = inbox.message(replace(started, call=call), steer=False)

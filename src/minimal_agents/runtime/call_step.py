@@ -46,6 +46,7 @@ class CallResult(NamedTuple):
     response: ToolResponse
     unknown: bool = False  # the call may or may not have taken effect
     resolved_effect: str = ""  # the `effect` of an earlier call whose result this really is
+    reconciled: bool = False  # the tool's `reconcile` function gave the result
 
 
 @dataclass(eq=False)

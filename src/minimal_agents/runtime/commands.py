@@ -117,14 +117,8 @@ async def log_start(journal: Journal, start: Start, started: ev.RunStarted) -> N
 
 def log_resume(journal: Journal, resume: Resume, seen: int, settings: dict[str, Any]) -> None:
     """Add a resume, with its answer to a question that was asked up to the event `seen`."""
-    run, pending = journal.state.run, journal.state.run.pending
-    known = [asked for asked in pending if asked.seq <= seen]
-    if resume.answer and not known and (others := journal.state.background_calls()):
-        raise ConfigError(
-            f"Session {journal.session!r} is not waiting for an answer. The question of a "
-            f"background call is in that call's own session, such as {others[-1]!r}."
-        )
-    answered = [event_for(resume.answer, known, journal.session)] if resume.answer else []
+    run, answer = journal.state.run, resume.answer
+    answered = [event_for(answer, journal.state, seen, journal.session)] if answer else []
     if not run.started.seq:
         raise ConfigError(f"Session {journal.session!r} was rewound to its start. Send a message.")
     if not run.finished:

@@ -167,7 +167,7 @@ async def _gate_and_run(step: ToolCallStep) -> CallResult:
             except ToolError as hopeless:  # the preview shows that the call cannot work
                 return CallResult(hopeless.response)
         elif step.interrupted and (found := await _reconcile(step, tool)):
-            return CallResult(found)
+            return CallResult(found, reconciled=True)
         await _commit_start(step)
         return await _run(step, tool)
 
@@ -336,7 +336,8 @@ async def observe(step: ToolCallStep, result: CallResult) -> ToolResponse:
 
 
 async def _finish(step: ToolCallStep, result: CallResult) -> ToolResponse:
-    scope, tool, artifact, (response, unknown, resolved_effect) = step.scope, step.tool, "", result
+    scope, tool, artifact = step.scope, step.tool, ""
+    response, unknown, resolved_effect, reconciled = result
     if unknown:
         info = {**(response.error_info or {}), **_CHECK_FIRST}
         response = replace(response, text=f"{response.text} {_UNKNOWN}", error_info=info)
@@ -355,7 +356,9 @@ async def _finish(step: ToolCallStep, result: CallResult) -> ToolResponse:
         )
         response = replace(response, warning=f"A person approved this call.{said}")
     polling = bool(tool and tool.polling)
-    event = ev.ToolFinished(response, artifact, unknown, polling, resolved_effect, step=step.key)
+    event = ev.ToolFinished(
+        response, artifact, unknown, polling, resolved_effect, reconciled, step=step.key
+    )
     event = scope.journal.add(event)
     await scope.journal.commit()
     return event.response

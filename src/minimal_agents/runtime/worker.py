@@ -41,11 +41,13 @@ class Worker:
         self.tasks: dict[str, asyncio.Task[None]] = {}
         self.faults: dict[str, str] = {}  # why a run that is still open could not go on
         self.polled: set[str] = set()  # the sessions that only `poll` has asked for
+        self.skipped: dict[str, float] = {}  # the sessions that `poll` passes over, and until when
         _workers.add(self)
 
     def wake(self, runner: Runner) -> None:
         """Have the session advanced. It is harmless if there is nothing to do."""
         self.polled.discard(runner.session)
+        self.skipped.pop(runner.session, None)  # or a timer that its run now sets would be late
         task = self.tasks.get(runner.session)
         if not task or task.get_loop().is_closed():
             self.faults.pop(runner.session, None)
@@ -132,11 +134,12 @@ async def _poll(
     wake: Callable[[Runner], Awaitable[None]],
     worker: Worker,
 ) -> None:
-    skipped: dict[str, float] = {}  # until when
+    (skipped := worker.skipped).clear()
     polls, warned = 0, False
     while True:
         now = time.time()
-        skipped = {id: until for id, until in skipped.items() if until > now}
+        for id in [id for id, until in skipped.copy().items() if until <= now]:
+            skipped.pop(id, None)
         try:
             due = await off_loop(store.due, agent, now, _AT_ONCE + len(skipped))
             sweeps = polls % _POLLS_A_SWEEP == 0
@@ -153,10 +156,10 @@ async def _poll(
                 break
             if id in skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
                 continue
-            skipped[id], runner = now + _FAULT_SECONDS, open_session(id)
+            pause, runner = _FAULT_SECONDS, open_session(id)
             try:
                 if await off_loop(store.is_held, id):
-                    del skipped[id]
+                    pause = 0
                 elif is_ours(await runner.refresh()):
                     retried, was_woken = id in worker.faults, id in worker.tasks
                     await wake(runner)
@@ -164,11 +167,13 @@ async def _poll(
                     if id in worker.tasks and not was_woken:
                         worker.polled.add(id)
                     if id in worker.tasks and not retried:
-                        del skipped[id]
+                        pause = 0
                     elif id not in worker.tasks:  # it was handed to another process
-                        skipped[id] = now + _RETRY_SECONDS
+                        pause = _RETRY_SECONDS
             except AgentError as error:
                 _logger.error("Session %s is left: %s", id, error)
+            if pause:
+                skipped[id] = now + pause
         polls += 1
         more_are_due = len(due) >= _AT_ONCE or not wakes_left
         await asyncio.sleep(POLL_SECONDS / 10 if more_are_due else POLL_SECONDS)

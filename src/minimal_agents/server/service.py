@@ -54,10 +54,14 @@ class Service:
         add_observer(agent, self._observe)
 
     async def open(self) -> None:
-        """Begin to wake the sessions that are due, queued or interrupted, but not a terminal's."""
+        """Begin to wake the sessions that are due, queued or interrupted.
+
+        A terminal's run is left alone, unless a server was the last to resume it.
+        """
 
         def is_ours(state: State) -> bool:
-            served = state.run.started.settings.get(_SERVED) or not (self._settings and state.seq)
+            served = state.run.started.settings.get(_SERVED) or state.run.settings.get(_SERVED)
+            served = served or not (self._settings and state.seq)
             return bool(served) and self.may_write(state) and not self._other_strategy(state)
 
         def open_session(id: str) -> Runner:
@@ -92,11 +96,17 @@ class Service:
 
     def may_write(self, state: State) -> bool:
         """Whether this server may continue a session. It must not loosen the terminal's rules."""
-        theirs, ours = state.run.started.settings, self._settings
+        started = state.run.started
+        # A terminal may add rules when it resumes. Temporal's workers log and keep their own.
+        latest = {} if self._workers else state.run.settings
+        keeps = self._keeps_rules(started.settings) and self._keeps_rules(latest)
+        return keeps and belongs(started, self.agent.name, self._settings)
+
+    def _keeps_rules(self, theirs: Mapping[str, Any]) -> bool:
+        ours = self._settings
         keeps = all({*theirs.get(key, ())} <= {*ours.get(key, ())} for key in _RESTRICTIONS)
         keeps &= theirs.get("mode") != "read-only" or ours.get("mode") == "read-only"
-        ours_too = belongs(state.run.started, self.agent.name, ours)
-        return ours_too and bool(keeps or theirs.get(_SERVED))
+        return bool(keeps or theirs.get(_SERVED))
 
     @property
     def workspace(self) -> str | None:

@@ -5,6 +5,7 @@ import difflib
 import functools
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from inspect import Parameter
 from types import SimpleNamespace
@@ -173,6 +174,7 @@ class FunctionTool(Tool, Generic[P, R]):
         vars(self).update(settings)
         self.examples = tuple(map(as_example, self.examples))
         _check_settings(self)
+        _warn_of_unknown_parameters(self)
         for example in self.examples:
             if unknown := example.arguments.keys() - self._signature.parameters.keys():
                 if "additionalProperties" in self.get_schema():
@@ -217,6 +219,8 @@ def as_tool(source: Tool | Callable[..., Any]) -> Tool:
     if isinstance(made, FunctionTool) and _takes_self(made.func):
         raise ConfigError(f"{made.name} is a method. Take it from an instance, not from the class.")
     _check_settings(made)
+    if not isinstance(made, FunctionTool):  # which was checked when it was made
+        _warn_of_unknown_parameters(made)
     return made
 
 
@@ -240,6 +244,33 @@ def _check_settings(made: Tool) -> None:
             raise ConfigError(
                 f"The tool {made.name} has {key}={getattr(made, key)!r}. Use {wanted}."
             )
+
+
+def _warn_of_unknown_parameters(made: Tool) -> None:
+    """Warn if `confirm` or `reconcile` needs an argument that no call of the tool will have."""
+    for setting, function in (("confirm", made.confirm), ("reconcile", made.reconcile)):
+        if not callable(function):
+            continue
+        schema = made.get_schema()
+        if schema.get("additionalProperties"):
+            continue
+        try:
+            wanted = list(inspect.signature(function).parameters.values())
+        except ValueError:  # some built-in functions have no signature
+            continue
+        if setting == "reconcile":  # it can be a method, and can take the context or one dict
+            wanted = wanted[_takes_self(function) :]
+            wanted = [p for p in wanted if not (wants_context(p) or wants_whole_dict(p))]
+        names = schema.get("properties", {})
+        for p in wanted:
+            is_required = p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            if is_required and p.name not in names:
+                warnings.warn(
+                    f"The {setting} function of the tool {made.name} needs {p.name!r}, but the "
+                    f"tool's parameters are: {', '.join(names) or 'none'}. The function will "
+                    "fail, and a person will be asked instead. Use the tool's own names.",
+                    stacklevel=1,
+                )
 
 
 def _name_of(function: Any) -> str:

@@ -68,17 +68,18 @@ def resume(arguments: Namespace) -> int:
 
 
 def approve(arguments: Namespace) -> int:
-    step, seq = arguments.step, arguments.seq
-    return _advance(arguments, lambda s: s.approve(step, answer=arguments.answer, seq=seq))
+    step, seq, by = arguments.step, arguments.seq, arguments.by
+    return _advance(arguments, lambda s: s.approve(step, answer=arguments.answer, seq=seq, by=by))
 
 
 def deny(arguments: Namespace) -> int:
-    step, seq = arguments.step, arguments.seq
-    return _advance(arguments, lambda s: s.deny(arguments.reason, step=step, seq=seq))
+    step, seq, by = arguments.step, arguments.seq, arguments.by
+    return _advance(arguments, lambda s: s.deny(arguments.reason, step=step, seq=seq, by=by))
 
 
 def resolve(arguments: Namespace) -> int:
-    return _advance(arguments, lambda s: s.resolve(as_data(arguments.result), seq=arguments.seq))
+    seq, by = arguments.seq, arguments.by
+    return _advance(arguments, lambda s: s.resolve(as_data(arguments.result), seq=seq, by=by))
 
 
 def signal(arguments: Namespace) -> int:
