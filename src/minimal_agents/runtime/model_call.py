@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from ..contracts import events as ev
 from ..contracts.errors import ModelError
 from ..contracts.messages import LLMResponse, Message
 from ..contracts.text import clean
+from ..contracts.tools import ToolSpec
 from ..log.state import RunState, Step
 from ..log.variables import COMPACT, HAS_ARTIFACTS, window_key
 from ..stores.codec import as_stored
@@ -210,11 +212,24 @@ def _compare(scope: Scope, step: Step, prompt: Prompt) -> None:
         ("system prompt", step.system, clean(prompt.system)),
         ("messages", texts(logged.added), texts(wanted.added[logged.keep :])),
         ("tools", [tool.name for tool in logged_tools], [tool.name for tool in tools]),
-        ("tool definitions", logged_tools, tools),
+        ("tool definitions", without_examples(logged_tools), without_examples(tools)),
         ("options", logged.options, wanted.options),
     ):
         if was != now:
             scope.journal.mismatch(logged.step, f"the {part} changed {_contrast(was, now)}")
+
+
+def without_examples(specs: Sequence[ToolSpec]) -> list[ToolSpec]:
+    """Leave out the examples, so that a recording outlives new ones for the built-in tools."""
+
+    def bare(field: Any) -> Any:
+        return field | {"examples": []} if isinstance(field, dict) else field
+
+    def schema(spec: ToolSpec) -> dict[str, Any]:
+        fields = spec.parameters.get("properties", {})
+        return spec.parameters | {"properties": {name: bare(fields[name]) for name in fields}}
+
+    return [replace(spec, parameters=schema(spec), examples=()) for spec in specs]
 
 
 def _contrast(was: object, now: object) -> str:

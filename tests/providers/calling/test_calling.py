@@ -346,3 +346,9 @@ def test_the_grammar_follows_tool_choice(choice, allowed):
 def test_the_separate_choice_does_not_undo_a_forced_call():
     forced = Request([Message("user", "What is rain?")], [PLAIN], {"tool_choice": "required"})
     assert ask(SaysInTurn(GUESS, "none", {"answer": "Water."}), forced)[0].tool_calls
+
+
+def test_a_text_that_the_model_has_to_write_needs_no_separate_choice():
+    think = ToolSpec("think", "", {"properties": {"plan": {}}, "required": ["plan"]})
+    action = {"tool": "think", "arguments": {"plan": "我先查看文件，然后再回答用户的问题。"}}
+    assert ask(SaysInTurn(action), Request(OPENING, [think]))[0].tool_calls

@@ -13,6 +13,7 @@ from ...contracts.text import as_text
 from .examples import worked_examples
 
 _NONE = re.compile(r"\W*none\b", re.IGNORECASE)
+_LONGEST_FACT = 40  # bytes; a longer text, such as a letter or a plan, is for the model to write
 _QUESTION = (
     "Choose the tool that the request needs first. Choose none if no tool does what is asked, "
     "or if you can answer from general knowledge. Reply with only the name, or none."
@@ -29,7 +30,8 @@ def is_doubtful(reply: LLMResponse, request: Request) -> bool:
         return False
     given = " ".join(message.content for message in request.messages).casefold()
     values = (call.arguments.get(name, "") for name in tool.parameters.get("required", ()))
-    return any(as_text(value).casefold() not in given for value in values)
+    facts = (v for v in values if not (isinstance(v, str) and len(v.encode()) > _LONGEST_FACT))
+    return any(as_text(fact).casefold() not in given for fact in facts)
 
 
 def question(request: Request) -> Request:
