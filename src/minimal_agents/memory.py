@@ -385,14 +385,6 @@ class _Remember(Tool):
 
 class _Recall(Tool):
     risk, zone = "read", "memory"
-    examples = (
-        ToolExample(
-            {"query": "Oda kites"},
-            task="What did I tell you last week about Oda's kites?",
-            result="Oda prefers red kites.",
-            answer="She prefers red ones.",
-        ),
-    )
 
     def __init__(self, memory: Memory) -> None:
         super().__init__("recall", "Get back what was remembered.")

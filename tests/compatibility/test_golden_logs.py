@@ -4,10 +4,8 @@ import re
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 
 from minimal_agents import Session
-from minimal_agents.runtime.model_call import without_examples
 from minimal_agents.stores.codec import decode_log
 from minimal_agents.stores.opening import open_store
 from minimal_agents.testing import assert_replays
@@ -24,10 +22,6 @@ def golden(name):
 def comparable(name, events):
     varying = ("seq", "time", "idempotency_key")
     varying += ("model",)  # the first release logged any backend as gpt-4o-mini
-    events = [  # examples are wording for the model, which may change
-        replace(e, tools=without_examples(e.tools)) if e.type == "menu_defined" else e
-        for e in events
-    ]
     text = re.sub(r"call_[0-9a-f]{16}", "call", msgspec.json.encode(events).decode())
     if name in SIDE_BY_SIDE:  # of two equal calls, the one that finishes last gets the warning
         text = re.sub(r',"warning":"[^"]*"', "", text)

@@ -1,6 +1,6 @@
 import pytest
 
-from minimal_agents import AgentConfig, MinimalAgent, ScriptedLLMBackend, StoreError
+from minimal_agents import AgentConfig, MinimalAgent, ScriptedLLMBackend, StoreError, tool
 from minimal_agents.testing import assert_replays, save_recording
 from tests.support.scripts import call, scripted
 from tests.support.ways import WAYS, OwnAsync, bank
@@ -80,3 +80,16 @@ async def test_a_recording_reads_as_windows_saves_it_and_damage_is_named(tmp_pat
     path.write_text(text[:-20], "utf-8")
     with pytest.raises(StoreError, match="event 5 cannot be read"):
         assert_replays(scripted([])[0], path)
+
+
+async def test_a_recording_outlives_new_examples_but_not_a_new_description(tmp_path):
+    def agent(**settings):
+        look = tool(lambda city: "Rain", name="look", risk="read", **settings)
+        return scripted([call("look", city="Oslo"), "Rain."], [look])[0]
+
+    session = agent(examples=[{"city": "Lima"}]).session()
+    await session.send("Weather?")
+    save_recording(session, path := tmp_path / "recording.jsonl")
+    assert_replays(agent(examples=[{"city": "Rome"}]), path)
+    with pytest.raises(AssertionError, match="tool definitions changed"):
+        assert_replays(agent(description="Look."), path)

@@ -212,14 +212,14 @@ def _compare(scope: Scope, step: Step, prompt: Prompt) -> None:
         ("system prompt", step.system, clean(prompt.system)),
         ("messages", texts(logged.added), texts(wanted.added[logged.keep :])),
         ("tools", [tool.name for tool in logged_tools], [tool.name for tool in tools]),
-        ("tool definitions", without_examples(logged_tools), without_examples(tools)),
+        ("tool definitions", _without_examples(logged_tools), _without_examples(tools)),
         ("options", logged.options, wanted.options),
     ):
         if was != now:
             scope.journal.mismatch(logged.step, f"the {part} changed {_contrast(was, now)}")
 
 
-def without_examples(specs: Sequence[ToolSpec]) -> list[ToolSpec]:
+def _without_examples(specs: Sequence[ToolSpec]) -> list[ToolSpec]:
     """Leave out the examples, so that a recording outlives new ones for the built-in tools."""
 
     def bare(field: Any) -> Any:

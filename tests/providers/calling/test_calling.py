@@ -106,6 +106,9 @@ def test_agents_whose_tools_have_no_examples_share_the_start_of_their_prompts():
     one, other = sent(ToolSpec("a", "", {})), sent(ToolSpec("b", "", {}))
     assert one[:-1] == other[:-1] and "list_loans" in str(one)
     assert "list_loans" not in str(sent(WEATHER))
+    mixed = Request(OPENING, [WEATHER, ToolSpec("a", "", {})])
+    assert "list_loans" in str(as_sent(mixed, "reasoned"))
+    assert "list_loans" not in str(as_sent(mixed, "constrained"))
 
 
 def test_the_model_sees_its_own_thought_again():

@@ -40,7 +40,8 @@ _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "al
 
 def rewrite(request: Request, thinks: bool) -> Request:
     """Return the request with its tools moved into the prompt, and the schema of a reply."""
-    messages = as_conversation(request, _rules(request, thinks), partial(_write, thinks=thinks))
+    write = partial(_write, thinks=thinks)
+    messages = as_conversation(request, _rules(request, thinks), write, thinks)
     options = {"temperature": 0} | request.options  # sampling makes a weak model less accurate
     asked = max((at for at, m in enumerate(request.messages) if m.role == "user"), default=0)
     turn_text = " ".join(message.content for message in request.messages[asked:])

@@ -77,7 +77,7 @@ def worked_examples(tool: ToolSpec) -> list[ToolExample]:
     return [example for example in tool.examples if example.task and example.answer]
 
 
-def example_turns(tools: Sequence[ToolSpec]) -> Iterator[Message]:
+def example_turns(tools: Sequence[ToolSpec], thinks: bool) -> Iterator[Message]:
     """Yield the conversations. Every tool's first example is chosen before any second one."""
     names = [tool.name for tool in tools]
     each = [
@@ -94,5 +94,6 @@ def example_turns(tools: Sequence[ToolSpec]) -> Iterator[Message]:
         for call in filter(None, (example.after, (tool.name, example.arguments, example.result))):
             yield from _call(next(thoughts, f"I need {call[0]}."), *call)
         yield _answer(next(thoughts, "I have what was asked for."), example.answer)
-    if not all(each):
+    # A model that is too small to think copies the nearest example, so that must be of its tools.
+    if not (all(each) if thinks else any(each)):
         yield from _ON_OTHER_TOOLS

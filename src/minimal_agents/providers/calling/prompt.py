@@ -5,7 +5,7 @@ tool list comes last, which also tells the model where the examples end.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -21,31 +21,40 @@ _LONGEST_REMINDER = 300  # characters
 _AFTER_A_MISTAKE = "Do not guess the answer. Make a corrected call."
 
 
-def as_conversation(request: Request, rules: str, write: Callable[[Message], str]) -> list[Message]:
+def as_conversation(
+    request: Request, rules: str, write: Callable[[Message], str], thinks: bool = False
+) -> list[Message]:
     """Return a request as plain turns. `write` formats a turn of the assistant."""
     opening = list(takewhile(lambda message: message.role == "system", request.messages))
     system = "\n\n".join(filter(None, [*(message.content for message in opening), rules]))
     turns = [Message("system", system)]
     if request.tools:
-        turns += [_as_text(message, write) for message in example_turns(request.tools)]
+        # A model that thinks needs no reminders in its examples. A smaller one, if it has seen
+        # none there, takes a reminder for a new request.
+        turns += _as_text(example_turns(request.tools, thinks), write, reminds=not thinks)
         turns.append(Message("user", "\n".join(["Tools:", *map(_entry, request.tools)])))
-    task = ""
-    for message in request.messages[len(opening) :]:
-        task = message.content if message.role == "user" else task
-        turns.append(_as_text(message, write, task))
+    turns += _as_text(request.messages[len(opening) :], write, reminds=True)
     # Many chat templates insist that the roles alternate.
     return [_joined(list(run)) for _, run in groupby(turns, lambda turn: turn.role)]
 
 
-def _as_text(message: Message, write: Callable[[Message], str], task: str = "") -> Message:
-    if message.role == "assistant":
-        return Message("assistant", write(message))
-    text = message.content
-    if message.role == "tool":
-        text = plain_result(text, _AFTER_A_MISTAKE) or f"Result: {text}"
-        if text.startswith("Result") and 0 < len(task) <= _LONGEST_REMINDER:
-            text += f"\n\nThe request was: {task}"  # a small model forgets the request
-    return Message("user", text, images=message.images)
+def _as_text(
+    messages: Iterable[Message], write: Callable[[Message], str], reminds: bool
+) -> Iterator[Message]:
+    """Make every message plain text. `reminds` repeats the request after each result."""
+    task = ""
+    for message in messages:
+        if message.role == "assistant":
+            yield Message("assistant", write(message))
+            continue
+        text = message.content
+        if message.role == "user":
+            task = text
+        elif message.role == "tool":
+            text = plain_result(text, _AFTER_A_MISTAKE) or f"Result: {text}"
+            if reminds and text.startswith("Result") and 0 < len(task) <= _LONGEST_REMINDER:
+                text += f"\n\nThe request was: {task}"  # a small model forgets the request
+        yield Message("user", text, images=message.images)
 
 
 def _joined(turns: list[Message]) -> Message:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from ....contracts.text import as_text
-from ....contracts.tools import ToolContext, ToolError, ToolErrorCode, ToolExample
+from ....contracts.tools import ToolContext, ToolError, ToolErrorCode
 from ....threads import in_thread
 from ...base import Tool
 from ...function import tool
@@ -27,18 +27,12 @@ _NAME = re.compile(
 )
 _ORDINARY = {"the", "an", "this", "that", "these", "it", "in", "on", "we", "they", "there", "but"}
 _CLAUSE = re.compile(r"\n|[。；]|(?<=[.!?;\]}]),? ")
-_EXAMPLE = ToolExample(
-    {"data": "a7"},
-    task="Summarise artifact a7.",
-    result="Wind: low.",
-    answer="The wind is low.",
-)
 
 
 def summary_tool() -> Tool:
     """Make `generate_summary`. It asks the agent's own model, so it works only inside a run."""
 
-    @tool(risk="read", zone="data", timeout=600, examples=[_EXAMPLE])
+    @tool(risk="read", zone="data", timeout=600)
     async def generate_summary(data: str | list[Any] | dict[str, Any], context: ToolContext) -> str:
         """Shorten a long text, rows or an artifact."""
         text = as_text(data).strip()
