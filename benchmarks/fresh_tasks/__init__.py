@@ -6,9 +6,10 @@ after someone saw these tasks can no longer be measured by them.
 
     python -m benchmarks.fresh_tasks --self-check
     python -m benchmarks.fresh_tasks --model NAME --base-url URL [--code] [--details]
+    python -m benchmarks.fresh_tasks --model local:NAME --peer
 
-Only `__main__` imports the product. To run another agent library, take each task of `load()`,
-call `task.prepare(folder)`, give the agent `task.text`, `task.functions` and tools for
+Only `__main__` and `peer` import the product. To run another agent library, take each task of
+`load()`, call `task.prepare(folder)`, give the agent `task.text`, `task.functions` and tools for
 `task.needs`, and then call `task.grade(workspace, answer, tool_calls)`.
 """
 

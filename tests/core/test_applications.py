@@ -124,7 +124,8 @@ async def test_changed_arguments_that_are_invalid_or_denied_run_nothing(changed)
 
 
 async def test_a_confirm_function_that_fails_asks():
-    made = tool(lambda: 1, name="pay", confirm=lambda amount: amount > 1)
+    with pytest.warns(UserWarning, match="needs 'amount'"):
+        made = tool(lambda: 1, name="pay", confirm=lambda amount: amount > 1)
     (asked,) = (await scripted([call("pay")], [made])[0].session().send("go")).pending
     assert "confirm function failed" in asked.question
 

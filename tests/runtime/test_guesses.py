@@ -69,6 +69,7 @@ async def test_an_id_must_have_been_given_to_the_model(arguments, runs):
     "replies",
     [
         [call("find", order_id="Z-1"), call("act", order_id="Z-1")],  # an error only echoes it
+        [call("find", name="A-7310"), call("act", order_id="A-7310")],  # and so may a result
         [calls(FIND, call("act", order_id="A-7310"))],  # the model has not read that result yet
         [calls(call("act", order_id="Z-1"), call("act", order_id="Z-1", valid="x"))],
     ],

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from msgspec import Struct, field
 
+from .errors import ConfigError
 from .messages import Image
 from .text import as_text
 
@@ -23,6 +24,10 @@ class ToolExample(Struct, frozen=True, omit_defaults=True):
     after: tuple[str, dict[str, Any], str] | None = None
     # What the model should think before each call and before the answer, one sentence or two each.
     thoughts: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.thoughts, str):
+            raise ConfigError(f"thoughts is a tuple of texts, such as ({self.thoughts!r},).")
 
 
 class ToolSpec(Struct, frozen=True, omit_defaults=True):

@@ -20,7 +20,6 @@ GUESSED = "it is a guess: "  # starts the rule in the verdict on a call that thi
 _NAMES_AN_ID = re.compile(r"(?:^|_)(?i:ids?)$|[a-z]I[Dd]s?$")
 _EMAIL = re.compile(r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+", re.ASCII)
 _ESCAPES = re.compile(r'(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))+')
-_FAILED = '{"status": "error"'
 # The advice on invalid arguments shows an example, whose values are not real.
 _EXAMPLE = re.compile(r'"code": "invalid_input", "suggestion": "(?:[^"\\]|\\.)*+"')
 
@@ -86,17 +85,15 @@ def _sources(
 ) -> Iterator[str]:
     """Yield the texts that can give the model an id. A summary cannot, since a model wrote it."""
     assert step.tool
-    errors: list[str] = []
+    results: list[str] = []
     for message in reversed(seen):
         if message.role == "assistant":
-            # An error may name the right id, but one that echoes the call's own id proves nothing.
-            if errors and not any(
-                _holds(as_text(c.arguments), pattern) for c in message.tool_calls
-            ):
-                yield from errors
-            errors = []
-        elif message.role == "tool" and message.content.startswith(_FAILED):
-            errors.append(_EXAMPLE.sub("", message.content))
+            # A result that echoes its call's own id proves nothing. It may say "not found".
+            if not any(_holds(as_text(call.arguments), pattern) for call in message.tool_calls):
+                yield from results
+            results = []
+        elif message.role == "tool":
+            results.append(_EXAMPLE.sub("", message.content))
         else:
             yield message.content
     state = step.scope.state

@@ -355,3 +355,8 @@ def test_a_text_that_the_model_has_to_write_needs_no_separate_choice():
     think = ToolSpec("think", "", {"properties": {"plan": {}}, "required": ["plan"]})
     action = {"tool": "think", "arguments": {"plan": "我先查看文件，然后再回答用户的问题。"}}
     assert ask(SaysInTurn(action), Request(OPENING, [think]))[0].tool_calls
+
+
+def test_one_text_in_place_of_thoughts_is_refused():
+    with pytest.raises(ConfigError, match="tuple of texts"):
+        ToolExample({}, thoughts="I need it.")
