@@ -6,9 +6,7 @@ from ..contracts import events as ev
 from ..contracts.text import REDACTED
 from ..contracts.tools import ToolError, ToolErrorCode, ToolResponse
 from ..log.loop_detection import WARNING
-from ..log.variables import (
-    Variables,
-)
+from ..log.variables import Variables
 from ..permission.policy import Verdict, strictest
 from ..threads import call_either
 from ..tools.base import Tool

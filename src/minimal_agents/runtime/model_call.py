@@ -220,7 +220,7 @@ def _compare(scope: Scope, step: Step, prompt: Prompt) -> None:
 
 
 def _without_examples(specs: Sequence[ToolSpec]) -> list[ToolSpec]:
-    """Leave out the examples, so that a recording outlives new ones for the built-in tools."""
+    """Leave out the examples, so that a recording still replays after they have changed."""
 
     def bare(field: Any) -> Any:
         return field | {"examples": []} if isinstance(field, dict) else field

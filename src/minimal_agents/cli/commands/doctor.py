@@ -148,7 +148,7 @@ def _callings(settings: Settings) -> Iterator[Finding]:
         detail = f"{scores[calling]} of {len(_PROBES)} tasks in {time.monotonic() - began:.0f} s"
         status = "ok" if scores[calling] > 1 else "warning"  # one task needs no tool
         yield Finding(f"{calling} calls", status, "; ".join(filter(None, (detail, max(failures)))))
-    # Four easy tasks cannot show what a thought gains on hard ones, so `auto` settles a tie.
+    # Four easy tasks cannot show what a thought gains on hard ones, so a tie goes to `auto`.
     usual = _usual_calling(settings)
     best = max(scores, key=lambda calling: (scores[calling], calling == usual))
     if scores[best] <= 1:

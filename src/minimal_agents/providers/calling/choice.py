@@ -1,7 +1,7 @@
-"""A second opinion on a doubtful first call: a separate, short question whether any tool fits.
+"""Checks a doubtful first call with a separate, short question: does any tool fit the request?
 
 A small model that is shown a tool tends to call it, and invents the arguments that the request
-lacks. Asked only to choose, it sees that the tool does not fit. But it then also turns down tools
+lacks. Asked only to choose, it sees that the tool does not fit. But it then also rejects tools
 that would have helped, so the choice is asked for only when a call already looks invented.
 """
 

@@ -94,6 +94,6 @@ def example_turns(tools: Sequence[ToolSpec], thinks: bool) -> Iterator[Message]:
         for call in filter(None, (example.after, (tool.name, example.arguments, example.result))):
             yield from _call(next(thoughts, f"I need {call[0]}."), *call)
         yield _answer(next(thoughts, "I have what was asked for."), example.answer)
-    # A model that is too small to think copies the nearest example, so that must be of its tools.
+    # A very small model copies the last example, so that example must use its real tools.
     if not (all(each) if thinks else any(each)):
         yield from _ON_OTHER_TOOLS

@@ -29,8 +29,8 @@ def as_conversation(
     system = "\n\n".join(filter(None, [*(message.content for message in opening), rules]))
     turns = [Message("system", system)]
     if request.tools:
-        # A model that thinks needs no reminders in its examples. A smaller one, if it has seen
-        # none there, takes a reminder for a new request.
+        # A very small model mistakes the repeated request for a new one, unless the examples
+        # repeat theirs too. A model that writes thoughts does not need that.
         turns += _as_text(example_turns(request.tools, thinks), write, reminds=not thinks)
         turns.append(Message("user", "\n".join(["Tools:", *map(_entry, request.tools)])))
     turns += _as_text(request.messages[len(opening) :], write, reminds=True)

@@ -23,7 +23,7 @@ class ServerInfo(NamedTuple):
     drops_calls: bool = False  # the template leaves out the model's earlier calls
     one_call: bool = False  # it takes only one call in a message
     options: Mapping[str, float] = {}  # to send where the user has set none
-    size: int = 0  # in parameters
+    size: int = 0  # the model's number of parameters
 
 
 async def fetch_server_info(server: str, endpoint: Endpoint, model: str) -> ServerInfo:
@@ -70,7 +70,7 @@ def read_llamacpp(props: Mapping[str, Any], models: Any, model: str = "") -> Ser
 
 
 def _size(models: Any, model: str) -> int:
-    """Read a model's parameters from /v1/models. A server with one model answers to any name."""
+    """Read a model's number of parameters. A server with one model accepts any name for it."""
     try:
         entry = _entry(models["data"], "id", model) or models["data"][0]
         return int(entry["meta"]["n_params"])
