@@ -128,6 +128,24 @@ def start_task(
     return asyncio.create_task(work, context=context)
 
 
+async def until_done(task: asyncio.Task[Any], seconds: float | None) -> None:
+    """Like `asyncio.wait` for one task, at a lower cost. The task is never cancelled."""
+    loop = task.get_loop()
+    woken = loop.create_future()
+
+    def wake(_: object = None) -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    task.add_done_callback(wake)
+    timer = None if seconds is None else loop.call_later(seconds, wake)
+    try:
+        await woken
+    finally:
+        if timer:
+            timer.cancel()
+
+
 def is_background_loop(loop: asyncio.AbstractEventLoop) -> bool:
     return loop is _background
 
@@ -138,7 +156,8 @@ class ThreadTracker:
     def __init__(self, owner: object) -> None:
         self.owner = owner
         self.outcome: tuple[Any, BaseException | None] | None = None  # of the owner's own function
-        self._running, self._then = 0, list[Callable[[], None]]()
+        self._running = 0
+        self._then: list[Callable[[], None]] = []
         self._lock = threading.Lock()
 
     def begin(self) -> None:

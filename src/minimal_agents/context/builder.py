@@ -132,7 +132,9 @@ def _menu_number(journal: Journal, scope: str, tools: tuple[ToolSpec, ...]) -> i
     try:
         return menus.index(tools)
     except ValueError:
-        defined = as_stored(ev.MenuDefined(tools, step=scope))
-    if defined.tools not in menus:
-        journal.add(defined)
-    return menus.index(defined.tools)
+        defined = ev.MenuDefined(tools, step=scope)
+    # Storing may change a definition, for example by removing an API key from it.
+    if menus[1:] and (stored := as_stored(defined).tools) in menus:
+        return menus.index(stored)
+    journal.add(defined)
+    return len(menus) - 1

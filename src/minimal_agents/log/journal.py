@@ -14,6 +14,7 @@ from ..contracts import events as ev
 from ..contracts.errors import AgentError, LogMismatch, StoreError
 from ..contracts.model import Delta
 from ..contracts.store import Entry, Store
+from ..stores import group_commit
 from ..stores.codec import as_stored
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
@@ -88,7 +89,9 @@ class Journal:
         async with self._committing:
             events, artifacts = self._take_unwritten()
             try:
-                if events:
+                if events and not artifacts and (group := group_commit.group_for(self.store)):
+                    await self._write_in(group, events)
+                elif events:
                     await off_loop(self._write, events, artifacts)
             finally:
                 self._after_write(events)
@@ -114,10 +117,21 @@ class Journal:
         try:
             for name, text in artifacts.items():
                 self.store.put_artifact(self.session, name, text)
-            self.has_mail = self.store.append(self.session, events)
-            self.committed, self._looked = events[-1].seq, time.monotonic()
+            self._written(events, self.store.append(self.session, events))
         except StoreError as error:
             self.open, self._fault = False, self._fault or error
+
+    async def _write_in(self, group: group_commit.Group, events: list[ev.Event]) -> None:
+        try:
+            await group.append(self.session, events)
+        finally:  # also after a cancel
+            if self.session in group.stored:
+                self._written(events, group.stored[self.session])
+            else:
+                await off_loop(self._write, events, {})
+
+    def _written(self, events: list[ev.Event], has_mail: bool) -> None:
+        self.has_mail, self.committed, self._looked = has_mail, events[-1].seq, time.monotonic()
 
     def _after_write(self, events: list[ev.Event]) -> None:
         if not self.open:
@@ -214,7 +228,6 @@ async def _sync(store: Store) -> None:
 
     if _sync_seconds.get(store, _QUICK_SYNC_SECONDS) >= _QUICK_SYNC_SECONDS:
         return await in_thread(timed)
-    await asyncio.sleep(0)  # other runs commit meanwhile, and one sync covers them all
     return timed()
 
 

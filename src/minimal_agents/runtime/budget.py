@@ -77,8 +77,9 @@ def _stop(scope: Scope, key: str, reason: str, owner: Scope) -> NoReturn:
 
 
 def seconds_left(scope: Scope, at_most: float | None = None) -> float | None:
-    bounds = [left for _, left in _clocks(scope)]
-    return min(bounds if at_most is None else [at_most, *bounds], default=None)
+    for _, left in _clocks(scope):
+        at_most = left if at_most is None else min(left, at_most)
+    return at_most
 
 
 def seconds_past_limit(scope: Scope) -> float | None:

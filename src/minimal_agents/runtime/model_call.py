@@ -22,6 +22,7 @@ from . import budget
 from .scope import Scope, current_scope
 
 _MAX_OVERFLOWS = 4
+_NO_TIME_LIMIT = contextlib.nullcontext()
 
 
 async def call_model(scope: Scope, prompt: Prompt, extra_turns: int = 0) -> LLMResponse:
@@ -89,7 +90,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
     seconds = budget.seconds_past_limit(scope) if past_limit else budget.seconds_left(scope)
     outside = current_scope.set(None)  # if a backend calls another model, that is not a step
     try:
-        async with asyncio.timeout(seconds):
+        async with _NO_TIME_LIMIT if seconds is None else asyncio.timeout(seconds):
             reply = await execution.in_flight(execution.call_model(scope, key, model, request))
     except TimeoutError:
         if not past_limit:

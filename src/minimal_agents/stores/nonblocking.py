@@ -51,19 +51,25 @@ class Deadline:
         return self.remaining() > 0
 
 
+def at_once(function: Callable[..., T], /, *args: Any) -> T:
+    """Call a function that uses a store, or raise `WouldWait` if it would have to wait."""
+    _thread.may_wait = False
+    try:
+        return function(*args)
+    finally:
+        _thread.may_wait = True
+
+
 async def off_loop(function: Callable[..., T], /, *args: Any) -> T:
     """Call a function that uses a store: at once if it need not wait, and otherwise on a thread.
 
     The function may be called twice, so it must be one write, or any number of reads.
     A cancelled call first waits for its thread, so that no write arrives after it has ended.
     """
-    _thread.may_wait = False
     try:
-        return function(*args)
+        return at_once(function, *args)
     except WouldWait:
         pass
-    finally:
-        _thread.may_wait = True
 
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
 

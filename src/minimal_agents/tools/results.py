@@ -72,6 +72,8 @@ def _plain(value: Any, parents: tuple[int, ...], consume: bool) -> Any:
     """With `consume`, iterators are read. Only a result may be used up in that way."""
     if value is None or isinstance(value, bool) or (type(value) is str and value.isascii()):
         return value
+    if type(value) is int and value.bit_length() < _MAX_INT_BITS:
+        return value
     if isinstance(value, Enum):
         return _plain(value.value, parents, consume)
     if isinstance(value, str):
@@ -86,7 +88,7 @@ def _plain(value: Any, parents: tuple[int, ...], consume: bool) -> Any:
         return "<nested too deeply>"
     parents = (*parents, id(value))
     try:
-        if isinstance(value, Mapping):
+        if isinstance(value, (dict, Mapping)):  # the first test is the quicker one
             plain: dict[str, Any] = {}
             pairs = iter(value.items())
             for key, item in pairs:
@@ -291,6 +293,8 @@ def _within_limit(items: list[Any]) -> list[Any]:
 
 def to_response(value: Any) -> ToolResponse:
     """A dict is the data, and its "text" the text. Any other value is `data["output"]`."""
+    if type(value) is str:  # the usual case
+        return ToolResponse.success(text := repair_surrogates(value), {"output": text})
     if isinstance(value, Deferred):
         return structs.replace(ToolResponse.success(""), _deferred=value)
     try:

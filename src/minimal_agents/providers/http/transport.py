@@ -201,7 +201,7 @@ class EventStream:
 
     def end(self) -> list[bytes]:
         """Return a last event that lacks its blank line. It may be incomplete."""
-        return self.feed(b"\n\n\n")
+        return self.feed(b"\n\n\n") if self._data or any(self._partial) else []
 
 
 def _as_error(data: bytes) -> bytes:

@@ -288,6 +288,8 @@ class ThinkTags:
 
 def without_think_tags(reply: LLMResponse, starts_thinking: bool) -> LLMResponse:
     """Move a leading <think> block from a reply's content to its reasoning."""
+    if not starts_thinking and "<" not in reply.content:
+        return reply
     tags = ThinkTags(starts_thinking and not reply.reasoning)
     deltas = [*tags.feed(reply.content), *tags.end()]
     text = "".join(delta.text for delta in deltas if isinstance(delta, TextDelta))

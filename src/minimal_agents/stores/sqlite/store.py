@@ -24,6 +24,7 @@ from .records import SQLiteRecords
 
 _ADVANCE = """UPDATE sessions SET seq = ?, updated = ?, status = coalesce(?, status),
     title = coalesce(title, ?) WHERE id = ? AND writer = ? AND seq = ?"""
+_INSERT = "INSERT INTO events VALUES (?, ?, ?)"
 _LIST = "SELECT id, writer, status, title, updated, metadata FROM sessions WHERE seq > 0"
 _HAS_MAIL = "SELECT 1 FROM inbox WHERE session = ? AND due = 0 LIMIT 1"
 _PUT_CHECKPOINT = """INSERT OR REPLACE INTO checkpoints
@@ -118,22 +119,32 @@ class SQLiteStore:
         db.execute("DELETE FROM sessions WHERE id = ? AND writer = ? AND seq = 0", mine)
         db.execute("UPDATE sessions SET writer = NULL WHERE id = ? AND writer = ?", mine)
 
+    @property
+    def holds_several_leases(self) -> bool:
+        return len(self._held) > 1
+
     def append(self, session: str, events: Sequence[Event]) -> bool:
-        status, title = summary_of(events)
-        rows = [(session, event.seq, encode(event)) for event in events]
-        first, last = events[0], events[-1]
-        head = (last.seq, last.time, status, title, session, self._writer, first.seq - 1)
+        return self.append_all({session: events})[session]
+
+    def append_all(self, appends: Mapping[str, Sequence[Event]]) -> dict[str, bool]:
+        """Like `append` for each session, in one transaction. If one fails, none is written."""
         with self._writing as db:
-            if session not in self._held or not db.execute(_ADVANCE, head).rowcount:
-                raise taken_over(session)
-            db.executemany("INSERT INTO events VALUES (?, ?, ?)", rows)
-            if metadata := metadata_of(events):
-                values = json.dumps(metadata), " ".join(tags_of(metadata)), session
-                db.execute("UPDATE sessions SET metadata = ?, tags = ? WHERE id = ?", values)
-            has_mail = bool(db.execute(_HAS_MAIL, (session,)).fetchall())
+            have_mail = {id: self._insert(db, id, events) for id, events in appends.items()}
             db.commit()  # before it is counted, or a sync could miss it
             self._appends += 1
-        return has_mail
+        return have_mail
+
+    def _insert(self, db: sqlite3.Connection, session: str, events: Sequence[Event]) -> bool:
+        status, title = summary_of(events)
+        first, last = events[0], events[-1]
+        head = (last.seq, last.time, status, title, session, self._writer, first.seq - 1)
+        if session not in self._held or not db.execute(_ADVANCE, head).rowcount:
+            raise taken_over(session)
+        db.executemany(_INSERT, [(session, event.seq, encode(event)) for event in events])
+        if metadata := metadata_of(events):
+            values = json.dumps(metadata), " ".join(tags_of(metadata)), session
+            db.execute("UPDATE sessions SET metadata = ?, tags = ? WHERE id = ?", values)
+        return bool(db.execute(_HAS_MAIL, (session,)).fetchall())
 
     def sync(self) -> None:
         # What `synchronous = FULL` would do, but outside the lock, so other runs go on meanwhile.
@@ -158,13 +169,16 @@ class SQLiteStore:
 
     def _sync_wal(self) -> None:
         # Closing this file drops no lock, because SQLite takes none on it.
-        with open(f"{self.path}-wal", "rb+", buffering=0) as wal:
-            getattr(os, "fdatasync", os.fsync)(wal.fileno())
+        wal = os.open(self.files[1], os.O_RDWR)
+        try:
+            getattr(os, "fdatasync", os.fsync)(wal)
             if sys.platform == "darwin":  # where `fsync` leaves the data in the drive's cache
                 import fcntl
 
                 with contextlib.suppress(OSError):  # a network drive does not have this call
                     fcntl.fcntl(wal, fcntl.F_FULLFSYNC)
+        finally:
+            os.close(wal)
 
     def read(self, session: str, after: int = 0) -> list[Event]:
         with self._transaction(write=False) as db:
