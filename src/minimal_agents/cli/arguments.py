@@ -242,6 +242,7 @@ def _overrides(sub: ArgumentParser) -> None:
     sub.add_argument("--base-url", metavar="URL", help="a Chat Completions server")
     sub.add_argument("--max-turns", type=_count, metavar="N", help="default: 50")
     sub.add_argument("--context-window", type=_count, metavar="TOKENS", help="default: the model's")
+    # A copy of `contracts.model.Calling`, whose module would make `--help` import msgspec.
     ways = ["auto", "native", "text", "constrained", "reasoned"]
     sub.add_argument("--calling", choices=ways, help="how tools are offered (default: auto)")
     summary = "the prompt and tools for a small or a capable model (default: auto)"

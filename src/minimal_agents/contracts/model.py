@@ -8,6 +8,9 @@ from msgspec import Struct
 from .messages import LLMResponse, Message
 from .tools import ToolSpec
 
+# How tools are offered to a model. "auto" chooses one of the other modes for each request.
+Calling = Literal["auto", "native", "text", "constrained", "reasoned"]
+
 
 class Request(Struct, frozen=True):
     """What the model sees in one call. A system prompt is the first message."""

@@ -20,6 +20,7 @@ import msgspec
 from msgspec import Meta
 
 from ..contracts.errors import ConfigError
+from ..contracts.model import Calling
 from ..contracts.text import keep_secret
 from ..mcp.config import BLOCK_KEYS, OTHER_NAMES, PLACEHOLDER, is_block
 from ..paths import home, resolved
@@ -58,7 +59,7 @@ class Model:
     api_key: str | None = field(default=None, repr=False)
     temperature: Amount | None = None
     max_tokens: Count | None = None
-    calling: Literal["auto", "native", "text", "constrained", "reasoned"] | None = None
+    calling: Calling | None = None
     profile: Any = None
     fallbacks: Texts | None = None
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import get_args
 
 from ...contracts.errors import ConfigError, ModelError
 from ...contracts.messages import LLMResponse
-from ...contracts.model import Emit, Model, Request, Retrying
+from ...contracts.model import Calling, Emit, Model, Request, Retrying
 from . import constrained, native, text
 
 _RESPOND: dict[str, Callable[[Model, Request, Emit], Awaitable[LLMResponse]]] = {
@@ -14,7 +15,7 @@ _RESPOND: dict[str, Callable[[Model, Request, Emit], Awaitable[LLMResponse]]] = 
     "constrained": partial(constrained.respond, thinks=False),
     "reasoned": partial(constrained.respond, thinks=True),
 }
-CALLINGS = tuple(_RESPOND)
+CALLINGS: tuple[str, ...] = tuple(mode for mode in get_args(Calling) if mode != "auto")
 # In parameters. A thought helps SmolLM3 3B, but makes SmolLM2 1.7B repeat its last call.
 _ENOUGH_TO_THINK = 2_000_000_000
 
