@@ -1,9 +1,16 @@
 import json
 import re
 
-from tests.support.command import as_json, command, served_by
+import pytest
+
+from tests.support.command import as_json, command, in_process, served_by
 from tests.support.model_server import ModelServer, error
 from tests.support.scripts import call
+
+HIDES_TOOLS = {
+    "/props": {"chat_template_caps": {"supports_tools": False}},
+    "/v1/models": {"data": [{"meta": {"n_params": 3_075_098_624}}]},
+}
 
 
 def only_obeys_a_schema(body):
@@ -31,14 +38,45 @@ def test_doctor_measures_each_way_and_names_the_best(tmp_path):
     assert "sandbox" in details
 
 
-def test_doctor_lets_auto_choose_between_ways_that_score_the_same(tmp_path):
-    pages = {
-        "/props": {"chat_template_caps": {"supports_tools": False}},
-        "/v1/models": {"data": [{"meta": {"n_params": 3_075_098_624}}]},
-    }
-    with ModelServer(only_obeys_a_schema, pages) as server:
-        found = as_json("doctor", "--model", "llamacpp:m", "--base-url", server.url, cwd=tmp_path)
-    assert found[-1]["detail"] == "use --calling reasoned"
+def needs_to_think(body):
+    thinks = '"thought"' in json.dumps(body.get("response_format"))
+    return only_obeys_a_schema(body if thinks else {})
+
+
+def on_llamacpp(server, calling, folder):
+    model = "--model", "llamacpp:m", "--base-url", server.url
+    return *model, "--calling", calling, "--workspace", folder
+
+
+@pytest.mark.parametrize(
+    ("model", "calling", "greetings", "advice"),
+    [
+        (only_obeys_a_schema, "auto", 1, "use --calling reasoned"),
+        (only_obeys_a_schema, "text", 2, "use --calling reasoned"),
+        (needs_to_think, "auto", 1, "use --calling reasoned"),
+        (needs_to_think, "text", 1, "use --calling reasoned"),
+        (lambda _: "No idea.", "text", 1, "this model used no tool well in any way; try another"),
+    ],
+)
+def test_doctor_lets_auto_break_a_tie_and_makes_a_request_for_that_only_if_it_must(
+    tmp_path, model, calling, greetings, advice
+):
+    with ModelServer(model, HIDES_TOOLS) as server:
+        done = in_process("doctor", *on_llamacpp(server, calling, tmp_path))
+    assert done.stdout.endswith(f"advice: {advice}\n")
+    assert sum("Say OK." in str(body) for body in server.requests) == greetings
+
+
+@pytest.mark.parametrize("calling", ["auto", "native", "text", "constrained", "reasoned"])
+def test_doctor_estimates_the_prompt_that_a_run_sends_with_its_examples(tmp_path, calling):
+    (tmp_path / "config.yaml").write_text("builtin_tools: [read_file, calculator]\nmemory: false")
+    with ModelServer(lambda _: '{"answer": "Hello."}', HIDES_TOOLS) as server:
+        flags = "--agent", tmp_path, *on_llamacpp(server, calling, tmp_path)
+        report = in_process("doctor", *flags).stdout
+        in_process("run", "Hi", "--session", "s", *flags)
+    sent = json.loads(in_process("show", "s", "--request", 1, "--tokens", "--json").stdout)
+    said = int(re.search(r"take about ([\d,]+)", report)[1].replace(",", ""))
+    assert said == pytest.approx(sent["estimated"], abs=20)  # the task and the messages' frames
 
 
 def test_doctor_ends_with_the_flags_to_use_and_scripts_only_if_they_work(tmp_path):

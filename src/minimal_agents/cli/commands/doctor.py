@@ -2,12 +2,13 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...agents import MinimalAgent
 from ...context.tokens import estimate, estimate_tools
-from ...contracts.errors import AgentError, ConfigError
+from ...contracts.errors import AgentError, ConfigError, ModelError
+from ...contracts.messages import LLMResponse
 from ...contracts.text import redact
 from ...core import AgentConfig, HelloAgentsLLM
 from ...core.llm import fallback_models, model_of
@@ -38,6 +39,8 @@ _PROBES: tuple[tuple[str, list[str], str], ...] = (
 _SCRIPT_PROBE = "Use a script to add up the weights of parcels 1 to 30."
 _WEIGHTS = {number: number**3 % 29 + 1 for number in range(1, 31)}  # a guess cannot pass
 _PROBE_SECONDS = 120
+# After any other fault, the same request without tools may still work.
+_WHATEVER_IS_SENT = ("auth", "unreachable", "quota", "rate_limit")
 
 
 class Finding(NamedTuple):
@@ -70,10 +73,11 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         yield _sandbox(settings)
         name = "endpoint"
         llm = _first_choice(settings)
-        yield _ping(name, llm)
+        endpoint, usual = _first_ping(llm, settings)
+        yield endpoint
         for fallback in fallback_models(assembly.llm_for(settings)):
             try:
-                yield _ping(f"fallback {fallback.model}", fallback)
+                yield _ping(f"fallback {fallback.model}", fallback)[0]
             except AgentError as error:
                 yield Finding(f"fallback {fallback.model}", "error", str(error))
     except AgentError as error:
@@ -81,9 +85,10 @@ def _examine(arguments: Namespace) -> Iterator[Finding]:
         return
     if settings.max_cost is not None and not price_of(settings.prices, model_of(llm).name):
         yield Finding("prices", "error", f"max_cost is set, but {llm.model} has no price")
-    fixed = estimate(assembly.prompt_of(settings)) + estimate_tools(specs)
+    calling = (usual or "native") if _is_auto(settings) else str(settings.calling)
+    fixed = estimate(assembly.prompt_of(settings)) + estimate_tools(specs, calling)
     yield _context(settings.context_window, block_on(model_of(llm).window()), fixed)
-    yield from _callings(settings)
+    yield from _callings(settings, usual)
 
 
 def _first_choice(settings: Settings) -> HelloAgentsLLM:
@@ -93,11 +98,37 @@ def _first_choice(settings: Settings) -> HelloAgentsLLM:
     return llm
 
 
-def _ping(name: str, llm: HelloAgentsLLM) -> Finding:
+def _is_auto(settings: Settings) -> bool:
+    return settings.calling in (None, "auto")
+
+
+def _first_ping(llm: HelloAgentsLLM, settings: Settings) -> tuple[Finding, str]:
+    """Check the endpoint. Also return the calling mode that `auto` chose, or "" if none was.
+
+    Under `auto` the request offers tools, because only then does the reply name the mode.
+    """
+    if _is_auto(settings):
+        try:
+            finding, reply = _ping("endpoint", llm, _probe_tools())
+            return finding, reply.calling
+        except ModelError as error:
+            if error.fault in _WHATEVER_IS_SENT:
+                raise
+    return _ping("endpoint", llm)[0], ""
+
+
+def _ping(
+    name: str, llm: HelloAgentsLLM, tools: Sequence[Tool] = ()
+) -> tuple[Finding, LLMResponse]:
     began = time.monotonic()
-    reply = llm.complete([{"role": "user", "content": "Say OK."}])
+    reply = _greet(llm, tools)
     took = time.monotonic() - began
-    return Finding(name, "ok", f"{reply.model or llm.model} answered in {took:.1f} s")
+    return Finding(name, "ok", f"{reply.model or llm.model} answered in {took:.1f} s"), reply
+
+
+def _greet(llm: HelloAgentsLLM, tools: Sequence[Tool], **options: Any) -> LLMResponse:
+    specs = [made.to_spec().to_dict() for made in tools]
+    return llm.complete([{"role": "user", "content": "Say OK."}], specs, **options)
 
 
 def _loaded(parts: Parts) -> Iterator[Finding]:
@@ -138,7 +169,8 @@ def _context(given: int | None, reported: int | None, fixed: int) -> Finding:
     return Finding("context", status, detail)
 
 
-def _callings(settings: Settings) -> Iterator[Finding]:
+def _callings(settings: Settings, usual: str) -> Iterator[Finding]:
+    """Score each calling mode, and advise one. `usual` is the choice of `auto`, if it is known."""
     scores = {}
     for calling in CALLINGS:
         llm = _first_choice(settings.overridden({"calling": calling}))
@@ -148,12 +180,14 @@ def _callings(settings: Settings) -> Iterator[Finding]:
         detail = f"{scores[calling]} of {len(_PROBES)} tasks in {time.monotonic() - began:.0f} s"
         status = "ok" if scores[calling] > 1 else "warning"  # one task needs no tool
         yield Finding(f"{calling} calls", status, "; ".join(filter(None, (detail, max(failures)))))
-    # Four easy tasks cannot show what a thought gains on hard ones, so a tie goes to `auto`.
-    usual = _usual_calling(settings)
-    best = max(scores, key=lambda calling: (scores[calling], calling == usual))
-    if scores[best] <= 1:
+    if (most := max(scores.values())) <= 1:
         yield Finding("advice", "error", "this model used no tool well in any way; try another")
         return
+    # Four easy tasks cannot show what a thought gains on hard ones, so a tie goes to `auto`.
+    leaders = [calling for calling, score in scores.items() if score == most]
+    if len(leaders) > 1 and not _is_auto(settings):
+        usual = _usual_calling(settings)
+    best = usual if usual in leaders else leaders[0]
     yield (scripts := block_on(_try_script(_first_choice(settings.overridden({"calling": best})))))
     code = " --code" if scripts.status == "ok" else " --no-code" * settings.code
     yield Finding("advice", "ok", f"use --calling {best}{code}")
@@ -162,9 +196,8 @@ def _callings(settings: Settings) -> Iterator[Finding]:
 def _usual_calling(settings: Settings) -> str:
     """Return the calling mode that `auto` chooses for this model, or "" if the model fails."""
     llm = _first_choice(settings.overridden({"calling": "auto"}))
-    tools = [probe.to_spec().to_dict() for probe in _probe_tools()]
     try:
-        return llm.complete([{"role": "user", "content": "Say OK."}], tools, max_tokens=1).calling
+        return _greet(llm, _probe_tools(), max_tokens=1).calling
     except AgentError:
         return ""
 
