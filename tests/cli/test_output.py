@@ -88,3 +88,27 @@ def test_the_chat_shows_the_same_and_wraps_a_message_between_words(tmp_path, off
         terminal.shows("Done")
         assert_is_for_a_person(terminal.text)
         assert "a\n  wraps-as-one-word\n" in terminal.text
+
+
+def shown_after(script, folder, *flags):
+    with ModelServer(script) as server:
+        place = "--session", "s", "--workspace", folder
+        assert in_process("run", "Read a.txt", *place, *flags, *served_by(server)).returncode == 0
+    return in_process("show", "s").stdout.splitlines()
+
+
+def test_show_prints_a_thought_under_the_reply_that_has_one(tmp_path):
+    action = {"thought": "I need 文件 a.txt.", "tool": "read_file", "arguments": {"path": "a.txt"}}
+    script = [json.dumps(action), json.dumps({"thought": " ", "answer": "It is missing."})]
+    lines = shown_after(script, tmp_path, "--calling", "reasoned")
+    (at,) = (number for number, line in enumerate(lines) if "thought:" in line)
+    assert lines[at - 1].endswith("wants read_file")
+    assert lines[at] == " " * lines[at - 1].index("model (") + "thought: I need 文件 a.txt."
+
+
+def test_show_keeps_long_reasoning_to_one_line_of_plain_text(tmp_path):
+    reasoning = "\x1b[2JFirst,\n\r\u202ethen " + "more " * 500
+    lines = shown_after([{"content": "Done", "reasoning": reasoning}], tmp_path)
+    (line,) = (line.strip() for line in lines if "more" in line)
+    assert line.startswith(r"thought: \x1b[2JFirst, \u202ethen more")
+    assert line.endswith("...") and len(line) < 200

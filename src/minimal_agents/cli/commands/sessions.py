@@ -19,6 +19,8 @@ from ..output import describe, every_call_in, one_line, print_json, print_result
 from ..rewind_summary import describe_rewind
 from ..settings import log_of, store_for
 
+_WIDTH = 160  # characters of an event's text in `show`
+
 
 def sessions(arguments: Namespace) -> None:
     found, lines = store_for(arguments).sessions(), []
@@ -63,8 +65,10 @@ def _show_log(events: list[ev.Event], arguments: Namespace) -> None:
     began, requests = events[0].time, 0
     for event in events:
         began = event.time if isinstance(event, ev.RunStarted) else began
-        line = f"{event.seq:4} {event.time - began:7.1f}s  {event.step:8} "
-        line += one_line(describe(event), 160)
+        columns = f"{event.seq:4} {event.time - began:7.1f}s  {event.step:8} "
+        line = columns + one_line(describe(event), _WIDTH)
+        if isinstance(event, ev.ModelAnswered) and (thought := event.response.reasoning.strip()):
+            line += "\n" + " " * len(columns) + one_line(f"thought: {thought}", _WIDTH)
         if isinstance(event, ev.ModelAsked):
             requests += 1
             line += f" (request {requests})"
