@@ -1,9 +1,12 @@
 """What workers and waiting runs ask of a store does not grow with the number of sessions."""
 
 import asyncio
+import contextlib
+import time
 
 import pytest
 
+from minimal_agents import AgentBase
 from minimal_agents.contracts.errors import StoreError
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime import cancels, worker
@@ -12,7 +15,7 @@ from tests.runtime.test_inbox import until, working
 from tests.support.scripts import call, of_type, scripted
 
 
-def waiting_agent(store, entered, leave):
+def waiting_agent(store, entered, leave, *kind):
     """Each run calls a tool that waits for `leave`, and then answers."""
 
     async def wait() -> str:
@@ -23,7 +26,7 @@ def waiting_agent(store, entered, leave):
     def reply(messages, tools):
         return "Done." if messages[-1]["role"] == "tool" else call("wait")
 
-    return scripted([reply] * 100, [wait], store=store)[0]
+    return scripted([reply] * 100, [wait], *kind, store=store)[0]
 
 
 async def queue(agent, ids):
@@ -140,3 +143,54 @@ async def test_a_queued_message_runs_once_if_its_worker_stops_while_taking_it(
         await until(lambda: len(of_type(second.session("s"), "run_ended")) == 2)
         await until(lambda: not second._session_store.inbox("s"))
     assert len(entered) == len(of_type(second.session("s"), "run_started")) == 2
+
+
+class Napper(AgentBase):
+    async def solve(self, run, task):
+        await run.sleep(0.05)
+        return await run.loop(task)
+
+
+@pytest.mark.parametrize("entry", ["timer", "message"])
+async def test_sessions_that_another_worker_is_advancing_hide_no_others(
+    any_store, monkeypatch, entry
+):
+    monkeypatch.setattr(worker, "_AT_ONCE", 3)
+    entered, leave = [], asyncio.Event()
+    kind = [Napper] * (entry == "timer")
+    first, second = (waiting_agent(any_store, entered, leave, *kind) for _ in range(2))
+    await queue(first, ["a", "b", "c"] * (2 if entry == "message" else 1))
+    async with working(first), contextlib.AsyncExitStack() as stack:
+        try:
+            await until(lambda: len(entered) == 3)
+            assert len(any_store.due("test", time.time(), 10)) == 3
+            if entry == "timer":
+                await second.session("d").send("Go")
+            else:
+                await queue(second, ["d"])
+            await stack.enter_async_context(working(second))
+            await until(lambda: len(entered) == 4)
+        finally:
+            leave.set()
+
+
+async def test_due_sessions_that_a_worker_may_not_wake_do_not_make_it_poll_faster(
+    any_store, monkeypatch
+):
+    monkeypatch.setattr(worker, "_AT_ONCE", 3)
+    monkeypatch.setattr(worker, "POLL_SECONDS", 7000)
+    agent, pauses, sleep = waiting_agent(any_store, [], asyncio.Event(), Napper), [], asyncio.sleep
+    for id in "abcd":
+        runner_of(session := agent.session(id)).settings = {"workspace": "another"}
+        await session.send("Go")
+    await until(lambda: len(any_store.due("test", time.time(), 10)) == 4)
+
+    async def shortened(seconds):
+        if seconds >= 700:
+            pauses.append(seconds)
+        await sleep(min(seconds, 0.01))
+
+    monkeypatch.setattr(asyncio, "sleep", shortened)
+    async with working(agent):
+        await until(lambda: len(pauses) >= 3)
+    assert pauses[:3] == [700, 7000, 7000]

@@ -1,6 +1,7 @@
 """A server wakes the terminal's runs that it has taken over, and loosens none of their rules."""
 
 import contextlib
+import time
 
 import pytest
 
@@ -11,6 +12,8 @@ from minimal_agents.runtime.answers import Answer
 from minimal_agents.runtime.commands import Resume, Start
 from minimal_agents.server.service import Service
 from tests.runtime.test_inbox import until
+from tests.support import services
+from tests.support.command import as_json, command, served_by
 
 PLACE = {"workspace": "shop"}
 
@@ -23,12 +26,12 @@ class Napper(MinimalAgent):
 
 
 @pytest.fixture
-def process(tmp_path, monkeypatch):
+def process(any_store, monkeypatch):
     """Return a session as a new process with these settings has it, and that process's agent."""
     monkeypatch.setattr(worker, "POLL_SECONDS", 0.01)
 
     def opened(id="s", **settings):
-        agent = Napper("test", ScriptedLLMBackend([]), store=tmp_path / "s.db")
+        agent = Napper("test", ScriptedLLMBackend([]), store=any_store)
         runner_of(session := agent.session(id)).settings = PLACE | settings
         return session, agent
 
@@ -93,3 +96,71 @@ async def test_a_later_server_wakes_no_run_whose_terminal_had_stricter_rules(
         if "deny" in answered:
             with pytest.raises(SessionBusy, match="stricter"):
                 await service.resume(session, Resume())
+
+
+def inputs(session):
+    return [event.input for event in session.events() if event.type == "run_started"]
+
+
+@pytest.mark.parametrize(
+    "began", [{}, {"began_as": "react"}, {"schedule": "daily", "allow": ["pay"]}]
+)
+async def test_a_message_queued_behind_a_terminals_run_starts_once_that_is_cancelled(
+    process, began
+):
+    await (terminal := process(**began)[0]).send("go")
+    session, agent = process()
+    async with serving(agent) as service:
+        await service.post(session, Start("next"), steer=False)
+    terminal.cancel()
+    session, agent = process()
+    async with serving(agent):
+        await until(lambda: inputs(session) == ["go", "next"])
+
+
+async def test_a_terminal_that_finishes_its_run_leaves_the_servers_message_to_the_server(process):
+    terminal, its_agent = process()
+    await terminal.send("go")
+    (wait,) = (await terminal.approve()).waits
+    await runner_of(process(served=True)[0]).post(Start("next"), steer=False)
+    await until(lambda: time.time() > wait.until)
+    assert (await terminal.resume()).text == "Awake."
+    await until(lambda: not its_agent._worker.tasks)
+    assert inputs(terminal) == ["go"]
+    session, agent = process()
+    async with serving(agent):
+        await until(lambda: inputs(session) == ["go", "next"])
+
+
+@pytest.mark.parametrize(
+    ("began", "sender", "resumed"),
+    [
+        ({}, {"served": True}, True),
+        ({}, {}, False),
+        ({"deny": ["pay"]}, {"served": True, "deny": ["pay"]}, False),
+        ({"began_as": "react"}, {"served": True}, False),
+        ({"schedule": "daily", "allow": ["pay"]}, {"served": True}, False),
+    ],
+)
+async def test_a_server_resumes_the_interrupted_run_before_its_message_if_it_may(
+    process, began, sender, resumed
+):
+    await runner_of(process(**began)[0]).submit(Start("go"))
+    await runner_of(process(**sender)[0]).post(Start("next"), steer=False)
+    session, agent = process()
+    async with serving(agent) as service:
+        await let_it_poll(service)
+        assert bool(session.result) == resumed
+
+
+def test_a_message_queued_behind_a_question_is_answered_after_the_command_approves(
+    model, served, tmp_path
+):
+    asked = as_json("run", *served_by(model), "--no-sandbox", "write a", cwd=tmp_path)
+    path, message = f"/api/sessions/{asked['session']}", {"text": "say b", "when_busy": "queue"}
+    key = {"Idempotency_Key": "once"}
+    assert served.ask(f"{path}/input", message, **key)[0] == 202
+    assert command("approve", asked["session"], cwd=tmp_path).returncode == 0
+    services.until(lambda: len(model.requests) == 3)
+    reply = served.ask(f"{path}/input", message | {"wait": True}, **key)[1]
+    assert (reply["status"], reply["text"]) == ("done", "b")

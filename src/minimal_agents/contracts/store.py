@@ -106,8 +106,12 @@ class Store(Protocol):
     def replace_entry(self, session: str, old: Entry, new: Entry) -> bool:
         """Change an entry, but not its key, if it is still as it was read. Return whether it is."""
 
-    def due(self, agent: str, now: float, limit: int) -> list[str]:
-        """Return the agent's sessions that have an entry which is due."""
+    def due(self, agent: str, now: float, limit: int, skip_held: bool = False) -> list[str]:
+        """Return the agent's sessions that have an entry which is due.
+
+        A timer or a queued message stays due while a writer advances the session. `skip_held`
+        leaves such sessions out before `limit` applies, so that they hide no others.
+        """
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
         """Add or replace an artifact. This needs no lease."""

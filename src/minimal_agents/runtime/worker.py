@@ -4,6 +4,8 @@ import asyncio
 import atexit
 import contextlib
 import contextvars
+import dataclasses
+import itertools
 import logging
 import random
 import time
@@ -19,6 +21,7 @@ from ..contracts.store import Store
 from ..log.state import State
 from ..stores.nonblocking import off_loop
 from ..threads import block_on, is_background_loop, running_loop
+from . import inbox
 from .runner import Runner
 from .scheduler import Scheduler
 from .schedules import may_advance
@@ -67,7 +70,7 @@ class Worker:
         try:
             while True:
                 try:
-                    if not await runner.has_work():
+                    if not await runner.has_work() or await _is_left_to_a_server(runner):
                         return
                     await runner.advance_as_worker()
                 except SessionBusy:  # another process is advancing it, or only refusing a request
@@ -85,6 +88,18 @@ class Worker:
         finally:
             del self.tasks[session]
             self.polled.discard(session)
+
+
+async def _is_left_to_a_server(runner: Runner) -> bool:
+    """Whether this is a terminal's runner, and the session's next message was sent to a server.
+
+    The terminal has other rules than the server, and may be about to close its model and exit.
+    """
+    if not runner.settings or runner.settings.get(inbox.SERVED):
+        return False
+    entries = await off_loop(runner.store.inbox, runner.session)
+    message = inbox.next_message(await runner.refresh(), entries)
+    return bool(message and message.settings.get(inbox.SERVED))
 
 
 _workers = weakref.WeakSet[Worker]()
@@ -107,76 +122,94 @@ async def poll(
     worker: Worker,
     settings: Mapping[str, Any] = {},
     start_slot: Callable[[Runner], Awaitable[None]] | None = None,
+    takes_over: Callable[[Runner], Awaitable[bool]] | None = None,
 ) -> None:
     """Until cancelled, wake the agent's sessions that are due, have mail, or were interrupted.
 
     With `start_slot`, which is like `wake`, also run the schedules that have these `settings`.
+    `takes_over` says whether to wake a session although its latest run is not ours.
     """
 
-    def may_wake(state: State) -> bool:
-        return is_ours(state) and may_advance(state.run.started, agent, settings)
+    async def may_wake(runner: Runner) -> bool:
+        state = await runner.refresh()
+        ours = is_ours(state) and may_advance(state.run.started, agent, settings)
+        return ours or bool(takes_over and await takes_over(runner))
 
     scheduler = start_slot and Scheduler(store, agent, settings, open_session, start_slot)
     scheduling = asyncio.create_task(scheduler.run()) if scheduler else None
     try:
-        await _poll(store, agent, open_session, may_wake, wake, worker)
+        await _Poller(store, agent, open_session, may_wake, wake, worker).run()
     finally:
         if scheduling:
             scheduling.cancel()
             await asyncio.wait([scheduling])
 
 
-async def _poll(
-    store: Store,
-    agent: str,
-    open_session: Callable[[str], Runner],
-    is_ours: Callable[[State], bool],
-    wake: Callable[[Runner], Awaitable[None]],
-    worker: Worker,
-) -> None:
-    (skipped := worker.skipped).clear()
-    polls, warned = 0, False
-    while True:
-        now = time.time()
-        for id in [id for id, until in skipped.copy().items() if until <= now]:
-            skipped.pop(id, None)
-        try:
-            due = await off_loop(store.due, agent, now, _AT_ONCE + len(skipped))
-            sweeps = polls % _POLLS_A_SWEEP == 0
-            interrupted = await off_loop(store.sessions, None, "interrupted") if sweeps else []
-            warned = False
-        except StoreError as error:
-            if not warned:
-                _logger.warning("No session can be woken: %s", error)
-            due, interrupted, warned = [], [], True
+@dataclasses.dataclass
+class _Poller:
+    """Asks the store for sessions that have work and no writer, and wakes them."""
+
+    store: Store
+    agent: str
+    open_session: Callable[[str], Runner]
+    may_wake: Callable[[Runner], Awaitable[bool]]
+    wake: Callable[[Runner], Awaitable[None]]
+    worker: Worker
+
+    async def run(self) -> None:
+        warned = False
+        for polls in itertools.count():
+            try:
+                more_are_due = await self._look(sweeps=polls % _POLLS_A_SWEEP == 0)
+                warned = False
+            except StoreError as error:
+                if not warned:
+                    _logger.warning("No session can be woken: %s", error)
+                more_are_due, warned = False, True
+            await asyncio.sleep(POLL_SECONDS / 10 if more_are_due else POLL_SECONDS)
+
+    async def _look(self, sweeps: bool) -> bool:
+        """Wake due sessions, and in a sweep interrupted ones. Return whether more may be due."""
+        store, worker, now = self.store, self.worker, time.time()
+        if len(worker.tasks) >= _AT_ONCE:  # it asks as soon as it has a place again
+            return True
+        worker.skipped = {id: until for id, until in worker.skipped.items() if until > now}
+        limit = _AT_ONCE + len(worker.skipped)
+        due = await off_loop(lambda: store.due(self.agent, now, limit, skip_held=True))
+        interrupted = await off_loop(store.sessions, None, "interrupted") if sweeps else []
         random.shuffle(due)  # or all workers would race for the same session at each moment
         wakes_left = len(interrupted) + _IN_A_ROW
         for id in dict.fromkeys([*(info.id for info in interrupted), *due]):
-            if not wakes_left:
-                break
-            if id in skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
+            if id in worker.skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
                 continue
-            pause, runner = _FAULT_SECONDS, open_session(id)
             try:
-                if await off_loop(store.is_held, id):
-                    pause = 0
-                elif is_ours(await runner.refresh()):
-                    retried, was_woken = id in worker.faults, id in worker.tasks
-                    await wake(runner)
-                    wakes_left -= 1
-                    if id in worker.tasks and not was_woken:
-                        worker.polled.add(id)
-                    if id in worker.tasks and not retried:
-                        pause = 0
-                    elif id not in worker.tasks:  # it was handed to another process
-                        pause = _RETRY_SECONDS
+                wakes_left -= await self._try_to_wake(id)
             except AgentError as error:
                 _logger.error("Session %s is left: %s", id, error)
-            if pause:
-                skipped[id] = now + pause
-        polls += 1
-        more_are_due = len(due) >= _AT_ONCE or not wakes_left
-        await asyncio.sleep(POLL_SECONDS / 10 if more_are_due else POLL_SECONDS)
+                self._skip(id, _FAULT_SECONDS)
+            if not wakes_left:
+                return True
+        return len(due) >= limit
+
+    async def _try_to_wake(self, id: str) -> bool:
+        if await off_loop(self.store.is_held, id):  # another worker has just taken it
+            return False
+        if not await self.may_wake(runner := self.open_session(id)):
+            self._skip(id, _FAULT_SECONDS)
+            return False
+        worker = self.worker
+        has_failed, was_woken = id in worker.faults, id in worker.tasks
+        await self.wake(runner)
+        if id not in worker.tasks:  # it was handed to another process
+            self._skip(id, _RETRY_SECONDS)
+        elif not was_woken:
+            worker.polled.add(id)
+            if has_failed:
+                self._skip(id, _FAULT_SECONDS)
+        return True
+
+    def _skip(self, id: str, seconds: float) -> None:
+        self.worker.skipped[id] = time.time() + seconds
 
 
 async def follow(

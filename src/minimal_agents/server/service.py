@@ -17,14 +17,15 @@ from ..core.session import belongs, runner_of
 from ..log.state import State
 from ..runtime import worker
 from ..runtime.commands import Resume, Start
+from ..runtime.inbox import SERVED, next_message
 from ..runtime.runner import Runner
+from ..runtime.schedules import may_advance
 from ..stores.nonblocking import off_loop
 from ..threads import in_thread
 
 if TYPE_CHECKING:
     from ..temporal import Workers
 
-_SERVED = "served"
 _RESTRICTIONS = ("deny", "ask", "hide")
 
 
@@ -46,7 +47,7 @@ class Service:
         workers: "Workers | None" = None,
     ) -> None:
         self.agent, self.store = agent, store_of(agent)
-        self._settings = {**settings, _SERVED: True} if settings else {}
+        self._settings = {**settings, SERVED: True} if settings else {}
         self._workers, self._local = workers, worker.Worker()  # it stays idle if there are workers
         self._polling: asyncio.Task[None] | None = None
         self._closing = self._closed = False
@@ -56,11 +57,12 @@ class Service:
     async def open(self) -> None:
         """Begin to wake the sessions that are due, queued or interrupted.
 
-        A terminal's run is left alone, unless a server was the last to resume it.
+        A terminal's run is left alone, unless a server was the last to resume it, or has put a
+        message into its inbox.
         """
 
         def is_ours(state: State) -> bool:
-            served = state.run.started.settings.get(_SERVED) or state.run.settings.get(_SERVED)
+            served = state.run.started.settings.get(SERVED) or state.run.settings.get(SERVED)
             served = served or not (self._settings and state.seq)
             return bool(served) and self.may_write(state) and not self._other_strategy(state)
 
@@ -72,8 +74,20 @@ class Service:
             *(self.store, self.agent.name, open_session, is_ours, self._wake, self._local),
             settings=self._settings,
             start_slot=None if self._workers else self._wake,  # workers run their own schedules
+            takes_over=self._takes_over,
         )
         self._polling = asyncio.create_task(polling)
+
+    async def _takes_over(self, runner: Runner) -> bool:
+        """Whether a message sent to a server is in the inbox, and this server may get to it."""
+        entries, state = await off_loop(self.store.inbox, runner.session), await runner.refresh()
+        messages = (e.started for e in entries if e.started and e.key not in state.keys)
+        if not (any(m.settings.get(SERVED) for m in messages) and self.may_write(state)):
+            return False
+        if next_message(state, entries):  # the run before it is over, whoever began that
+            return True
+        may_resume = may_advance(state.run.started, self.agent.name, self._settings)
+        return may_resume and not self._other_strategy(state)
 
     async def close(self) -> None:
         self._closing = True
@@ -106,7 +120,7 @@ class Service:
         ours = self._settings
         keeps = all({*theirs.get(key, ())} <= {*ours.get(key, ())} for key in _RESTRICTIONS)
         keeps &= theirs.get("mode") != "read-only" or ours.get("mode") == "read-only"
-        return bool(keeps or theirs.get(_SERVED))
+        return bool(keeps or theirs.get(SERVED))
 
     @property
     def workspace(self) -> str | None:

@@ -98,7 +98,8 @@ _UPDATE_INBOX = """WITH removed AS (
 _REPLACE_ENTRY = """UPDATE minimal_agents.inbox SET due = %(due)s, entry = %(new)s
     WHERE session = %(id)s AND key = %(key)s AND entry = %(old)s RETURNING 1"""
 _DUE = """SELECT DISTINCT session FROM minimal_agents.inbox
-    WHERE agent = %(agent)s AND due <= %(now)s LIMIT %(limit)s"""
+    WHERE agent = %(agent)s AND due <= %(now)s AND {} LIMIT %(limit)s"""
+_NOT_HELD = f"NOT EXISTS (SELECT FROM minimal_agents.sessions s WHERE id = session AND {_HELD})"
 
 _stores: "weakref.WeakSet[PostgresStore]" = weakref.WeakSet()
 
@@ -254,8 +255,13 @@ class PostgresStore:
         values = {"key": old.key.encode(), "old": encode(old), "new": encode(new), "due": new.due}
         return bool(self._pool.run(_REPLACE_ENTRY, None, id=session, **values))
 
-    def due(self, agent: str, now: float, limit: int) -> list[str]:
-        return [id for (id,) in self._pool.run(_DUE, agent=agent.encode(), now=now, limit=limit)]
+    def due(self, agent: str, now: float, limit: int, skip_held: bool = False) -> list[str]:
+        deadline, values = Deadline(), {"agent": agent.encode(), "now": now, "limit": limit}
+        rows = self._pool.run(_DUE.format("true"), deadline, **values)
+        if rows and skip_held:  # only then, so that an idle worker sends one statement
+            query = _DUE.format(_NOT_HELD)
+            rows = self._pool.run(query, deadline, **values, **self._holders(deadline))
+        return [id for (id,) in rows]
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
         # A writer that has been replaced must leave nothing in a session that was then deleted.

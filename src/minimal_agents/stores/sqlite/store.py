@@ -1,6 +1,8 @@
 """The log in SQLite: in a file, or in memory."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import sqlite3
@@ -27,6 +29,8 @@ _ADVANCE = """UPDATE sessions SET seq = ?, updated = ?, status = coalesce(?, sta
 _INSERT = "INSERT INTO events VALUES (?, ?, ?)"
 _LIST = "SELECT id, writer, status, title, updated, metadata FROM sessions WHERE seq > 0"
 _HAS_MAIL = "SELECT 1 FROM inbox WHERE session = ? AND due = 0 LIMIT 1"
+_DUE = """SELECT DISTINCT session, writer FROM inbox LEFT JOIN sessions ON id = session
+    WHERE agent = ? AND due <= ?"""
 _PUT_CHECKPOINT = """INSERT OR REPLACE INTO checkpoints
     SELECT id, ? FROM sessions WHERE id = ? AND writer = ?"""
 
@@ -246,10 +250,21 @@ class SQLiteStore:
         with self._transaction() as db:
             return bool(db.execute(query, values).rowcount)
 
-    def due(self, agent: str, now: float, limit: int) -> list[str]:
-        with self._transaction(write=False) as db:
-            query = "SELECT DISTINCT session FROM inbox WHERE agent = ? AND due <= ? LIMIT ?"
-            return [session for (session,) in db.execute(query, (agent, now, limit))]
+    def due(self, agent: str, now: float, limit: int, skip_held: bool = False) -> list[str]:
+        @functools.cache  # it tests a file lock, and one writer may hold hundreds of sessions
+        def is_other_live_writer(writer: str | None) -> bool:
+            return writer != self._writer and self._is_live("", writer)
+
+        with (
+            self._transaction(write=False) as db,
+            contextlib.closing(db.execute(_DUE, (agent, now))) as rows,
+        ):
+            found = (
+                id
+                for id, writer in rows
+                if not (skip_held and (id in self._held or is_other_live_writer(writer)))
+            )
+            return list(itertools.islice(found, limit))
 
     def put_artifact(self, session: str, name: str, text: str) -> None:
         with self._transaction() as db:
