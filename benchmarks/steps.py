@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import statistics
 import tempfile
 import time
@@ -12,6 +13,7 @@ import model_server
 
 from minimal_agents import AgentConfig, HelloAgentsLLM, MinimalAgent, threads, tool
 from minimal_agents.log import journal
+from minimal_agents.providers.http import transport
 from minimal_agents.stores.sqlite.store import SQLiteStore
 
 REPEATS, REPEATS_OF_PARTS = 3, 15
@@ -61,10 +63,20 @@ async def by_part(url):
     async def on_the_loop(function, /, *args, **kwargs):
         return function(*args, **kwargs)
 
+    request = b'"steps-50", "stream": true'
+    streams = [model_server.reply(request + b', "role": "tool"' * n)[1].encode() for n in range(51)]
+    replies = itertools.cycle(streams)
+
+    async def without_http(endpoint, path, headers, body, reader, policy):
+        for data in transport.EventStream().feed(next(replies)):
+            reader.event(data)
+        return reader.result()
+
     parts = {
         "The sync before the call": (journal, "_sync", nothing),
         "Four commits": (SQLiteStore, "append", lambda *_: False),
         "The tool's thread": (threads, "in_thread", on_the_loop),
+        "The HTTP call": (transport, "post", without_http),
     }
     rounds = []
     for _ in range(REPEATS_OF_PARTS):
@@ -77,7 +89,7 @@ async def by_part(url):
     print("\n| Part of a step | CPU ms |\n|---|---|")
     for number, label in enumerate(parts):
         print(f"| {label} | {left[number] - left[number + 1]:.2f} |")
-    print(f"| The HTTP call and the rest of the runtime | {left[-1]:.2f} |")
+    print(f"| The rest of the runtime | {left[-1]:.2f} |")
     print(f"| In all | {left[0]:.2f} |")
 
 
