@@ -72,6 +72,9 @@ class CrashReport:
     repeated_model_calls: list[str] = field(default_factory=list)
     # The runs that ended with another status, or that lost a message or took it twice.
     unfinished: list[str] = field(default_factory=list)
+    # The calls that never ran, because their `reconcile` function said that they had. They do not
+    # count for `ok`, since a fake that remembers an earlier rerun has the same result.
+    lost_effects: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -123,6 +126,7 @@ def crash_everywhere(
         report.unknown_outcomes += crashed.unknown_outcomes
         extra = (crashed.effects - whole.effects).keys() & whole.effects.keys()
         report.repeated_effects += [f"{effect}, {where}" for effect in extra]
+        report.lost_effects += [f"{call}, {where}" for call in crashed.wrongly_reconciled()]
         report.repeated_model_calls += [f"step {key}, {where}" for key in crashed.asked_again]
         for wanted, found in itertools.zip_longest(expected, crashed.history()):
             if not (wanted and found and wanted[0] == found[0]):
@@ -177,6 +181,18 @@ class _Trial:
                     text = event.text if isinstance(event, ev.Steered) else event.input
                     found.append((f"{kind} at step {event.step}{label}", text))
         return found
+
+    def wrongly_reconciled(self) -> list[str]:
+        """Describe the calls that got a result from `reconcile`, although they never ran."""
+        calls, lost = {}, []
+        for id in self.store.labels:
+            for event in self.store.read(id):
+                step = self.name(id, event.step)
+                if isinstance(event, ev.ToolProposed):
+                    calls[step] = f"{event.tool}({event.arguments})"
+                elif isinstance(event, ev.ToolFinished) and event.reconciled:
+                    lost += [] if step in self.ran else [calls[step]]
+        return lost
 
     async def play(self, make_agent: Callable[[], AgentBase[Any]], start: Start) -> None:
         agent, runners, goes_on = make_agent(), list[Runner](), True

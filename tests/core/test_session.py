@@ -163,7 +163,25 @@ async def test_no_effect_starts_once_cancel_has_returned(moment, tmp_path):
     session = scripted([call("pay"), "ok", "ok"], [pay], store=tmp_path / "s.db")[0].session()
     with session.watch(lambda event: event.type == moment and session.cancel()):
         assert ((await session.send("go")).status, paid) == ("cancelled", [])
+    assert session.result.text == "The run was cancelled."
     assert (await session.resume()).status == "done"
+
+
+async def test_a_cancel_names_the_unsafe_call_that_may_have_taken_effect():
+    async def pay(cents: int) -> None:
+        if cents == 2:
+            session.cancel()
+            await asyncio.sleep(1000)
+
+    session = scripted([call("pay", cents=1), call("pay", cents=2)], [pay])[0].session()
+    warning = (
+        "The run was cancelled. "
+        "These calls had started, and may have taken effect: pay({'cents': 2})."
+    )
+    assert (await session.send("go")).text == warning
+    assert (await session.resume()).pending[0].kind == "unknown_outcome"
+    session.cancel()  # which withdraws that question
+    assert (session.result.text, session.result.pending) == (warning, [])
 
 
 async def test_a_session_takes_input_right_after_its_stream_was_dropped():

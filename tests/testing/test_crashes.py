@@ -2,11 +2,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minimal_agents import AgentBase, AgentConfig, ConfigError, MinimalAgent, ScriptedLLMBackend
+from minimal_agents import (
+    AgentBase,
+    AgentConfig,
+    ConfigError,
+    MinimalAgent,
+    ScriptedLLMBackend,
+    tool,
+)
 from minimal_agents.runtime.call_step import ToolCallStep
 from minimal_agents.testing import crash_everywhere
 from minimal_agents.tools import Deferred, ToolContext
-from tests.support.scripts import call, calls
+from tests.support.scripts import call, calls, scripted
 from tests.support.ways import WAYS, OwnBlocking, bank
 
 
@@ -18,6 +25,22 @@ def test_no_cut_repeats_an_effect_or_a_finished_model_call(way):
     assert report.cuts > 30
     assert report.unknown_outcomes >= 4  # either side of each of the two effects
     assert ledger.count(1) == ledger.count(2) == report.cuts + 1  # and none is lost
+
+
+@pytest.mark.parametrize("honest", [True, False])
+def test_a_reconcile_function_that_claims_an_effect_too_soon_is_reported(honest):
+    paid = []
+
+    def was_paid(context: ToolContext) -> bool:
+        return context.idempotency_key in paid or not honest
+
+    @tool(reconcile=was_paid)
+    def pay(cents: int, context: ToolContext) -> None:
+        paid.append(context.idempotency_key)
+
+    report = crash_everywhere(lambda: scripted([call("pay", cents=5), "Paid."], [pay])[0], "go")
+    lost = [] if honest else ["pay({'cents': 5}), cut after event 8 (tool_started)"]
+    assert (report.lost_effects, len(paid)) == (lost, report.cuts + 1 - len(lost))
 
 
 @pytest.mark.parametrize("careless", [False, True])

@@ -145,12 +145,25 @@ def log_end(journal: Journal, outcome: Outcome, partial: str = "") -> None:
     ended = ev.RunEnded(
         outcome.status, outcome.text, partial=partial, output=outcome.output, step=step
     )
+    if outcome.status == "cancelled" and (calls := _with_unknown_outcome(journal.state)):
+        warning = f"These calls had started, and may have taken effect: {', '.join(calls[-20:])}."
+        ended = replace(ended, text=f"{ended.text} {warning}")
     if outcome.error and not isinstance(outcome.error, AgentError):
         ended = replace(ended, traceback=report(outcome.error, "An agent raised an exception"))
     if outcome.history is not None:
         keep = shared_prefix(journal.state.turns.messages, outcome.history)
         ended = replace(ended, keep=keep, turn=outcome.history[keep:])
     journal.add(ended)
+
+
+def _with_unknown_outcome(state: State) -> list[str]:
+    """Describe the latest run's unsafe calls that have no known result."""
+    return [
+        f"{call.tool}({call.arguments!s:.200})"
+        for step in state.run.steps.values()
+        if step.started and state.unknown_effects.get(step.started.effect) == step.started.attempt
+        if isinstance(call := step.opened, ev.ToolProposed)
+    ]
 
 
 def other_metadata(session: str) -> ConfigError:

@@ -239,13 +239,14 @@ async def _events_of(session: Session, started: ev.RunStarted) -> list[ev.Event]
 async def _outcome_for_caller(service: Service, session: Session, started: ev.RunStarted) -> Result:
     """Wait for a run. An error or a question may quote text that `check_output` holds back."""
     result = await service.outcome(session, started)
-    if result.status in ("failed", "waiting") and any(
+    state = {"failed": "has failed", "waiting": "is waiting", "cancelled": "was cancelled"}
+    if result.status in state and any(
         (isinstance(event, ev.ModelAnswered) and event.needs_check) or ".output" in event.step
         for event in await _events_of(session, started)
     ):
-        state = "has failed" if result.status == "failed" else "is waiting"
         pending = [ev.HumanAsked(ask.kind, "", seq=ask.seq) for ask in result.pending]
-        return replace(result, text=f"This run {state}. The page has the reason.", pending=pending)
+        text = f"This run {state[result.status]}. The page has the reason."
+        return replace(result, text=text, pending=pending)
     return result
 
 
