@@ -280,6 +280,8 @@ def _questions(runners: Sequence[Runner]) -> list[tuple[Runner, ev.HumanAsked]]:
 
 
 class _CrashingStore(SQLiteStore):
+    shares_commits = False  # so that every write comes through `append`
+
     def __init__(self, trial: _Trial) -> None:
         super().__init__()
         self.trial = trial

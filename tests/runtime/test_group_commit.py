@@ -3,12 +3,17 @@
 import asyncio
 import contextlib
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import pytest
 
-from minimal_agents import MinimalAgent, SessionBusy
+from minimal_agents import MinimalAgent, SessionBusy, tool
+from minimal_agents.stores import group_commit
+from minimal_agents.stores.nonblocking import Deadline
 from minimal_agents.stores.opening import open_store
-from tests.support.scripts import call, of_type
+from tests.support.scripts import call, of_type, scripted
 
 NAMES = ["a", "b", "c", "d"]
 
@@ -95,12 +100,65 @@ async def test_a_new_message_stops_only_the_call_of_its_own_session(bank):
     assert [event.text for event in of_type(bank.sessions["c"], "steered")] == ["Stop."]
 
 
-async def test_a_locked_store_is_waited_for_off_the_event_loop(bank):
+async def test_a_cancel_of_the_only_run_in_a_group_loses_no_reply(bank):
     runs = await bank.start()
+    for name in "abc":
+        runs[name].cancel()
+        await asyncio.wait([runs[name]])
+    bank.store.acquire("another session")
+    bank.reply.set()
+    await asyncio.sleep(0)
+    runs["d"].cancel()
+    assert await bank.finish(runs) == [asyncio.CancelledError] * 4
+    assert bank.stored("d")[-2:] == ["model_answered", "run_ended"]
+    assert not group_commit._open
+
+
+async def test_a_long_result_is_stored_whole_beside_other_sessions(tmp_path):
+    store = open_store(tmp_path / "s.db")
+    store.acquire("another session")
+    report = tool(lambda: "x" * 50_000, name="report")
+    session = scripted([call("report"), "Done."], [report], store=store)[0].session("s")
+    await session.send("Report")
+    (finished,) = of_type(session, "tool_finished")
+    assert "x" * 50_000 in store.get_artifact("s", finished.artifact)
+
+
+def test_event_loops_on_several_threads_share_a_store(tmp_path):
+    store, paid = open_store(tmp_path / "s.db"), []
+
+    async def pay(number: int) -> None:
+        paid.append(number)
+
+    async def serve(first):
+        scripts = [[call("pay", number=number), "Paid."] for number in range(first, first + 20)]
+        agents = [scripted(replies, [pay], store=store)[0] for replies in scripts]
+        return await asyncio.gather(*(agent.session().send("Pay") for agent in agents))
+
+    with ThreadPoolExecutor(3) as threads:
+        results = [*chain(*threads.map(asyncio.run, map(serve, (0, 20, 40))))]
+    assert [result.status for result in results] == ["done"] * 60
+    assert sorted(paid) == list(range(60))
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+async def test_a_locked_store_is_waited_for_off_the_event_loop(bank, monkeypatch, cancel):
+    runs, pause, waiters = await bank.start(), Deadline.pause, set()
+
+    def noting(deadline):
+        waiters.add(threading.current_thread())
+        return pause(deadline)
+
+    monkeypatch.setattr(Deadline, "pause", noting)
     with contextlib.closing(sqlite3.connect(bank.path)) as db:
         db.execute("BEGIN IMMEDIATE")
         bank.reply.set()
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0)
+        if cancel:
+            runs["a"].cancel()
+        while not waiters:
+            await asyncio.sleep(0.005)
         assert bank.paid == []
-    assert await bank.finish(runs) == ["done"] * 4
-    assert len(bank.paid) == 4
+    assert await bank.finish(runs) == [asyncio.CancelledError if cancel else "done", *["done"] * 3]
+    assert "model_answered" in bank.stored("a")
+    assert threading.current_thread() not in waiters

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,6 +27,22 @@ def test_no_cut_repeats_an_effect_or_a_finished_model_call(way):
     assert report.cuts > 30
     assert report.unknown_outcomes >= 4  # either side of each of the two effects
     assert ledger.count(1) == ledger.count(2) == report.cuts + 1  # and none is lost
+
+
+def test_every_crash_happens_while_a_timed_out_call_holds_a_lease(monkeypatch):
+    monkeypatch.setattr("minimal_agents.runtime.tool_call._LATE_SECONDS", 0)
+    made, finish = [], threading.Event()
+
+    def make_agent():
+        made.append(1)
+        slow = tool(lambda: finish.wait(), name="slow", timeout=0.01)
+        return scripted([call("slow"), "It is slow."], [slow])[0]
+
+    try:
+        report = crash_everywhere(make_agent, "go")
+    finally:
+        finish.set()
+    assert len(made) == 1 + 2 * report.cuts  # one for each run, and one more after each crash
 
 
 @pytest.mark.parametrize("honest", [True, False])

@@ -134,7 +134,7 @@ def _menu_number(journal: Journal, scope: str, tools: tuple[ToolSpec, ...]) -> i
     except ValueError:
         defined = ev.MenuDefined(tools, step=scope)
     # Storing may change a definition, for example by removing an API key from it.
-    if menus[1:] and (stored := as_stored(defined).tools) in menus:
+    if len(menus) > 1 and (stored := as_stored(defined).tools) in menus:
         return menus.index(stored)
     journal.add(defined)
     return len(menus) - 1

@@ -10,9 +10,6 @@ from ..providers.calling import as_sent
 
 _PER_MESSAGE = 6
 _PER_IMAGE = 1200
-_REMEMBERED_TOOLS = 1000
-
-_tool_sizes: dict[int, tuple[ToolSpec, int]] = {}  # by `id`, which is unique while the spec is held
 
 
 def estimate(text: str) -> int:
@@ -35,16 +32,7 @@ def estimate_tools(specs: Sequence[ToolSpec], calling: str = "native") -> int:
     """Estimate what it takes to offer tools. In a prompt, they come with rules and examples."""
     if calling != "native":
         return estimate_messages(as_sent(Request([], specs), calling).messages)
-    return sum(map(_estimate_tool, specs))
-
-
-def _estimate_tool(spec: ToolSpec) -> int:
-    """Remember the size, since every run of an agent asks about the same objects."""
-    if not (known := _tool_sizes.get(id(spec))):
-        if len(_tool_sizes) >= _REMEMBERED_TOOLS:
-            _tool_sizes.clear()
-        known = _tool_sizes[id(spec)] = spec, estimate(as_text(spec.to_dict()))
-    return known[1]
+    return sum(estimate(as_text(spec.to_dict())) for spec in specs)
 
 
 def clip(text: str, tokens: int) -> str:

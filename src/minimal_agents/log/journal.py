@@ -58,15 +58,21 @@ class Journal:
         self._unwritten: list[ev.Event] = []
         self._artifacts: dict[str, str] = {}
         self._committing = asyncio.Lock()
+        self._commits = 0  # that are under way, or wait for their turn
+        self._only_writer: asyncio.Task[object] | None = None
 
     def add(self, event: E) -> E:
         """Apply an event to the state now, and write it at the next commit."""
-        if not self.open:
+        if not self.open or (self._only_writer and self._only_writer is not asyncio.current_task()):
             raise Halted
         event = as_stored(replace(event, seq=self.state.seq + 1, time=round(time.time(), 4)))
         self.state.apply(event)
         self._unwritten.append(event)
         return event
+
+    def keep_for(self, task: asyncio.Task[object]) -> None:
+        """Let no other task add events from now on."""
+        self._only_writer = task
 
     def annotate(self, event: ev.Event) -> None:
         """Like `add`, for an event that opens no step. A replay ignores it."""
@@ -86,15 +92,19 @@ class Journal:
 
         Any wait for the store happens on a thread. A cancel takes effect only after the write.
         """
-        async with self._committing:
-            events, artifacts = self._take_unwritten()
-            try:
-                if events and not artifacts and (group := group_commit.group_for(self.store)):
-                    await self._write_in(group, events)
-                elif events:
-                    await off_loop(self._write, events, artifacts)
-            finally:
-                self._after_write(events)
+        self._commits += 1
+        try:
+            async with self._committing:
+                events, artifacts = self._take_unwritten()
+                try:
+                    if events and not artifacts and (group := group_commit.group_for(self.store)):
+                        await self._write_in(group, events)
+                    elif events:
+                        await off_loop(self._write, events, artifacts)
+                finally:
+                    self._after_write(events)
+        finally:
+            self._commits -= 1
 
     def flush(self) -> None:
         """Like `commit`, for code that may block."""
@@ -105,7 +115,7 @@ class Journal:
 
     @property
     def is_committing(self) -> bool:
-        return self._committing.locked()
+        return self._commits > 0
 
     def _take_unwritten(self) -> tuple[list[ev.Event], dict[str, str]]:
         if not self.open:

@@ -86,6 +86,7 @@ async def _ask(scope: Scope, key: str, prompt: Prompt, past_limit: bool) -> LLMR
     asked = execution.builder.log(journal, key, prompt)
     request = execution.builder.build(scope.state, asked)
     await journal.commit()
+    execution.stop_step_if_cancelled()
 
     seconds = budget.seconds_past_limit(scope) if past_limit else budget.seconds_left(scope)
     outside = current_scope.set(None)  # if a backend calls another model, that is not a step

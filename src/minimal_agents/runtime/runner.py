@@ -102,10 +102,16 @@ class Runner(Writer):
                 execution.paid_by, execution.wake = enclosing_scope(), self.wake
                 execution.cancelled = self.cancel_wanted
             before = journal.state.seq
-            if command:
-                await self._log(journal, command, entries, opening, seen)
-            else:
-                await self._log_next(journal, entries)
+            try:
+                if command:
+                    await self._log(journal, command, entries, opening, seen)
+                else:
+                    await self._log_next(journal, entries)
+            except asyncio.CancelledError:
+                if journal.state.seq > before and not execution.leaving:  # its start is stored
+                    log_cancel(journal)
+                    await journal.commit()
+                raise
             if not journal.state.is_open:
                 advanced = Advanced(self.result(journal.state))
             elif isinstance(command, Start) and opening and journal.state.run.started.seq > before:
@@ -248,7 +254,13 @@ class Runner(Writer):
         caller = asyncio.current_task()
         assert caller
         journal, cancellations = execution.journal, caller.cancelling()
-        self._task = start_task(self.run_once(execution, spec))
+
+        async def run() -> Outcome:
+            outcome = await self.run_once(execution, spec)
+            journal.keep_for(caller)  # a task that the agent has left running takes no more steps
+            return outcome
+
+        self._task = start_task(run())
         try:
             with cancels.watching(journal, self.interrupt):
                 outcome = await self._task

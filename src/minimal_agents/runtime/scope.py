@@ -177,6 +177,7 @@ class Execution:
     async def call_tool(
         self, key: str, tool: Tool, arguments: dict[str, Any], context: ToolContext
     ) -> ToolResponse:
+        self.stop_step_if_cancelled()
         return await self.interruptible(tool.execute_call(arguments, context))
 
     async def read_window(self, model: Model) -> None:
@@ -208,6 +209,11 @@ class Execution:
         if self.cancelled:
             raise asyncio.CancelledError
 
+    def stop_step_if_cancelled(self) -> None:
+        """The same, once a step is logged. A worker that is leaving finishes that step first."""
+        if not self.leaving:
+            self.stop_if_cancelled()
+
     async def interruptible(self, work: Awaitable[T]) -> T:
         """Turn a `KeyboardInterrupt` in a user's code into a cancel, which spares the loop."""
         try:
@@ -228,9 +234,10 @@ class Execution:
 
     async def settle(self, cancel: bool) -> None:
         """Wait for the steps in flight, after cancelling them if `cancel`."""
+        self.cancelled |= cancel
         for task in set(self._in_flight) if cancel else ():
             task.cancel()
-        while self._in_flight:
+        while self._in_flight or self.journal.is_committing:
             await asyncio.sleep(0.005)
 
 

@@ -194,8 +194,7 @@ async def _commit_start(step: ToolCallStep, background: str = "") -> None:
         await scope.journal.commit_durably()
         if scope.journal.has_mail and inbox.is_cancelled(scope.state, await scope.journal.inbox()):
             scope.execution.cancelled, scope.execution.leaving = True, False
-        if not scope.execution.leaving:  # a worker that is stopping finishes this step first
-            scope.execution.stop_if_cancelled()
+        scope.execution.stop_step_if_cancelled()
     except asyncio.CancelledError:
         await observe(step, CallResult(NOT_RUN, was_unknown))
         raise

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -18,7 +18,7 @@ E = TypeVar("E", bound=Event)
 
 _OF_A_RUN = (RunStarted, RunResumed, RunEnded)
 _encoder = msgspec.json.Encoder(enc_hook=repr)
-_decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(AnyEvent)
+_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(AnyEvent)
 
 
 def _cleaned(value: Any) -> Any:
@@ -52,8 +52,7 @@ def as_stored(event: E) -> E:
         spotless = False
     if not spotless:
         text = _encoder.encode(_cleaned(msgspec.to_builtins(event, enc_hook=repr))).decode()
-    stored: E = _decoder.decode(text)
-    return stored
+    return cast(E, _decoder.decode(text))
 
 
 def decode_inbox(rows: Iterable[tuple[str, float | None]]) -> list[Entry]:

@@ -41,7 +41,7 @@ _open: dict[tuple[Store, asyncio.AbstractEventLoop], Group] = {}
 
 def group_for(store: Store) -> Group | None:
     """Return the group to append in, or None if no other run could join it."""
-    if not (isinstance(store, SQLiteStore) and store.holds_several_leases):
+    if not (isinstance(store, SQLiteStore) and store.shares_commits):
         return None
     key = store, asyncio.get_running_loop()
     return _open.get(key) or _open.setdefault(key, Group(store))

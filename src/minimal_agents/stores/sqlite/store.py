@@ -44,7 +44,7 @@ class SQLiteStore:
         self._database = Database(self.path)
         weakref.finalize(self, self._database.close)
         self.files = self._database.files
-        self._writing = self._transaction()  # reused by `append`, which runs four times a step
+        self._writing = self._transaction()  # reused, since a step appends four times
         self._writer_lock = WriterLock(self.files[-1]) if self.path else None
         if self._writer_lock:
             weakref.finalize(self, self._writer_lock.close)
@@ -124,7 +124,8 @@ class SQLiteStore:
         db.execute("UPDATE sessions SET writer = NULL WHERE id = ? AND writer = ?", mine)
 
     @property
-    def holds_several_leases(self) -> bool:
+    def shares_commits(self) -> bool:
+        """Whether an append should wait a moment for those of other sessions."""
         return len(self._held) > 1
 
     def append(self, session: str, events: Sequence[Event]) -> bool:
@@ -173,7 +174,7 @@ class SQLiteStore:
 
     def _sync_wal(self) -> None:
         # Closing this file drops no lock, because SQLite takes none on it.
-        wal = os.open(self.files[1], os.O_RDWR)
+        wal = os.open(f"{self.path}-wal", os.O_RDWR)
         try:
             getattr(os, "fdatasync", os.fsync)(wal)
             if sys.platform == "darwin":  # where `fsync` leaves the data in the drive's cache

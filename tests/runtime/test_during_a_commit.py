@@ -1,0 +1,121 @@
+"""Other tasks run while a commit waits: for PostgreSQL, or for other sessions to join it."""
+
+import asyncio
+
+import pytest
+
+from minimal_agents import AgentBase, MinimalAgent, tool
+from minimal_agents.stores.opening import open_store
+from tests.support.scripts import call
+
+
+@pytest.fixture
+def store(any_store):
+    any_store.acquire("another session")  # so that SQLite's commits wait too
+    return any_store
+
+
+async def passes(count):
+    """Let the event loop go round this many times."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+class Shop:
+    """A model that pays once. It notes each request and each payment."""
+
+    def __init__(self):
+        self.calls = []
+
+    async def complete(self, messages):
+        self.calls.append("model")
+        await passes(3)
+        return call("pay") if len(messages) <= 2 else "Paid."
+
+    async def pay(self) -> None:
+        self.calls.append("pay")
+
+
+async def test_a_question_beside_a_loop_loses_none_of_its_steps(store):
+    class Asking(AgentBase):
+        async def solve(self, run, task):
+            async def ask():
+                try:
+                    await run.human("Is it fine?")
+                finally:
+                    await passes(int(task))
+
+            return (await asyncio.gather(ask(), run.loop(task)))[1]
+
+    for delay in range(15):
+        shop = Shop()
+        session = Asking("shop", shop, tools=[shop.pay], store=store).session()
+        assert (await session.send(str(delay))).status == "waiting"
+        assert (await session.approve()).text == "Paid."
+        assert shop.calls == ["model", "pay", "model"]
+
+
+async def test_a_task_that_the_agent_leaves_running_takes_no_step_after_the_end(store):
+    class Failing(AgentBase):
+        async def solve(self, run, task):
+            async def fail():
+                raise ValueError
+
+            async def pay_later():
+                await passes(int(task))
+                await run.call("pay")
+
+            await asyncio.gather(fail(), pay_later())
+
+    for delay in range(12):
+        shop = Shop()
+        session = Failing("shop", shop, tools=[shop.pay], store=store).session()
+        assert (await session.send(str(delay))).status == "failed"
+        await passes(20)
+        logged = [event.type for event in session.events()]
+        assert logged[-1] == "run_ended"
+        assert logged.count("tool_started") == logged.count("tool_finished") == len(shop.calls)
+
+
+async def test_a_cancelled_send_never_leaves_its_run_for_a_worker(store):
+    shop = Shop()
+    agent = MinimalAgent("shop", shop, tools=[shop.pay], store=store)
+    for delay in range(25):
+        sending = asyncio.create_task(agent.session().send("Pay"))
+        await passes(delay)
+        sending.cancel()
+        await asyncio.wait([sending])
+    assert agent.sessions(status="interrupted") == []
+
+
+async def test_a_send_that_is_cancelled_while_postgresql_stores_its_start_is_cancelled(postgres):
+    store, loop, shop = open_store(postgres.new_database()), asyncio.get_running_loop(), Shop()
+    append = store.append
+
+    def cancelling(name, events):
+        has_mail = append(name, events)  # on the event loop this raises, and is tried on a thread
+        if events[0].type == "run_started":
+            loop.call_soon_threadsafe(sending.cancel)
+        return has_mail
+
+    store.append = cancelling
+    session = MinimalAgent("shop", shop, store=store).session()
+    sending = asyncio.create_task(session.send("Pay"))
+    await asyncio.wait([sending])
+    assert (session.result.status, shop.calls) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("risk", ["read", None])
+async def test_no_call_begins_after_a_cancel_has_returned(store, risk):
+    for delay in range(30):
+        shop = Shop()
+        agent = MinimalAgent("shop", shop, tools=[tool(shop.pay, risk=risk)], store=store)
+        session = agent.session()
+        sending = asyncio.create_task(session.send("Pay"))
+        while not session.events():
+            await passes(1)
+        await passes(delay)
+        session.cancel()
+        before = list(shop.calls)
+        await sending
+        assert shop.calls == before, delay
