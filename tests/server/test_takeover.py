@@ -118,6 +118,28 @@ async def test_a_message_queued_behind_a_terminals_run_starts_once_that_is_cance
         await until(lambda: inputs(session) == ["go", "next"])
 
 
+@pytest.mark.parametrize(
+    ("run", "sent"),
+    [
+        ("interrupted", "queue"),
+        ("interrupted", "signal"),
+        ("waiting", "steer"),
+        ("waiting", "signal"),
+    ],
+)
+async def test_input_that_would_resume_a_run_of_another_strategy_is_refused(process, run, sent):
+    terminal, _ = process(began_as="react")
+    await (terminal.send("go") if run == "waiting" else runner_of(terminal).submit(Start("go")))
+    session, agent = process()
+    async with serving(agent) as service:
+        with pytest.raises(SessionBusy, match="react strategy"):
+            if sent == "signal":
+                await service.signal(session, "paid", 1, "")
+            else:
+                await service.post(session, Start("next"), steer=sent == "steer")
+    assert service.store.inbox("s") == []
+
+
 async def test_a_terminal_that_finishes_its_run_leaves_the_servers_message_to_the_server(process):
     terminal, its_agent = process()
     await terminal.send("go")

@@ -146,11 +146,7 @@ class Service:
         return started
 
     async def resume(self, session: Session, command: Resume) -> ev.RunStarted:
-        if strategy := self._other_strategy(await self._require_writable(session)):
-            raise SessionBusy(
-                f"This run began with the {strategy} strategy, and the server uses another. Go on "
-                f"with `minimal-agents approve`, `deny` or `resume` and the id {session.id}."
-            )
+        self._require_strategy(session, await self._require_writable(session))
         started = await runner_of(session).submit(command)
         await self._wake(runner_of(session))
         return started
@@ -181,13 +177,19 @@ class Service:
         """Put a message into a session's inbox, and return its key there."""
         if not (start.text.strip() or start.options.get("images")):
             raise ConfigError("The input is empty.")
-        await self._require_writable(session)
+        state = await self._require_writable(session)
+        resumes = state.is_open or (steer and state.run.is_waiting)
+        if resumes and not await off_loop(self.store.is_held, session.id):
+            self._require_strategy(session, state)
         key = await runner_of(session).post(start, steer)
         await self._wake(runner_of(session))
         return key
 
     async def signal(self, session: Session, name: str, value: Any, key: str) -> None:
-        await self._require_writable(session)
+        state = await self._require_writable(session)
+        resumes = state.is_open or state.run.is_waiting
+        if resumes and not await off_loop(self.store.is_held, session.id):
+            self._require_strategy(session, state)
         await runner_of(session).post_signal(self.agent.name, name, value, key)
         await self._wake(runner_of(session))
 
@@ -207,6 +209,13 @@ class Service:
         """Return an unfinished run's strategy if it differs from this agent's."""
         began: str = state.run.started.settings.get("began_as", "")
         return "" if state.run.finished or began == self._settings.get("began_as") else began
+
+    def _require_strategy(self, session: Session, state: State) -> None:
+        if strategy := self._other_strategy(state):
+            raise SessionBusy(
+                f"This run began with the {strategy} strategy, and the server uses another. Go on "
+                f"with `minimal-agents approve`, `deny` or `resume` and the id {session.id}."
+            )
 
     async def _require_writable(self, session: Session) -> State:
         if self._closing:
