@@ -1,6 +1,7 @@
 """Crossings between blocking code and the event loop."""
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import inspect
@@ -21,6 +22,7 @@ _CLEANUP_SECONDS = 10
 
 _lock = threading.Lock()
 _background: asyncio.AbstractEventLoop | None = None
+_finishers: list[Callable[[], None]] = []
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 
 
@@ -45,6 +47,20 @@ def _forget_threads() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_threads)
+
+
+def finish_at_exit(finish: Callable[[], None]) -> None:
+    """Have work finished at exit, before anything is closed. `finish` may be called again."""
+    if finish not in _finishers:
+        _finishers.append(finish)
+        atexit.register(finish)
+
+
+def close_at_exit(close: Callable[[], None]) -> Callable[[], None]:
+    """Like `atexit.register`, for something that a step in flight may still need."""
+    for function in (close, *_finishers):  # `atexit` calls the latest first
+        atexit.register(function)
+    return close
 
 
 def background_loop() -> asyncio.AbstractEventLoop:

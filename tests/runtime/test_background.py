@@ -11,6 +11,7 @@ import pytest
 
 from minimal_agents import AgentConfig, ConfigError, MinimalAgent, ScriptedLLMBackend, tool
 from minimal_agents.tools import Deferred, ToolContext
+from tests.support.model_server import ModelServer
 from tests.support.scripts import call, calls, of_type, results, scripted
 
 REFUND = call("refund", order="17", cents=9000)
@@ -366,3 +367,29 @@ def test_the_end_of_an_event_loop_cancels_no_run_of_a_worker():
     asyncio.run(start_and_leave())
     assert agent.sessions()[0].status in ("interrupted", "done")
     assert asyncio.run(agent.session("s").resume()).text == "Done."
+
+
+ENDS_DURING_A_MODEL_CALL = """
+import sys
+from minimal_agents import HelloAgentsLLM, MinimalAgent
+from minimal_agents.threads import block_on
+
+agent = MinimalAgent("test", HelloAgentsLLM("any", base_url=sys.argv[1]), store="s.db")
+block_on(agent.session("s").start("go"))  # on the loop that serves `agent.run`
+input()
+"""
+
+
+def test_a_program_that_ends_finishes_its_model_call_before_it_closes_the_connection(tmp_path):
+    def slowly(request):
+        program.stdin.write(b"\n")
+        program.stdin.flush()
+        time.sleep(0.5)
+        return "Done."
+
+    with ModelServer(slowly) as server:
+        line = [sys.executable, "-c", ENDS_DURING_A_MODEL_CALL, server.url]
+        with subprocess.Popen(line, cwd=tmp_path, stdin=subprocess.PIPE) as program:
+            assert program.wait() == 0
+    assert len(server.requests) == 1
+    assert scripted([], store=tmp_path / "s.db")[0].session("s").result.text == "Done."

@@ -1,7 +1,6 @@
 """One server's connection, which lives on the background loop and is made again when it is lost."""
 
 import asyncio
-import atexit
 import contextlib
 import contextvars
 import importlib
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..contracts.text import redact
 from ..contracts.tools import ToolError, ToolErrorCode
-from ..threads import background_loop, block_on, in_thread
+from ..threads import background_loop, block_on, close_at_exit, in_thread
 
 if TYPE_CHECKING:
     from .link import Link
@@ -301,7 +300,7 @@ def is_paused(result: Json) -> bool:
     return result.get("resultType") == "input_required"
 
 
-@atexit.register
+@close_at_exit
 def _close_all() -> None:
     async def close() -> None:
         await asyncio.gather(*(link.close() for link in list(_links)))

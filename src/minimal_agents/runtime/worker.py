@@ -1,7 +1,6 @@
 """Advances sessions in the background, and follows them from any process."""
 
 import asyncio
-import atexit
 import contextlib
 import contextvars
 import dataclasses
@@ -20,7 +19,7 @@ from ..contracts.result import Result
 from ..contracts.store import Store
 from ..log.state import State
 from ..stores.nonblocking import off_loop
-from ..threads import block_on, is_background_loop, running_loop
+from ..threads import block_on, finish_at_exit, is_background_loop, running_loop
 from . import inbox
 from .runner import Runner
 from .scheduler import Scheduler
@@ -53,6 +52,7 @@ class Worker:
         self.skipped.pop(runner.session, None)  # or a timer that its run now sets would be late
         task = self.tasks.get(runner.session)
         if not task or task.get_loop().is_closed():
+            finish_at_exit(_close_at_exit)
             self.faults.pop(runner.session, None)
             apart = contextvars.Context()  # it is no part of a run that the caller may be in
             self.tasks[runner.session] = asyncio.create_task(self._advance(runner), context=apart)
@@ -105,7 +105,6 @@ async def _is_left_to_a_server(runner: Runner) -> bool:
 _workers = weakref.WeakSet[Worker]()
 
 
-@atexit.register
 def _close_at_exit() -> None:
     """The loop behind `agent.run` is on a daemon thread, so nothing else would wait for it."""
     for worker in list(_workers):

@@ -1,6 +1,5 @@
 """The embedded model: a llama.cpp server on loopback, started on first use for each model file."""
 
-import atexit
 import contextlib
 import hashlib
 import json
@@ -25,7 +24,7 @@ from ...contracts.errors import ConfigError, ModelError
 from ...contracts.messages import LLMResponse, Message
 from ...contracts.model import Emit, Model, Request
 from ...contracts.text import keep_secret
-from ...threads import in_thread
+from ...threads import close_at_exit, in_thread
 from ..calling import as_sent, check_calling, choose, with_calling
 from ..http.server_info import read_llamacpp
 from ..openai.chat_completions import ChatCompletions
@@ -112,7 +111,7 @@ class Server:
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
-            atexit.register(self.stop)
+            close_at_exit(self.stop)
             assert process.stdin and process.stdout
             process.stdin.write(json.dumps(settings).encode() + b"\n")
             process.stdin.flush()

@@ -1,7 +1,6 @@
 """Sends one HTTP request over a pooled connection, and feeds the response to a reader."""
 
 import asyncio
-import atexit
 import contextlib
 import os
 import ssl
@@ -12,7 +11,7 @@ import aiohttp
 from aiohttp.abc import AbstractStreamWriter
 
 from ...contracts.messages import LLMResponse
-from ...threads import leave_to_the_parent
+from ...threads import close_at_exit, leave_to_the_parent
 from ..reader import Reader
 from ..wire_json import decode, encode
 from .endpoint import Endpoint
@@ -251,7 +250,7 @@ def _close_pools_of_closed_loops() -> None:
                 closer.aclose().send(None)
 
 
-@atexit.register
+@close_at_exit
 def _close_all() -> None:
     _close_pools_of_closed_loops()
     for (pid, loop), (client, _) in list(_pools.items()):

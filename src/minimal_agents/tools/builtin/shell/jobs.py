@@ -5,7 +5,6 @@ are files in the session's folder, so that any later process can say what became
 """
 
 import asyncio
-import atexit
 import concurrent.futures
 import contextlib
 import contextvars
@@ -20,7 +19,7 @@ from typing import Any
 import msgspec
 
 from ....contracts.tools import Notifying, ToolContext, ToolError, ToolErrorCode
-from ....threads import background_loop, in_thread
+from ....threads import background_loop, close_at_exit, in_thread
 from ...base import Tool
 from ...schema import Schema
 from ..files.disk import replace_file
@@ -362,7 +361,7 @@ def _stop(jobs: list[_Job], ending: str) -> None:
     concurrent.futures.wait([job.done for job in jobs], _STOP_SECONDS)
 
 
-@atexit.register
+@close_at_exit
 def _stop_the_rest() -> None:
     for sentence in stop_jobs():
         logging.getLogger(__name__).warning("%s", sentence)
