@@ -86,7 +86,7 @@ async def main(url):
     print("\n| CPU ms, of 1,000 | A call in a script | An ordinary step |\n|---|---|---|")
     for risk, label in (("read", "read-only"), (None, "unsafe to repeat")):
         script = statistics.median([await in_a_script(1000, risk) for _ in range(5)])
-        step = statistics.median([(await steps.measure(url, 1000, risk))[0] for _ in range(5)])
+        step = statistics.median([await steps.measure(url, 1000, risk) for _ in range(5)])
         print(f"| {label} | {script:.2f} | {step:.2f} |", flush=True)
 
 
