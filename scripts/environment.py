@@ -28,7 +28,9 @@ def lowest_versions() -> list[str]:
     if unbounded := [one for one in declared if ">=" not in one]:
         sys.exit(f"Give {', '.join(unbounded)} a lowest version (>=) in pyproject.toml.")
     pins = (ROOT / "constraints.txt").read_text("utf-8").splitlines()
-    tools = [pin for pin in pins if pin.partition("==")[0] in PROJECT["dependency-groups"]["dev"]]
+    # The pinned FastAPI needs a newer Starlette than we do, so pip chooses one that fits.
+    pinned = {*PROJECT["dependency-groups"]["dev"]} - {"fastapi"}
+    tools = [pin for pin in pins if pin.partition("==")[0] in pinned]
     return [*(re.sub(r">=([^,;]+)[^;]*", r"==\1", one) for one in declared), *tools]
 
 
