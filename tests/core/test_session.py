@@ -168,17 +168,19 @@ async def test_no_effect_starts_once_cancel_has_returned(moment, tmp_path):
 
 
 async def test_a_cancel_names_the_unsafe_call_that_may_have_taken_effect():
+    @tool(confirm=lambda cents: cents > 100)
     async def pay(cents: int) -> None:
         if cents == 2:
             session.cancel()
             await asyncio.sleep(1000)
 
-    session = scripted([call("pay", cents=1), call("pay", cents=2)], [pay])[0].session()
+    session = scripted([call("pay", cents=1), call("pay", cents=900)], [pay])[0].session()
     warning = (
         "The run was cancelled. "
         "These calls had started, and may have taken effect: pay({'cents': 2})."
     )
-    assert (await session.send("go")).text == warning
+    await session.send("go")
+    assert (await session.approve(arguments={"cents": 2})).text == warning
     assert (await session.resume()).pending[0].kind == "unknown_outcome"
     session.cancel()  # which withdraws that question
     assert (session.result.text, session.result.pending) == (warning, [])

@@ -5,7 +5,9 @@ import asyncio
 import pytest
 
 from minimal_agents import AgentBase, MinimalAgent, tool
+from minimal_agents.core.session import runner_of
 from minimal_agents.stores.opening import open_store
+from tests.runtime.test_inbox import until
 from tests.support.scripts import call
 
 
@@ -119,3 +121,65 @@ async def test_no_call_begins_after_a_cancel_has_returned(store, risk):
         before = list(shop.calls)
         await sending
         assert shop.calls == before, delay
+
+
+async def test_a_stream_that_is_dropped_cancels_no_later_message(store):
+    async def read(session):
+        return [event async for event in session.stream("Pay")]
+
+    shop = Shop()
+    agent = MinimalAgent("shop", shop, tools=[shop.pay], store=store)
+    for delay in range(40):
+        reading = asyncio.create_task(read(session := agent.session()))
+        await passes(delay)
+        reading.cancel()
+        await asyncio.wait([reading])
+        assert (await session.send("Again", when_busy="queue")).status == "done", delay
+
+
+async def test_a_cancelled_start_goes_on_with_a_message_that_it_has_stored(store):
+    shop = Shop()
+    agent = MinimalAgent("shop", shop, tools=[shop.pay], store=store)
+    for delay in range(6):
+        starting = asyncio.create_task(agent.session().start("Pay"))
+        await passes(delay)
+        starting.cancel()
+        await asyncio.wait([starting])
+    await until(lambda: {info.status for info in agent.sessions()} <= {"done"})
+
+
+async def test_a_session_that_a_run_leaves_running_ends_by_itself(store):
+    class Starting(AgentBase):
+        async def solve(self, run, task):
+            others.append(asyncio.create_task(other.session().send("Pay")))
+            await passes(int(task))
+            return "Started."
+
+    shop, others = Shop(), []
+    other = MinimalAgent("shop", shop, tools=[shop.pay], store=store)
+    for delay in range(20):
+        await Starting("starter", shop, store=store).session().send(str(delay))
+        assert (await others[-1]).text == "Paid.", delay
+
+
+async def test_the_state_can_be_read_while_parallel_jobs_keep_committing(store):
+    class Busy(AgentBase):
+        async def solve(self, run, task):
+            async def job(delay):
+                await passes(delay)
+                for _ in range(500):
+                    if not has_read:
+                        await run.call(look)
+
+            await run.parallel(*map(job, range(8)))
+            return "Done."
+
+    look = tool(Shop().pay, risk="read")
+    session, has_read = Busy("busy", Shop(), store=store).session(), False
+    sending = asyncio.create_task(session.send("Go"))
+    await until(lambda: len(session.events()) > 50)
+    for _ in range(20):
+        assert (await runner_of(session).refresh()).is_open
+        await passes(1)
+    has_read = True
+    assert (await sending).text == "Done."

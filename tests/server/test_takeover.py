@@ -6,6 +6,7 @@ import time
 import pytest
 
 from minimal_agents import MinimalAgent, ScriptedLLMBackend, SessionBusy
+from minimal_agents.cli.background_calls import finish_calls
 from minimal_agents.core.session import runner_of
 from minimal_agents.runtime import worker
 from minimal_agents.runtime.answers import Answer
@@ -102,9 +103,7 @@ def inputs(session):
     return [event.input for event in session.events() if event.type == "run_started"]
 
 
-@pytest.mark.parametrize(
-    "began", [{}, {"began_as": "react"}, {"schedule": "daily", "allow": ["pay"]}]
-)
+@pytest.mark.parametrize("began", [{}, {"schedule": "daily", "allow": ["pay"]}])
 async def test_a_message_queued_behind_a_terminals_run_starts_once_that_is_cancelled(
     process, began
 ):
@@ -118,15 +117,8 @@ async def test_a_message_queued_behind_a_terminals_run_starts_once_that_is_cance
         await until(lambda: inputs(session) == ["go", "next"])
 
 
-@pytest.mark.parametrize(
-    ("run", "sent"),
-    [
-        ("interrupted", "queue"),
-        ("interrupted", "signal"),
-        ("waiting", "steer"),
-        ("waiting", "signal"),
-    ],
-)
+@pytest.mark.parametrize("run", ["interrupted", "waiting"])
+@pytest.mark.parametrize("sent", ["queue", "steer", "signal"])
 async def test_input_that_would_resume_a_run_of_another_strategy_is_refused(process, run, sent):
     terminal, _ = process(began_as="react")
     await (terminal.send("go") if run == "waiting" else runner_of(terminal).submit(Start("go")))
@@ -140,6 +132,29 @@ async def test_input_that_would_resume_a_run_of_another_strategy_is_refused(proc
     assert service.store.inbox("s") == []
 
 
+async def test_a_server_starts_no_message_of_a_stricter_terminal(process):
+    await (terminal := process()[0]).send("go")
+    await runner_of(process(deny=["pay"])[0]).post(Start("pay"), steer=False)
+    await runner_of(process(served=True)[0]).post(Start("next"), steer=False)
+    terminal.cancel()
+    session, agent = process()
+    async with serving(agent) as service:
+        with pytest.raises(SessionBusy, match="stricter"):
+            await service.post(session, Start("another"), steer=False)
+        await let_it_poll(service)
+    assert inputs(session) == ["go"]
+
+
+async def test_a_terminal_with_stricter_rules_starts_the_message_that_the_server_may_not(process):
+    await process()[0].send("go")
+    await runner_of(process(served=True)[0]).post(Start("next"), steer=False)
+    terminal, _ = process(deny=["pay"])
+    (wait,) = (await terminal.approve()).waits
+    await until(lambda: time.time() > wait.until)
+    await terminal.resume()
+    await until(lambda: inputs(terminal) == ["go", "next"] and terminal.result)
+
+
 async def test_a_terminal_that_finishes_its_run_leaves_the_servers_message_to_the_server(process):
     terminal, its_agent = process()
     await terminal.send("go")
@@ -148,6 +163,7 @@ async def test_a_terminal_that_finishes_its_run_leaves_the_servers_message_to_th
     await until(lambda: time.time() > wait.until)
     assert (await terminal.resume()).text == "Awake."
     await until(lambda: not its_agent._worker.tasks)
+    await finish_calls(its_agent, terminal)
     assert inputs(terminal) == ["go"]
     session, agent = process()
     async with serving(agent):

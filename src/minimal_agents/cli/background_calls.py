@@ -6,6 +6,7 @@ import contextlib
 from ..contracts.errors import SessionBusy
 from ..core import AgentBase, Session
 from ..core.session import runner_of
+from ..runtime.worker import has_own_work
 
 _POLL_SECONDS = 0.05
 
@@ -26,7 +27,7 @@ async def finish_calls(agent: AgentBase, conversation: Session) -> None:
     while True:
         # The calls come first, since each one posts its outcome before it ends.
         runners = map(runner_of, (*calls_of(agent, conversation), conversation))
-        if not (busy := [r for r in runners if r.is_writing or await r.has_work()]):
+        if not (busy := [r for r in runners if r.is_writing or await has_own_work(r)]):
             return
         with contextlib.suppress(SessionBusy):  # usually a task of this process has it already
             await busy[0].advance_as_worker()

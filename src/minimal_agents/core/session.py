@@ -111,7 +111,11 @@ class Session(Generic[Output_co]):
 
         A task of this process goes on with it. If the process ends, any `agent.work()` does.
         """
-        await submit(self._runner, Start(text, options, idempotency_key), when_busy)
+        try:
+            await submit(self._runner, Start(text, options, idempotency_key), when_busy)
+        except asyncio.CancelledError:  # the message may be stored all the same
+            self._agent._worker.wake(self._runner)
+            raise
         self._agent._worker.wake(self._runner)
 
     async def follow(self, after: int = 0) -> AsyncIterator[ev.AnyEvent | Delta]:

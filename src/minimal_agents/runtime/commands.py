@@ -158,12 +158,14 @@ def log_end(journal: Journal, outcome: Outcome, partial: str = "") -> None:
 
 def _with_unknown_outcome(state: State) -> list[str]:
     """Describe the latest run's unsafe calls that have no known result."""
-    return [
-        f"{call.tool}({call.arguments!s:.200})"
-        for step in state.run.steps.values()
-        if step.started and state.unknown_effects.get(step.started.effect) == step.started.attempt
-        if isinstance(call := step.opened, ev.ToolProposed)
-    ]
+    calls = []
+    for step in state.run.steps.values():
+        call, started = step.opened, step.started
+        if started and state.unknown_effects.get(started.effect) == started.attempt:
+            assert isinstance(call, ev.ToolProposed)
+            arguments = call.arguments | (step.approval.arguments if step.approval else {})
+            calls.append(f"{call.tool}({arguments!s:.200})")
+    return calls
 
 
 def other_metadata(session: str) -> ConfigError:

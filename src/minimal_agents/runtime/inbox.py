@@ -7,7 +7,7 @@ the log is ignored, so each one is taken exactly once, wherever a process dies.
 import json
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -25,6 +25,18 @@ from ..tools.results import to_plain
 MAX_ENTRIES = 1000  # for one session
 MAX_SIGNAL = 1_000_000  # characters of JSON
 SERVED = "served"  # in the settings of `minimal-agents serve`, and so of what is sent through it
+_RESTRICTIONS = ("deny", "ask", "hide")
+
+
+def keeps_rules(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    """Whether the settings of one command have all the restrictions of another's."""
+    keeps = all({*theirs.get(key, ())} <= {*ours.get(key, ())} for key in _RESTRICTIONS)
+    return keeps and (theirs.get("mode") != "read-only" or ours.get("mode") == "read-only")
+
+
+def untaken(state: State, entries: Sequence[Entry]) -> list[ev.RunStarted]:
+    """Return the messages in the inbox that are not in the log yet."""
+    return [entry.started for entry in entries if entry.started and entry.key not in state.keys]
 
 
 def message(started: ev.RunStarted, steer: bool) -> Entry:

@@ -34,11 +34,17 @@ class Reader:
         return self._state
 
     async def refresh(self) -> State:
-        """Like `state`, without blocking the event loop. It waits for a commit in progress."""
+        """Like `state`, without blocking the event loop. It waits for a commit in progress.
+
+        Parallel steps may commit without a pause, so in mid-run it does not wait for later ones.
+        """
+        seen = self._state.seq
         while True:
             if journal := self._journal:
-                if not journal.is_committing:
-                    return journal.state
+                state = journal.state
+                is_stored = journal.committed >= max(seen, state.run.started.seq)
+                if not journal.is_committing or (is_stored and state.is_open):
+                    return state
                 await asyncio.sleep(0.002)
             elif self._fold(*await off_loop(self._read)):
                 return self._state

@@ -91,6 +91,14 @@ class Runner(Writer):
 
         With no command, go on with an open run, or with what the inbox has for the session.
         """
+        try:
+            return await self._advance(command)
+        except asyncio.CancelledError:
+            if not (self._claim or self._state.is_open or self._state.run.is_waiting):
+                self.cancel_wanted = False  # or it would cancel the next run
+            raise
+
+    async def _advance(self, command: Command | None) -> Advanced:
         if command is None and not await self.has_work():
             return Advanced(self.result(self._state))  # without the lease, which others may need
         if command and self.cancel_wanted and not self._claim:  # the store failed to take it

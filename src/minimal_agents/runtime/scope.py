@@ -18,7 +18,7 @@ from ..contracts.errors import AgentError, ConfigError
 from ..contracts.messages import BEFORE_REQUEST, LLMResponse, Message, ToolCall, Usage
 from ..contracts.model import Delta, Model, Request, Retrying, TextDelta
 from ..contracts.tools import ToolContext, ToolResponse
-from ..log.journal import Journal
+from ..log.journal import Halted, Journal
 from ..log.state import ScopeUsage
 from ..log.variables import Variables, window_key
 from ..permission.policy import Policy
@@ -196,7 +196,7 @@ class Execution:
         if (payer := self.paid_by) and not payer.returned:
 
             def add() -> None:
-                if payer.journal.open:
+                with contextlib.suppress(Halted):  # that run has ended
                     payer.journal.annotate(ev.UsageAdded(usage, step=payer.key))
                     payer.execution.charge(usage)
 
@@ -210,7 +210,7 @@ class Execution:
             raise asyncio.CancelledError
 
     def stop_step_if_cancelled(self) -> None:
-        """The same, once a step is logged. A worker that is leaving finishes that step first."""
+        """Stop a step that is logged but has not begun. A worker that is leaving finishes it."""
         if not self.leaving:
             self.stop_if_cancelled()
 

@@ -70,7 +70,7 @@ class Worker:
         try:
             while True:
                 try:
-                    if not await runner.has_work() or await _is_left_to_a_server(runner):
+                    if not await has_own_work(runner):
                         return
                     await runner.advance_as_worker()
                 except SessionBusy:  # another process is advancing it, or only refusing a request
@@ -90,16 +90,25 @@ class Worker:
             self.polled.discard(session)
 
 
+async def has_own_work(runner: Runner) -> bool:
+    """Whether the session has work that this process should do with nobody asking for it."""
+    return await runner.has_work() and not await _is_left_to_a_server(runner)
+
+
 async def _is_left_to_a_server(runner: Runner) -> bool:
     """Whether this is a terminal's runner, and the session's next message was sent to a server.
 
-    The terminal has other rules than the server, and may be about to close its model and exit.
+    The terminal has other rules than the server. It starts the message only if its rules are the
+    stricter ones, because the server then no longer continues the session.
     """
     if not runner.settings or runner.settings.get(inbox.SERVED):
         return False
     entries = await off_loop(runner.store.inbox, runner.session)
     message = inbox.next_message(await runner.refresh(), entries)
-    return bool(message and message.settings.get(inbox.SERVED))
+    if not (message and message.settings.get(inbox.SERVED)):
+        return False
+    ours, theirs = runner.settings, message.settings
+    return inbox.keeps_rules(theirs, ours) or not inbox.keeps_rules(ours, theirs)
 
 
 _workers = weakref.WeakSet[Worker]()
@@ -182,7 +191,8 @@ class _Poller:
             if id in worker.skipped or id in worker.tasks or len(worker.tasks) >= _AT_ONCE:
                 continue
             try:
-                wakes_left -= await self._try_to_wake(id)
+                if await self._try_to_wake(id):
+                    wakes_left -= 1
             except AgentError as error:
                 _logger.error("Session %s is left: %s", id, error)
                 self._skip(id, _FAULT_SECONDS)

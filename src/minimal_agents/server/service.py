@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..contracts import events as ev
@@ -17,7 +17,7 @@ from ..core.session import belongs, runner_of
 from ..log.state import State
 from ..runtime import worker
 from ..runtime.commands import Resume, Start
-from ..runtime.inbox import SERVED, next_message
+from ..runtime.inbox import SERVED, keeps_rules, next_message, untaken
 from ..runtime.runner import Runner
 from ..runtime.schedules import may_advance
 from ..stores.nonblocking import off_loop
@@ -25,8 +25,6 @@ from ..threads import in_thread
 
 if TYPE_CHECKING:
     from ..temporal import Workers
-
-_RESTRICTIONS = ("deny", "ask", "hide")
 
 
 class NotFound(AgentError):
@@ -81,8 +79,8 @@ class Service:
     async def _takes_over(self, runner: Runner) -> bool:
         """Whether a message sent to a server is in the inbox, and this server may get to it."""
         entries, state = await off_loop(self.store.inbox, runner.session), await runner.refresh()
-        messages = (e.started for e in entries if e.started and e.key not in state.keys)
-        if not (any(m.settings.get(SERVED) for m in messages) and self.may_write(state)):
+        messages = untaken(state, entries)
+        if not (any(m.settings.get(SERVED) for m in messages) and self.may_write(state, messages)):
             return False
         if next_message(state, entries):  # the run before it is over, whoever began that
             return True
@@ -108,19 +106,17 @@ class Service:
             raise NotFound(f"There is no session {id!r}.")
         return session
 
-    def may_write(self, state: State) -> bool:
-        """Whether this server may continue a session. It must not loosen the terminal's rules."""
+    def may_write(self, state: State, messages: Sequence[ev.RunStarted] = ()) -> bool:
+        """Whether this server may continue a session, and start the `messages` in its inbox.
+
+        It must not loosen a terminal's rules.
+        """
         started = state.run.started
         # A terminal may add rules when it resumes. Temporal's workers log and keep their own.
         latest = {} if self._workers else state.run.settings
-        keeps = self._keeps_rules(started.settings) and self._keeps_rules(latest)
+        others = started.settings, latest, *(message.settings for message in messages)
+        keeps = all(other.get(SERVED) or keeps_rules(self._settings, other) for other in others)
         return keeps and belongs(started, self.agent.name, self._settings)
-
-    def _keeps_rules(self, theirs: Mapping[str, Any]) -> bool:
-        ours = self._settings
-        keeps = all({*theirs.get(key, ())} <= {*ours.get(key, ())} for key in _RESTRICTIONS)
-        keeps &= theirs.get("mode") != "read-only" or ours.get("mode") == "read-only"
-        return bool(keeps or theirs.get(SERVED))
 
     @property
     def workspace(self) -> str | None:
@@ -177,19 +173,13 @@ class Service:
         """Put a message into a session's inbox, and return its key there."""
         if not (start.text.strip() or start.options.get("images")):
             raise ConfigError("The input is empty.")
-        state = await self._require_writable(session)
-        resumes = state.is_open or (steer and state.run.is_waiting)
-        if resumes and not await off_loop(self.store.is_held, session.id):
-            self._require_strategy(session, state)
+        await self._require_input_allowed(session)
         key = await runner_of(session).post(start, steer)
         await self._wake(runner_of(session))
         return key
 
     async def signal(self, session: Session, name: str, value: Any, key: str) -> None:
-        state = await self._require_writable(session)
-        resumes = state.is_open or state.run.is_waiting
-        if resumes and not await off_loop(self.store.is_held, session.id):
-            self._require_strategy(session, state)
+        await self._require_input_allowed(session)
         await runner_of(session).post_signal(self.agent.name, name, value, key)
         await self._wake(runner_of(session))
 
@@ -210,6 +200,12 @@ class Service:
         began: str = state.run.started.settings.get("began_as", "")
         return "" if state.run.finished or began == self._settings.get("began_as") else began
 
+    async def _require_input_allowed(self, session: Session) -> None:
+        """A message or a signal makes this server go on with a run that has not ended."""
+        state = await self._require_writable(session)
+        if state.is_open or state.run.is_waiting:
+            self._require_strategy(session, state)
+
     def _require_strategy(self, session: Session, state: State) -> None:
         if strategy := self._other_strategy(state):
             raise SessionBusy(
@@ -220,7 +216,9 @@ class Service:
     async def _require_writable(self, session: Session) -> State:
         if self._closing:
             raise Stopping("The server is stopping. Send this again once it is back.")
-        if not self.may_write(state := await runner_of(session).refresh()):
+        entries = await off_loop(self.store.inbox, session.id)
+        state = await runner_of(session).refresh()
+        if not self.may_write(state, untaken(state, entries)):
             raise SessionBusy(
                 f"Session {session.id!r} belongs to another agent or workspace, or has stricter "
                 "rules. Continue it there."

@@ -18,7 +18,7 @@ from ...contracts.text import NO, YES, as_data, redact
 from ...core import AgentBase, Session
 from ...core.session import runner_of
 from ...decoding import decode
-from ...runtime.commands import Start
+from ...runtime.commands import CANCELLED, Start
 from ...threads import block_on
 from ..background_calls import asking, calls_of, finish_calls
 from ..loading import open_agent
@@ -264,6 +264,8 @@ def report(arguments: Namespace, result: Result, of_script: bool = False) -> int
         case "refused":
             say(f"Refused: {result.text}")
         case "cancelled":
+            if result.text.startswith(f"{CANCELLED.text} "):  # it names calls that had started
+                say(result.text)
             say(f"Interrupted. Go on with: minimal-agents resume {where}")
         case "limit":
             say(f"Stopped at a limit, so this is partial. Session {result.session}.")
