@@ -72,8 +72,8 @@ class CrashReport:
     repeated_model_calls: list[str] = field(default_factory=list)
     # The runs that ended with another status, or that lost a message or took it twice.
     unfinished: list[str] = field(default_factory=list)
-    # The calls that never ran, because their `reconcile` function said that they had. They do not
-    # count for `ok`, since a fake that remembers an earlier rerun has the same result.
+    # The calls that never ran, because their `reconcile` function wrongly said that they had. `ok`
+    # ignores them, because a correct function also says that if your fake keeps earlier effects.
     lost_effects: list[str] = field(default_factory=list)
 
     @property

@@ -144,24 +144,6 @@ def start_task(
     return asyncio.create_task(work, context=context)
 
 
-async def until_done(task: asyncio.Task[Any], seconds: float | None) -> None:
-    """Like `asyncio.wait` for one task, at a lower cost. The task is never cancelled."""
-    loop = task.get_loop()
-    woken = loop.create_future()
-
-    def wake(_: object = None) -> None:
-        if not woken.done():
-            woken.set_result(None)
-
-    task.add_done_callback(wake)
-    timer = None if seconds is None else loop.call_later(seconds, wake)
-    try:
-        await woken
-    finally:
-        if timer:
-            timer.cancel()
-
-
 def is_background_loop(loop: asyncio.AbstractEventLoop) -> bool:
     return loop is _background
 

@@ -23,6 +23,14 @@ async def passes(count):
         await asyncio.sleep(0)
 
 
+async def cancel_after(count, work):
+    """Start the work, cancel it after this many passes, and wait for its end."""
+    task = asyncio.create_task(work)
+    await passes(count)
+    task.cancel()
+    await asyncio.wait([task])
+
+
 class Shop:
     """A model that pays once. It notes each request and each payment."""
 
@@ -83,10 +91,7 @@ async def test_a_cancelled_send_never_leaves_its_run_for_a_worker(store):
     shop = Shop()
     agent = MinimalAgent("shop", shop, tools=[shop.pay], store=store)
     for delay in range(25):
-        sending = asyncio.create_task(agent.session().send("Pay"))
-        await passes(delay)
-        sending.cancel()
-        await asyncio.wait([sending])
+        await cancel_after(delay, agent.session().send("Pay"))
     assert agent.sessions(status="interrupted") == []
 
 
@@ -130,10 +135,7 @@ async def test_a_stream_that_is_dropped_cancels_no_later_message(store):
     shop = Shop()
     agent = MinimalAgent("shop", shop, tools=[shop.pay], store=store)
     for delay in range(40):
-        reading = asyncio.create_task(read(session := agent.session()))
-        await passes(delay)
-        reading.cancel()
-        await asyncio.wait([reading])
+        await cancel_after(delay, read(session := agent.session()))
         assert (await session.send("Again", when_busy="queue")).status == "done", delay
 
 
@@ -141,10 +143,7 @@ async def test_a_cancelled_start_goes_on_with_a_message_that_it_has_stored(store
     shop = Shop()
     agent = MinimalAgent("shop", shop, tools=[shop.pay], store=store)
     for delay in range(6):
-        starting = asyncio.create_task(agent.session().start("Pay"))
-        await passes(delay)
-        starting.cancel()
-        await asyncio.wait([starting])
+        await cancel_after(delay, agent.session().start("Pay"))
     await until(lambda: {info.status for info in agent.sessions()} <= {"done"})
 
 

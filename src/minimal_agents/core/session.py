@@ -24,6 +24,7 @@ from ..runtime import worker
 from ..runtime.answers import Answer
 from ..runtime.branches import fork
 from ..runtime.commands import Command, Resume, Start
+from ..runtime.inbox import SERVED
 from ..runtime.replay import replay
 from ..runtime.runner import Advanced, Runner
 from ..runtime.scope import AgentSpec
@@ -339,7 +340,7 @@ def runner_of(session: Session) -> Runner:
 
 def began_in_a_terminal(started: ev.RunStarted) -> bool:
     """No server or worker wakes such a run by itself, because the run may have stricter rules."""
-    return bool(started.settings) and not started.settings.keys() & {"served", "schedule"}
+    return bool(started.settings) and not started.settings.keys() & {SERVED, "schedule"}
 
 
 def belongs(started: ev.RunStarted, agent: str, settings: Mapping[str, Any]) -> bool:

@@ -58,7 +58,7 @@ class Journal:
         self._unwritten: list[ev.Event] = []
         self._artifacts: dict[str, str] = {}
         self._committing = asyncio.Lock()
-        self._commits = 0  # that are under way, or wait for their turn
+        self._commits = 0  # how many commits are running or waiting for the lock
         self._only_writer: asyncio.Task[object] | None = None
 
     def add(self, event: E) -> E:
@@ -70,7 +70,7 @@ class Journal:
         self._unwritten.append(event)
         return event
 
-    def keep_for(self, task: asyncio.Task[object]) -> None:
+    def restrict_to(self, task: asyncio.Task[object]) -> None:
         """Let no other task add events from now on."""
         self._only_writer = task
 
@@ -95,16 +95,19 @@ class Journal:
         self._commits += 1
         try:
             async with self._committing:
-                events, artifacts = self._take_unwritten()
-                try:
-                    if events and not artifacts and (group := group_commit.group_for(self.store)):
-                        await self._write_in(group, events)
-                    elif events:
-                        await off_loop(self._write, events, artifacts)
-                finally:
-                    self._after_write(events)
+                await self._commit_unwritten()
         finally:
             self._commits -= 1
+
+    async def _commit_unwritten(self) -> None:
+        events, artifacts = self._take_unwritten()
+        try:
+            if events and not artifacts and (group := group_commit.group_for(self.store)):
+                await self._write_in_group(group, events)
+            elif events:
+                await off_loop(self._write, events, artifacts)
+        finally:
+            self._after_write(events)
 
     def flush(self) -> None:
         """Like `commit`, for code that may block."""
@@ -131,7 +134,7 @@ class Journal:
         except StoreError as error:
             self.open, self._fault = False, self._fault or error
 
-    async def _write_in(self, group: group_commit.Group, events: list[ev.Event]) -> None:
+    async def _write_in_group(self, group: group_commit.Group, events: list[ev.Event]) -> None:
         try:
             await group.append(self.session, events)
         finally:  # also after a cancel

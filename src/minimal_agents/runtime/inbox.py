@@ -24,7 +24,7 @@ from ..tools.results import to_plain
 
 MAX_ENTRIES = 1000  # for one session
 MAX_SIGNAL = 1_000_000  # characters of JSON
-SERVED = "served"  # in the settings of `minimal-agents serve`, and so of what is sent through it
+SERVED = "served"  # the setting that marks the runs and messages of `minimal-agents serve`
 _RESTRICTIONS = ("deny", "ask", "hide")
 
 

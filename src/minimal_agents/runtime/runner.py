@@ -265,7 +265,7 @@ class Runner(Writer):
 
         async def run() -> Outcome:
             outcome = await self.run_once(execution, spec)
-            journal.keep_for(caller)  # a task that the agent has left running takes no more steps
+            journal.restrict_to(caller)  # tasks that the agent left running take no more steps
             return outcome
 
         self._task = start_task(run())

@@ -31,7 +31,7 @@ from ..log.variables import (
     SOURCES_NAMED,
     UNTRUSTED,
 )
-from ..threads import ThreadTracker, start_task, track_executor_jobs, tracker, until_done
+from ..threads import ThreadTracker, start_task, track_executor_jobs, tracker
 from ..tools.base import Tool
 from ..tools.delegation import Delegation
 from ..tools.results import to_failure, to_response
@@ -215,13 +215,13 @@ async def _run(step: ToolCallStep, tool: Tool) -> CallResult:
     work = execution.call_tool(step.key, tool, step.call.arguments, context)
     task = start_task(work, inside)
     try:
-        await until_done(task, seconds)
+        await asyncio.wait([task], timeout=seconds)
     finally:
         context.scope.halt = Halted()  # a thread that is left running takes no more steps
         context.scope.returned = in_time = task.done()
         if not in_time:
             await abandoned.abandon(step.scope.journal, started, task, threads)
-            await until_done(task, _CLEANUP_SECONDS)
+            await asyncio.wait([task], timeout=_CLEANUP_SECONDS)
 
     if not in_time:  # a thread cannot be killed, so the call may still take effect
         message = f"{tool.name} did not finish within {seconds:.3g} seconds."

@@ -52,7 +52,7 @@ class Worker:
         self.skipped.pop(runner.session, None)  # or a timer that its run now sets would be late
         task = self.tasks.get(runner.session)
         if not task or task.get_loop().is_closed():
-            finish_at_exit(_close_at_exit)
+            finish_at_exit(_stop_background_workers)
             self.faults.pop(runner.session, None)
             apart = contextvars.Context()  # it is no part of a run that the caller may be in
             self.tasks[runner.session] = asyncio.create_task(self._advance(runner), context=apart)
@@ -91,7 +91,7 @@ class Worker:
 
 
 async def has_own_work(runner: Runner) -> bool:
-    """Whether the session has work that this process should do with nobody asking for it."""
+    """Whether the session has work that this process should do in the background."""
     return await runner.has_work() and not await _is_left_to_a_server(runner)
 
 
@@ -114,7 +114,7 @@ async def _is_left_to_a_server(runner: Runner) -> bool:
 _workers = weakref.WeakSet[Worker]()
 
 
-def _close_at_exit() -> None:
+def _stop_background_workers() -> None:
     """The loop behind `agent.run` is on a daemon thread, so nothing else would wait for it."""
     for worker in list(_workers):
         if any(is_background_loop(task.get_loop()) for task in list(worker.tasks.values())):

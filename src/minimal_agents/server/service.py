@@ -77,7 +77,7 @@ class Service:
         self._polling = asyncio.create_task(polling)
 
     async def _takes_over(self, runner: Runner) -> bool:
-        """Whether a message sent to a server is in the inbox, and this server may get to it."""
+        """Whether the inbox has a message that was sent to a server, and this one may run it."""
         entries, state = await off_loop(self.store.inbox, runner.session), await runner.refresh()
         messages = untaken(state, entries)
         if not (any(m.settings.get(SERVED) for m in messages) and self.may_write(state, messages)):

@@ -126,9 +126,9 @@ class Chat:
             return runner.is_writing
         entries = runner.store.inbox(self.session.id)
         self.view.jobs = running_jobs(self.session.id)
-        for entry in entries:  # the model reads a notice only with the next message
-            if entry.started and entry.key not in state.keys:
-                self._show_notice(entry.started)
+        # The model reads a notice only with the next message, so the user is shown it now.
+        for message in inbox.untaken(state, entries):
+            self._show_notice(message)
         return inbox.has_work(state, entries)
 
     def _show_notice(self, message: ev.RunStarted | ev.Steered) -> None:
